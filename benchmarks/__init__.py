@@ -1,0 +1,1 @@
+"""Benchmarks, each beside its peer. Run one with `python -m benchmarks.NAME`."""
