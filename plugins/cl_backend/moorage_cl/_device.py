@@ -1,0 +1,164 @@
+"""Finding an OpenCL device, and the facts about it that the rest of the plugin needs."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+import pyopencl as cl
+
+from moorage.errors import BackendError, OutOfMemoryError
+
+Kind: TypeAlias = Literal["gpu", "accelerator", "cpu"]
+
+_KINDS: dict[Kind, int] = {  # best first
+    "gpu": cl.device_type.GPU,
+    "accelerator": cl.device_type.ACCELERATOR,
+    "cpu": cl.device_type.CPU,
+}
+_NO_MEMORY = (cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code.OUT_OF_HOST_MEMORY)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Limits:
+    """What decides the shape of a kernel."""
+
+    kind: Kind
+    compute_units: int
+    group_size: int
+    """The most work-items in a work-group, along its first dimension."""
+    local_bytes: int
+    vector_width: int
+    """The floats in one of a work-item's registers."""
+    doubles: bool
+
+
+@dataclass(frozen=True, slots=True, kw_only=True, eq=False)
+class Device:
+    """An open device. It needs no closing: whatever still uses it keeps it alive."""
+
+    handle: cl.Device
+    context: cl.Context
+    queue: cl.CommandQueue
+    """In order, for transfers. Programs run on queues of their own."""
+    name: str
+    driver: str
+    extensions: frozenset[str]
+    limits: Limits
+    alignment: int
+    """Of the start of a buffer, in bytes."""
+    largest_buffer: int
+
+    def new_queue(self, *, profiling: bool = False) -> cl.CommandQueue:
+        properties = cl.command_queue_properties.PROFILING_ENABLE if profiling else 0
+        return cl.CommandQueue(self.context, self.handle, properties)
+
+
+def open_device(wanted: str | None = None) -> Device:
+    """Open the best device of those that `wanted` names: by kind, number or part of a name."""
+    if _driver_process() != os.getpid():
+        raise forked()
+    with driver_errors("open its device"):
+        handle = _choose(_devices(), wanted)
+        context = cl.Context([handle])
+        return Device(
+            handle=handle,
+            context=context,
+            queue=cl.CommandQueue(context, handle),
+            name=handle.name.strip(),
+            driver=f"{handle.platform.name} {handle.platform.version} {handle.driver_version}",
+            extensions=frozenset(handle.extensions.split()),
+            limits=_limits(handle),
+            alignment=handle.mem_base_addr_align // 8,
+            largest_buffer=handle.max_mem_alloc_size,
+        )
+
+
+def forked() -> BackendError:
+    return BackendError(
+        "OpenCL does not survive a fork, and the parent of this process had used it. "
+        "Start workers with multiprocessing's 'spawn' method, or fork before using backend 'cl'."
+    )
+
+
+@contextmanager
+def driver_errors(action: str) -> Iterator[None]:
+    """Turn the driver's errors into Moorage's: "OpenCL failed to <action>"."""
+    try:
+        yield
+    except cl.Error as error:
+        short_of_memory = getattr(error.args[0], "code", None) and error.code in _NO_MEMORY
+        kind = OutOfMemoryError if short_of_memory else BackendError
+        raise kind(f"OpenCL failed to {action}: {error}") from error
+
+
+@functools.cache
+def _driver_process() -> int:
+    """The process that first woke the driver. A forked child inherits the answer."""
+    return os.getpid()
+
+
+def _devices() -> list[cl.Device]:
+    try:
+        platforms = cl.get_platforms()
+    except cl.Error:
+        platforms = []
+    devices = [device for platform in platforms for device in _devices_of(platform)]
+    if devices:
+        return devices
+    if platforms:
+        names = ", ".join(platform.name for platform in platforms)
+        raise BackendError(
+            f"The OpenCL drivers here ({names}) offer no device. Check that this user may open "
+            "the GPU; PoCL needs a cache folder that it can write (POCL_CACHE_DIR)."
+        )
+    raise BackendError(
+        "No OpenCL driver is installed. Install your GPU's driver or, to run on the CPU, PoCL: "
+        "`pip install 'pyopencl[pocl]'` or `apt install pocl-opencl-icd`."
+    )
+
+
+def _devices_of(platform: cl.Platform) -> list[cl.Device]:
+    try:
+        return [d for d in platform.get_devices() if d.available and d.compiler_available]
+    except cl.Error:  # one broken driver must not hide the others
+        return []
+
+
+def _choose(devices: list[cl.Device], wanted: str | None) -> cl.Device:
+    matches = [d for number, d in enumerate(devices) if not wanted or _matches(number, d, wanted)]
+    if not matches:
+        listed = "; ".join(f"{n}: {d.name.strip()} ({_kind(d)})" for n, d in enumerate(devices))
+        raise BackendError(
+            f"No OpenCL device matches {wanted!r}. Set the option 'device' or MOORAGE_CL_DEVICE "
+            f"to a number, a kind or part of a name. The devices are {listed}."
+        )
+    return min(matches, key=lambda device: list(_KINDS).index(_kind(device)))
+
+
+def _matches(number: int, device: cl.Device, wanted: str) -> bool:
+    wanted = wanted.strip().lower()
+    if wanted in _KINDS:
+        return wanted == _kind(device)
+    if wanted.isdecimal() and len(wanted) < 3:  # longer numbers are parts of names
+        return int(wanted) == number
+    return wanted in f"{device.platform.name} {device.name}".lower()
+
+
+def _kind(device: cl.Device) -> Kind:
+    return next((kind for kind, bit in _KINDS.items() if device.type & bit), "accelerator")
+
+
+def _limits(device: cl.Device) -> Limits:
+    return Limits(
+        kind=_kind(device),
+        compute_units=device.max_compute_units,
+        group_size=min(device.max_work_group_size, device.max_work_item_sizes[0]),
+        local_bytes=device.local_mem_size,
+        vector_width=max(1, device.native_vector_width_float),
+        doubles="cl_khr_fp64" in device.extensions.split(),
+    )
