@@ -1,0 +1,156 @@
+"""The frozen values that a model is made of. Plugins see these, never a parser's types."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, TypeAlias, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from moorage.errors import StateError
+
+if TYPE_CHECKING:
+    import onnx
+
+Array: TypeAlias = NDArray[Any]
+Dim: TypeAlias = int | str | None
+"""A size, the name of a symbolic size, or nothing known."""
+
+PRIVATE_DOMAIN = "moorage"
+"""The domain of the operators that Moorage adds: camera frames, gradients and optimisers."""
+
+
+class Data:
+    """A constant's value, read when it is asked for, so that a load holds one weight at a time."""
+
+    __slots__ = ("_read",)
+
+    def __init__(self, read: Callable[[], Array]) -> None:
+        self._read: Callable[[], Array] | None = read
+
+    @classmethod
+    def of(cls, array: Array) -> Data:
+        return cls(lambda: array)
+
+    def read(self) -> Array:
+        if self._read is None:
+            raise StateError("This weight was dropped after the load. Read weights in `prepare`.")
+        return self._read()
+
+    def keep(self) -> None:
+        """Read the value for the last time, and let go of where it came from."""
+        array = np.array(self.read())
+        self._read = lambda: array
+
+    def drop(self) -> None:
+        self._read = None
+
+
+@dataclass(frozen=True, slots=True)
+class Tensor:
+    """A value in a model. Its name is unique there, nested graphs included."""
+
+    name: str
+    dtype: np.dtype[Any] | None
+    """None for what is not an array of numbers: a sequence, an optional, a map or strings."""
+    shape: tuple[Dim, ...] | None
+    """None where even the rank is unknown."""
+    data: Data | None = field(default=None, repr=False)
+
+    @classmethod
+    def of(cls, name: str, array: Array) -> Tensor:
+        """A constant with this value."""
+        return cls(name, array.dtype, array.shape, Data.of(array))
+
+    @property
+    def constant(self) -> bool:
+        return self.data is not None
+
+    @property
+    def sized(self) -> bool:
+        """Whether the dtype and every dimension are known."""
+        if self.dtype is None or self.shape is None:
+            return False
+        return all(type(dim) is int for dim in self.shape)
+
+    @property
+    def dims(self) -> tuple[int, ...]:
+        """The shape of a sized tensor."""
+        return cast("tuple[int, ...]", self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        """The dense size of a sized tensor."""
+        return math.prod(self.dims) * cast("np.dtype[Any]", self.dtype).itemsize
+
+    def value(self) -> Array:
+        """A constant's value. A large one is read afresh each time; do not write to it."""
+        if self.data is None:
+            raise StateError(f"Tensor {self.name!r} is not a constant.")
+        return self.data.read()
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Node:
+    """One operator. An optional input or output that is left out is None."""
+
+    name: str
+    """Unique in the model; made up where the file has none."""
+    op: str
+    inputs: tuple[Tensor | None, ...]
+    outputs: tuple[Tensor | None, ...]
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+    """Numbers, strings, arrays, subgraphs and tuples of them, with ONNX's defaults filled in."""
+    opset: int = 1
+    """The version of `domain` that the model imports."""
+    domain: str = ""
+    captures: tuple[Tensor, ...] = ()
+    """What the graphs among the attributes read from around them."""
+
+    def __str__(self) -> str:
+        return f"{self.op} node {self.name!r}"
+
+    def input(self, position: int) -> Tensor | None:
+        return self.inputs[position] if position < len(self.inputs) else None
+
+    @property
+    def reads(self) -> Iterator[Tensor]:
+        yield from filter(None, self.inputs)
+        yield from self.captures
+
+    @property
+    def writes(self) -> Iterator[Tensor]:
+        return filter(None, self.outputs)
+
+    def with_tensors(self, tensors: Mapping[str, Tensor]) -> Node:
+        """The same node, with each tensor replaced by its namesake in `tensors`, if any."""
+        return replace(
+            self,
+            inputs=tuple(old and tensors.get(old.name, old) for old in self.inputs),
+            outputs=tuple(old and tensors.get(old.name, old) for old in self.outputs),
+            captures=tuple(tensors.get(old.name, old) for old in self.captures),
+        )
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Subgraph:
+    """Nodes in an order in which they can run: a whole model, a branch or one backend's share."""
+
+    nodes: tuple[Node, ...]
+    inputs: tuple[Tensor, ...]
+    """What arrives at run time. Constants are found on the nodes that read them."""
+    outputs: tuple[Tensor, ...]
+
+    @property
+    def constants(self) -> tuple[Tensor, ...]:
+        read = (tensor for node in self.nodes for tensor in node.reads)
+        return tuple({t.name: t for t in (*read, *self.outputs) if t.constant}.values())
+
+    def to_onnx(self) -> onnx.ModelProto:
+        """A model of these nodes alone, with its weights inside."""
+        from moorage.graph.export import to_onnx
+
+        return to_onnx(self)

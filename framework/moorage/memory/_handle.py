@@ -1,0 +1,221 @@
+"""Tensor handles, and the one map state machine that serves every source of memory."""
+
+from __future__ import annotations
+
+import math
+import os
+import threading
+from typing import Any, NoReturn, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from moorage._fork import watch_forks
+from moorage.errors import InputError, ProtectedError, StateError, UnsupportedError, unknown
+from moorage.memory._block import HOST_ADDRESSABLE, Extent, MemorySource
+from moorage.memory._lease import Lease
+from moorage.memory._region import Bytes, Mode, Region, at_address
+
+
+def bytes_of(array: NDArray[Any]) -> Bytes:
+    """The bytes of a dense, row-major array, without a copy."""
+    return array.reshape(-1).view(np.uint8)
+
+
+class TensorHandle:
+    """A dense, row-major tensor in memory that one backend can use.
+
+    Get one from `Runtime.allocate_tensor` or `Runtime.import_tensor`.
+    """
+
+    def __init__(
+        self,
+        backend: str,
+        lease: Lease,
+        shape: tuple[int, ...],
+        dtype: np.dtype[Any],
+        opener: object,
+    ) -> None:
+        self._backend, self._shape, self._dtype = backend, shape, dtype
+        self._source = lease.region.block.source
+        self._readonly = lease.region.block.readonly
+        self._zero_copy = lease.region.zero_copy
+        self._opener = opener
+        self._lease: Lease | None = lease
+        self._mapped: _Map | None = None
+        self._after_fork()
+        watch_forks(self)
+
+    @property
+    def backend(self) -> str:
+        return self._backend
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._dtype
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self._shape) * self._dtype.itemsize
+
+    @property
+    def source(self) -> MemorySource:
+        return self._source
+
+    @property
+    def protected(self) -> bool:
+        return self._source is MemorySource.DMA_BUF_PROTECTED
+
+    @property
+    def zero_copy(self) -> bool:
+        """Whether the backend works on this very memory, and not on a copy of it."""
+        return self._zero_copy
+
+    def map(self, mode: Mode = "r") -> MappedTensor:
+        """Give the host access until `unmap`, or until the `with` block around this call ends."""
+        if mode not in ("r", "w", "rw"):
+            raise unknown("map mode", mode, ("r", "w", "rw"))
+        if self.protected:
+            raise ProtectedError(f"{self!r} is protected: the host can neither read nor write it.")
+        if self._readonly and mode != "r":
+            raise InputError(f"{self!r} lies in read-only memory, so it maps only with 'r'.")
+        with self._lock:
+            lease = self._idle("map")
+            if self._runs:
+                raise StateError(f"Cannot map {self!r} while a run uses it. Wait for the run.")
+            self._mapped = mapped = _Map(lease, self.nbytes, mode)
+            return MappedTensor(self, mapped)
+
+    def unmap(self) -> None:
+        self._unmap(self._mapped)
+
+    def export_fd(self) -> int:
+        """A new file descriptor of the memory, for the caller to pass on and to close."""
+        with self._lock:
+            fd = self._held("export").region.block.fd
+            if fd is None:
+                raise UnsupportedError(f"{self!r} has no fd. Take it from an allocator of fds.")
+            return os.dup(fd)
+
+    def release(self) -> None:
+        """Give the memory up. It is freed once runs in flight and mapped arrays have gone too."""
+        with self._lock:
+            if self._lease is None:
+                return
+            lease, self._lease = self._idle("release"), None
+            if self._runs:
+                self._parting = lease
+                return
+        lease.release()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.release()
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        """A copy of the tensor. Only `map` gives a view, as only it knows when the host is done."""
+        with self.map("r") as array:
+            if copy is False:
+                raise InputError(f"{self!r} becomes an array by a copy. For a view, use map().")
+            return np.array(array, dtype)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return (1, 0)  # the host
+
+    def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:
+        """Plain host memory is exported in place; anything else as a copy."""
+        region = self._held("export").region
+        in_place = self._source in HOST_ADDRESSABLE and self._zero_copy and not region.bracketed
+        if copy or not in_place:
+            return self.__array__(copy=copy).__dlpack__(**options)
+        with self.map("r" if self._readonly else "rw") as array:
+            return array.__dlpack__(**options)
+
+    def __reduce__(self) -> NoReturn:
+        raise UnsupportedError("A tensor handle cannot be pickled or copied. See export_fd().")
+
+    def __repr__(self) -> str:
+        state = ", released" if self._lease is None else ", mapped" if self._mapped else ""
+        kind = f"{self._dtype}{list(self._shape)}"
+        return f"<TensorHandle {kind} on {self._backend!r}, {self._source.name}{state}>"
+
+    def _begin_run(self) -> Region:
+        """Keep maps and frees away until `_end_run`."""
+        with self._lock:
+            region = self._idle("run with").region
+            self._runs += 1
+            return region
+
+    def _end_run(self) -> None:
+        with self._lock:
+            self._runs -= 1
+            if self._runs or self._parting is None:
+                return
+            lease, self._parting = self._parting, None
+        lease.release()
+
+    def _extent(self) -> Extent:
+        whole = self._held("bind").region.block._extent()
+        return whole._replace(end=whole.start + self.nbytes)
+
+    def _unmap(self, mapped: _Map | None) -> None:
+        with self._lock:
+            if mapped is None or mapped is not self._mapped:
+                raise StateError(f"Cannot unmap {self!r}: it is not mapped.")
+            self._mapped = None
+            mapped.end()
+
+    def _held(self, action: str) -> Lease:
+        if self._lease is None:
+            raise StateError(f"Cannot {action} {self!r}: it was released.")
+        return self._lease
+
+    def _idle(self, action: str) -> Lease:
+        if self._mapped is not None:
+            raise StateError(f"Cannot {action} {self!r} while it is mapped. Unmap it first.")
+        return self._held(action)
+
+    def _after_fork(self) -> None:
+        self._lock = threading.RLock()  # a user's finaliser may release this very handle
+        self._runs = 0
+        self._parting: Lease | None = None
+
+
+class _Map:
+    """One period of host access."""
+
+    def __init__(self, lease: Lease, size: int, mode: Mode) -> None:
+        self._lease, self._mode = lease, mode
+        self._bytes = lease.region.map(0, size, mode)
+
+    def anchored(self) -> Bytes:
+        """The bytes, in an array whose every slice keeps the memory from being freed."""
+        kept = (self._lease.share(), self._bytes)  # a tuple dies from its end: the lease goes last
+        address, size = self._bytes.ctypes.data, self._bytes.size
+        return at_address(address, size, kept, readonly=self._mode == "r")
+
+    def end(self) -> None:
+        mapped, self._bytes = self._bytes, np.empty(0, np.uint8)
+        self._lease.region.unmap(0, mapped, self._mode)
+
+
+class MappedTensor:
+    """What `TensorHandle.map` returns: a context manager that gives the array."""
+
+    def __init__(self, handle: TensorHandle, mapped: _Map) -> None:
+        self._handle, self._mapped = handle, mapped
+
+    def __enter__(self) -> NDArray[Any]:
+        if self._handle._mapped is not self._mapped:
+            raise StateError(f"This map of {self._handle!r} has ended. Call map() again.")
+        return np.ndarray(self._handle.shape, self._handle.dtype, self._mapped.anchored())
+
+    def __exit__(self, *error: object) -> None:
+        if self._handle._mapped is self._mapped:
+            self._handle._unmap(self._mapped)

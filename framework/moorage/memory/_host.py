@@ -1,0 +1,80 @@
+"""The defaults for a backend that works on memory that the host can address."""
+
+import mmap
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+from moorage.errors import UnsupportedError
+from moorage.memory import _dmabuf
+from moorage.memory._block import HOST_ADDRESSABLE, Block, MemorySource
+from moorage.memory._region import Bytes, Mode, Region, at_address
+
+
+class HostRegion(Region):
+    """Host memory, or a mapped dma-buf with each access bracketed as the kernel asks."""
+
+    def __init__(self, block: Block) -> None:
+        super().__init__(block)
+        self._bytes = at_address(block.address, block.size, block, readonly=block.readonly)
+        self.bracketed = block.source is MemorySource.DMA_BUF
+
+    def read(self, offset: int, out: Bytes) -> None:
+        with self._access("r"):
+            out[:] = self._bytes[offset : offset + out.size]
+
+    def write(self, offset: int, data: Bytes) -> None:
+        with self._access("w"):
+            self._bytes[offset : offset + data.size] = data
+
+    def map(self, offset: int, size: int, mode: Mode) -> Bytes:
+        self.begin(mode)
+        return self._bytes[offset : offset + size]
+
+    def unmap(self, offset: int, mapped: Bytes, mode: Mode) -> None:
+        self.end(mode)
+
+    def begin(self, mode: Mode) -> None:
+        self._sync(mode, end=False)
+
+    def end(self, mode: Mode) -> None:
+        self._sync(mode, end=True)
+
+    def close(self) -> None:
+        self._bytes = np.empty(0, np.uint8)
+
+    def _sync(self, mode: Mode, *, end: bool) -> None:
+        if self.block.source is MemorySource.DMA_BUF and self.block.fd is not None:
+            _dmabuf.sync(self.block.fd, mode, end=end)
+
+    @contextmanager
+    def _access(self, mode: Mode) -> Iterator[None]:
+        self._sync(mode, end=False)
+        try:
+            yield
+        finally:
+            self._sync(mode, end=True)
+
+
+class HostFactory:
+    """Opens whatever the host can address, in place."""
+
+    name = "host"
+
+    def open(self, block: Block, *, imported: bool) -> Region:
+        if block.source not in HOST_ADDRESSABLE:
+            raise UnsupportedError(f"the host cannot address {block.source.name} memory")
+        return HostRegion(block)
+
+
+class PageAllocator:
+    """Whole private pages, for a plugin that brings no allocator of its own."""
+
+    source = MemorySource.HOST
+
+    def allocate(self, size: int, alignment: int) -> Block:
+        return Block.from_buffer(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE))
+
+    def free(self, block: Block) -> None:
+        block.close()

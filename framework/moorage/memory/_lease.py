@@ -1,0 +1,85 @@
+"""Shared ownership of an open region: it ends when its last holder lets go."""
+
+from __future__ import annotations
+
+import logging
+import os
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+
+from moorage.errors import MoorageError, StateError
+from moorage.memory._block import HOST_ADDRESSABLE, Block
+from moorage.memory._ledger import finalising
+from moorage.memory._region import Region, Span
+
+
+class _Tenancy:
+    """What the leases of one region have in common."""
+
+    def __init__(self, undo: ExitStack) -> None:
+        self.holders: set[object] = set()
+        self.undo = [undo]  # popped by exactly one of the holders that leave together
+        self.process = os.getpid()
+
+
+class Lease:
+    """One holder's right to a region. `release` is explicit so that tracebacks hold no memory."""
+
+    __slots__ = ("_tenancy", "_token", "region")
+
+    def __init__(self, region: Region, tenancy: _Tenancy) -> None:
+        self.region = region
+        self._tenancy = tenancy
+        self._token = object()
+        tenancy.holders.add(self._token)
+
+    @classmethod
+    def open(
+        cls, block: Block, opener: Callable[[Block], Region], then: Callable[[], None]
+    ) -> Lease:
+        """Open a block. `then` runs once the region has been closed, or has failed to open."""
+        with ExitStack() as undo:
+            undo.callback(then)
+            if block.source in HOST_ADDRESSABLE and block.fd is None:
+                _pin(block, undo)
+            region = opener(block)
+            undo.callback(region.close)
+            return cls(region, _Tenancy(undo.pop_all()))
+
+    def span(self, offset: int, size: int) -> Span:
+        return Span(self.region, offset, size)
+
+    def share(self) -> Lease:
+        if self._token not in self._tenancy.holders:
+            raise StateError("This memory was released.")
+        return Lease(self.region, self._tenancy)
+
+    def release(self) -> None:
+        tenancy = self._tenancy
+        tenancy.holders.discard(self._token)
+        if tenancy.holders or tenancy.process != os.getpid():
+            return
+        try:
+            undo = tenancy.undo.pop()
+        except IndexError:
+            return
+        undo.close()
+
+    def __del__(self) -> None:
+        if sys.is_finalizing() or self._token not in self._tenancy.holders:
+            return
+        with finalising():
+            try:
+                self.release()
+            except MoorageError as error:
+                logging.getLogger("moorage.memory").error("%s", error)
+
+
+def _pin(block: Block, undo: ExitStack) -> None:
+    """Hold a buffer export, so that the owner can neither close nor resize the memory."""
+    export = [block.view()]
+    undo.callback(export.clear)
+    if block._address is None:  # else another region has it open, and outlives this one
+        block._address = export[0].ctypes.data
+        undo.callback(setattr, block, "_address", None)

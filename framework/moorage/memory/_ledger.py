@@ -1,0 +1,221 @@
+"""The one door to an allocator: calls take turns, and each block is checked and freed once."""
+
+from __future__ import annotations
+
+import bisect
+import errno
+import logging
+import os
+import threading
+import weakref
+from collections import deque
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from typing import Protocol
+
+from moorage._fork import watch_forks
+from moorage.errors import AllocatorError, MoorageError, OutOfMemoryError, StateError
+from moorage.memory._block import Allocator, Block, Extent, MemorySource
+from moorage.memory._sizes import format_size
+
+
+class Giver(Protocol):
+    """What stands in front of an allocator: itself, a backend's wrapper or a memory manager."""
+
+    def allocate(self, size: int, alignment: int) -> Block: ...
+    def free(self, block: Block) -> None: ...
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.inside: list[Ledger] = []
+        self.finalising = False
+        self.purpose = ""
+
+
+_thread = _Thread()
+_log = logging.getLogger("moorage.memory")
+_ledgers: weakref.WeakValueDictionary[int, Ledger] = weakref.WeakValueDictionary()
+"""By the allocator's identity, since an allocator need not be hashable or weakly referable."""
+
+
+def purpose() -> str:
+    """What the allocation that this thread is making is for."""
+    return _thread.purpose
+
+
+def refuse_inside_allocator(action: str) -> None:
+    if _thread.inside:
+        raise StateError(f"Cannot {action} from inside allocator {_thread.inside[-1].name}.")
+
+
+@contextmanager
+def finalising() -> Iterator[None]:
+    """In here a free never waits for a lock: if one is held, its holder does the free."""
+    before, _thread.finalising = _thread.finalising, True
+    try:
+        yield
+    finally:
+        _thread.finalising = before
+
+
+def describe(allocator: object) -> str:
+    custom = type(allocator).__repr__ is not object.__repr__
+    return repr(allocator)[:200] if custom else type(allocator).__name__
+
+
+def source_of(allocator: object) -> MemorySource:
+    """The source of something that claims to be an allocator."""
+    source = getattr(allocator, "source", None)
+    if isinstance(allocator, type):
+        raise AllocatorError(f"{allocator.__name__} is a class. Pass an instance of it.")
+    if not isinstance(source, MemorySource):
+        raise AllocatorError(
+            f"{describe(allocator)} is no allocator: it needs a MemorySource `source`."
+        )
+    for member in ("allocate", "free"):
+        if not callable(getattr(allocator, member, None)):
+            raise AllocatorError(f"{describe(allocator)} is no allocator: it has no `{member}`.")
+    return source
+
+
+class Ledger:
+    """The live blocks of one allocator, whichever runtimes and adaptors took them."""
+
+    def __init__(self, allocator: Allocator) -> None:
+        self.allocator = allocator
+        self.source = source_of(allocator)
+        self.held = 0
+        self._live: dict[int, tuple[Block, Giver, Extent, int]] = {}
+        self._ranges: dict[Hashable, list[Extent]] = {}
+        self._after_fork()
+        watch_forks(self)
+
+    @classmethod
+    def of(cls, allocator: Allocator) -> Ledger:
+        return _ledgers.setdefault(id(allocator), cls(allocator))
+
+    @property
+    def name(self) -> str:
+        return describe(self.allocator)
+
+    def allocate(self, size: int, alignment: int, why: str = "", via: Giver | None = None) -> Block:
+        giver = via or self.allocator
+        outer, _thread.purpose = _thread.purpose, why or _thread.purpose
+        try:
+            with self.turn():
+                block = self._ask(giver, size, alignment)
+                self._admit(block, giver, size, alignment)
+                return block
+        finally:
+            _thread.purpose = outer
+
+    def free(self, block: Block) -> None:
+        if id(block) not in self._live:
+            raise AllocatorError(f"{block!r} is not a live block of {self.name}.")
+        if _thread.finalising or self in _thread.inside:
+            self._deferred.append(block)
+            self._free_deferred()
+            return
+        with self.turn():
+            self._give_back(block)
+
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        """Be the only caller of the allocator."""
+        if self in _thread.inside:
+            raise StateError(f"Allocator {self.name} was called from inside itself.")
+        try:
+            with self._lock, self._entered():
+                yield
+        finally:
+            self._free_deferred()
+
+    @contextmanager
+    def _entered(self) -> Iterator[None]:
+        _thread.inside.append(self)
+        try:
+            yield
+        finally:
+            _thread.inside.pop()
+
+    def _ask(self, giver: Giver, size: int, alignment: int) -> Block:
+        try:
+            return giver.allocate(size, alignment)
+        except Exception as error:
+            request = f"{format_size(size)} for {purpose() or 'a caller'}"
+            if not _is_exhaustion(error):
+                raise AllocatorError(
+                    f"Allocator {self.name} failed to give {request}: {error!r}."
+                ) from error
+            cause = getattr(error, "_cause", str(error))
+            exhausted = OutOfMemoryError(
+                f"Allocator {self.name} has no room for {request}; it holds "
+                f"{format_size(self.held)} in {len(self._live)} blocks. {cause}".rstrip()
+            )
+            exhausted._cause = cause  # type: ignore[attr-defined]
+            raise exhausted from error
+
+    def _admit(self, block: Block, giver: Giver, size: int, alignment: int) -> None:
+        if not isinstance(block, Block):
+            raise AllocatorError(f"Allocator {self.name} returned {block!r:.60}, not a Block.")
+        try:
+            extent = block._extent()
+        except MoorageError as error:
+            raise AllocatorError(f"Allocator {self.name} returned a dead block. {error}") from None
+        ranges = self._ranges.setdefault(extent.space, [])
+        at = bisect.bisect(ranges, extent)
+        if id(block) in self._live or any(map(extent.overlaps, ranges[max(at - 1, 0) : at + 1])):
+            raise AllocatorError(f"Allocator {self.name} returned memory that is already live.")
+        ranges.insert(at, extent)
+        self._live[id(block)] = (block, giver, extent, os.getpid())
+        self.held += block.size
+        if fault := self._fault(block, extent, size, alignment):
+            self._give_back(block)
+            raise AllocatorError(f"Allocator {self.name} returned a block that {fault}.")
+
+    def _fault(self, block: Block, extent: Extent, size: int, alignment: int) -> str | None:
+        if block.source is not self.source:
+            return f"is {block.source.name} memory, though its source is {self.source.name}"
+        if block.size < size:
+            return f"is too small: {block.size} bytes, where {size} were asked for"
+        if block.readonly:
+            return "is read-only"
+        if extent.start % alignment:
+            return f"is not aligned to the {alignment} bytes that were asked for"
+        return None
+
+    def _give_back(self, block: Block) -> None:
+        _, giver, extent, process = self._live.pop(id(block))
+        self.held -= block.size
+        ranges = self._ranges[extent.space]
+        del ranges[bisect.bisect_left(ranges, extent)]
+        if not ranges:
+            del self._ranges[extent.space]
+        if process != os.getpid():
+            return  # inherited through a fork: the parent frees it
+        try:
+            giver.free(block)
+        except Exception as error:
+            raise AllocatorError(
+                f"Allocator {self.name} failed to free {block!r}: {error!r}."
+            ) from error
+
+    def _free_deferred(self) -> None:
+        while self._deferred and self._lock.acquire(blocking=False):
+            try:
+                with self._entered():
+                    if self._deferred:
+                        self._give_back(self._deferred.popleft())
+            except AllocatorError as error:
+                _log.error("%s", error)  # whoever let go of the block is no longer there to tell
+            finally:
+                self._lock.release()
+
+    def _after_fork(self) -> None:
+        self._lock = threading.Lock()
+        self._deferred: deque[Block] = deque()
+
+
+def _is_exhaustion(error: Exception) -> bool:
+    return isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM

@@ -1,0 +1,97 @@
+"""One allocator, as one backend uses it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from moorage.errors import AllocatorError, BackendError, MoorageError, UnsupportedError
+from moorage.memory._block import Block, MemorySource
+from moorage.memory._lease import Lease
+from moorage.memory._ledger import Giver, Ledger
+from moorage.memory._manager import MemoryManager
+from moorage.memory._region import HandleFactory, Region
+from moorage.memory._sizes import round_up
+
+
+@dataclass(frozen=True, eq=False)
+class Opener:
+    """A backend's handle factories, best first."""
+
+    backend: str
+    factories: Sequence[HandleFactory]
+
+    def open(self, block: Block, *, imported: bool, shadow: bool = True) -> Region:
+        """The first region that uses the block in place; failing that, the first shadow copy."""
+        reasons, shadowed = [], None
+        for factory in self.factories:
+            try:
+                region = self._try(factory, block, imported)
+            except UnsupportedError as refusal:
+                reasons.append(f"{factory.name}: {str(refusal).rstrip('.')}")
+                continue
+            if region.zero_copy or (shadow and not imported):
+                return region
+            region.close()
+            shadowed = shadowed or factory
+            reasons.append(f"{factory.name}: the driver would keep a shadow copy")
+        if shadow and shadowed:
+            return self._try(shadowed, block, imported)
+        raise UnsupportedError("; ".join(reasons) or "it has no handle factory")
+
+    def borrow(self, lease: Lease) -> Lease:
+        """Another backend's memory, in place."""
+        in_place = partial(self.open, imported=True, shadow=False)
+        return Lease.open(lease.region.block, in_place, lease.share().release)
+
+    def adopt(self, block: Block, *, shadow: bool) -> Lease:
+        """A caller's memory."""
+        own = block._duplicate()
+        return Lease.open(own, partial(self.open, imported=True, shadow=shadow), own.close)
+
+    def _try(self, factory: HandleFactory, block: Block, imported: bool) -> Region:
+        try:
+            return factory.open(block, imported=imported)
+        except MoorageError:
+            raise
+        except Exception as error:
+            raise BackendError(
+                f"Handle factory {factory.name!r} of backend {self.backend!r} failed to open "
+                f"{block!r}: {error!r}."
+            ) from error
+
+
+@dataclass(frozen=True, eq=False)
+class Supply:
+    """Turns requests for bytes into leases of open regions."""
+
+    ledger: Ledger
+    adapted: Giver
+    """The allocator as the backend's hook returned it."""
+    manager: MemoryManager
+    opener: Opener
+    alignment: int
+
+    @property
+    def source(self) -> MemorySource:
+        return self.ledger.source
+
+    @property
+    def protected(self) -> bool:
+        return self.source is MemorySource.DMA_BUF_PROTECTED
+
+    def padded(self, size: int) -> int:
+        return round_up(max(size, 1), self.alignment)
+
+    def lease(self, size: int, why: str, *, alignment: int = 1, arena: bool = False) -> Lease:
+        via = self.manager if arena else self.adapted
+        why = f"{why} on {self.opener.backend!r}"
+        alignment = max(alignment, self.alignment)
+        block = self.ledger.allocate(round_up(max(size, 1), alignment), alignment, why, via)
+        try:
+            opener = partial(self.opener.open, imported=False)
+            return Lease.open(block, opener, partial(self.ledger.free, block))
+        except UnsupportedError as refusal:
+            raise AllocatorError(
+                f"Backend {self.opener.backend!r} cannot use a block of allocator "
+                f"{self.ledger.name} ({refusal})."
+            ) from None

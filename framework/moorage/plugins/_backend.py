@@ -1,0 +1,80 @@
+"""The contract between the framework and a backend: support, prepare, specialise, bind."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
+from typing import Any, TypeAlias
+
+from moorage.errors import UnsupportedError
+from moorage.graph.values import Array, Node, Subgraph, Tensor
+from moorage.memory import Span
+from moorage.plugins._options import Option
+from moorage.plugins._program import Constant, Prepared, Program
+
+Run: TypeAlias = Callable[[], Mapping[str, Array] | None]
+"""Runs a program, and returns or raises only when the device is done with its memory.
+
+It returns the outputs whose shapes `specialise` was not given, if there are any. One thread calls
+it at a time, but the runs of other arenas and networks may overlap with it.
+"""
+
+
+class Rejected(UnsupportedError):
+    """Raised by `prepare` to hand nodes back. They are placed again, on other backends."""
+
+    def __init__(self, reasons: Mapping[str, str]) -> None:
+        super().__init__("; ".join(f"{name}: {why}" for name, why in reasons.items()))
+        self.reasons = dict(reasons)
+        """Why, by node name."""
+
+
+class Backend(ABC):
+    """Something that runs nodes. Each runtime gets its own instance; making one must be cheap."""
+
+    id: str
+    options: Mapping[str, Option] = MappingProxyType({})
+
+    def open(self, options: Mapping[str, Any]) -> None:  # noqa: B027
+        """Open the device, before anything else is asked. `BackendError` says why it cannot be."""
+
+    def close(self) -> None:  # noqa: B027
+        """Give back threads and devices. Regions may outlive this, and must keep working."""
+
+    @abstractmethod
+    def why_not(self, node: Node) -> str | None:
+        """None if this backend can run the node, else the reason. Shapes may be symbolic."""
+
+    @abstractmethod
+    def prepare(self, subgraph: Subgraph, options: Mapping[str, Any]) -> Prepared:
+        """Fuse, choose layouts and declare constants, once for each network."""
+
+    def pack(self, constant: Constant, value: Array) -> Array:
+        """What to store for a constant, given the value of its source."""
+        return value
+
+    @abstractmethod
+    def specialise(self, prepared: Prepared, tensors: Mapping[str, Tensor]) -> Program:
+        """Turn a prepared subgraph into steps, for one set of shapes.
+
+        `tensors` has every tensor of the subgraph by name, sized, and with a value where that
+        value decides a shape. Only a node whose output shapes the framework cannot work out leaves
+        tensors unsized: its outputs, and what follows from them.
+        """
+
+    @abstractmethod
+    def bind(self, program: Program, memory: Mapping[str, Span]) -> Run:
+        """Give a program its memory: a span for each buffer and constant that a step names.
+
+        Nothing may touch that memory until the result is called. Steps whose copy the plan made
+        needless are gone from `program`. A caller's tensor is aligned to its element only.
+        """
+
+    def profile(self, program: Program, memory: Mapping[str, Span]) -> Sequence[float] | None:
+        """Run a program once, and return the seconds of each step; None if that is not on offer."""
+        return None
+
+    def synchronise(self) -> None:  # noqa: B027
+        """Wait until the device is idle. If this raises, an unload is refused."""
+
+    def after_fork(self) -> None:  # noqa: B027
+        """In a forked child: renew locks and threads, or raise `BackendError` if that cannot be."""
