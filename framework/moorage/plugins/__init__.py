@@ -1,19 +1,28 @@
 """Everything that a backend's author needs."""
 
+from typing import TYPE_CHECKING
+
 from moorage._files import atomic_write
 from moorage._progress import progress
 from moorage.graph.values import Node, Subgraph, Tensor
 from moorage.plugins._backend import Backend, Rejected, Run
 from moorage.plugins._capabilities import Capabilities
+from moorage.plugins._hooks import API_VERSION
+from moorage.plugins._numpy_backend import NumPyBackend
 from moorage.plugins._options import Option
 from moorage.plugins._program import Constant, Copy, Prepared, Program, Step
 
+if TYPE_CHECKING:
+    from moorage.graph.meaning import evaluate
+
 __all__ = [
+    "API_VERSION",
     "Backend",
     "Capabilities",
     "Constant",
     "Copy",
     "Node",
+    "NumPyBackend",
     "Option",
     "Prepared",
     "Program",
@@ -23,5 +32,15 @@ __all__ = [
     "Subgraph",
     "Tensor",
     "atomic_write",
+    "evaluate",
     "progress",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """Every runtime imports this package, and few need the meaning of every operator."""
+    if name != "evaluate":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from moorage.graph.meaning import evaluate
+
+    return evaluate

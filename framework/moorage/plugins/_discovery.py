@@ -1,0 +1,72 @@
+"""Finding installed plugins, one distribution at a time, so that no broken one hides the rest."""
+
+import importlib
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import importlib_metadata
+
+GROUP = "moorage.backends"
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """An entry point, not yet imported; or a distribution whose entry points are unreadable."""
+
+    name: str
+    distribution: str
+    entry: importlib_metadata.EntryPoint | None = None
+    fault: str = ""
+
+
+def candidates() -> list[Candidate]:
+    """What is installed now, in an order that does not depend on the file system.
+
+    A contested name goes to the first, so the distribution that ships the framework leads: no
+    other package can displace a backend that a user already relies on by taking its name.
+    """
+    importlib.invalidate_caches()
+    found: dict[str, list[Candidate]] = {}
+    for distribution in importlib_metadata.distributions():
+        if offered := _offered_by(distribution):
+            # Of two copies on the path, `import` finds the first.
+            found.setdefault(offered[0].distribution, offered)
+    ranked = sorted(found, key=lambda name: (name != "moorage", name))
+    return [candidate for name in ranked for candidate in found[name]]
+
+
+@contextmanager
+def imported(entry: importlib_metadata.EntryPoint) -> Iterator[object]:
+    """The plugin. If it proves faulty its module is forgotten, so a retry sees a mended one."""
+    fresh = entry.module not in sys.modules
+    try:
+        yield entry.load()
+    except BaseException:
+        if fresh:
+            sys.modules.pop(entry.module, None)
+        raise
+
+
+def _offered_by(distribution: importlib_metadata.Distribution) -> list[Candidate]:
+    try:
+        entries = sorted(distribution.entry_points.select(group=GROUP), key=lambda e: e.name)
+    except Exception as error:
+        name = _name(distribution)
+        fault = (
+            f"The entry_points.txt of {name} is malformed ({type(error).__name__}: {error}), "
+            "so any plugin in it is passed over. Reinstall or remove that package."
+        )
+        return [Candidate(name, name, fault=fault)]
+    return [Candidate(entry.name, _name(distribution), entry) for entry in entries]
+
+
+def _name(distribution: importlib_metadata.Distribution) -> str:
+    name = None
+    with suppress(Exception):  # its metadata may be broken too
+        name = distribution.name
+    folder = Path(str(getattr(distribution, "_path", "unnamed"))).stem
+    return re.sub(r"[-_.]+", "-", name or folder.partition("-")[0]).lower()
