@@ -1,0 +1,1 @@
+"""How blocks of every source reach an OpenCL device."""

@@ -1,0 +1,262 @@
+"""Blocks as kernels see them. The kinds differ in where the bytes are, and in who may touch them."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Literal, NoReturn, TypeAlias
+
+import numpy as np
+import pyopencl as cl
+
+from moorage.errors import ProtectedError, StateError, UnsupportedError
+from moorage.memory import Block, HostRegion, MemorySource, Region, Span
+from moorage_cl._memory.buffers import Bytes
+from moorage_cl._memory.extensions import Ownership
+from moorage_cl._memory.transfers import Place, Transfers
+
+Mode: TypeAlias = Literal["r", "w", "rw"]
+MAPPABLE = frozenset({MemorySource.HOST, MemorySource.DMA_BUF})
+
+
+def locate(span: Span) -> Place:
+    """The buffer that a kernel takes for a span, and the span's first byte in it."""
+    if not isinstance(span.region, BufferRegion):
+        raise UnsupportedError(f"{span.region.block!r} was not opened for an OpenCL backend.")
+    return span.region.place(span.offset)
+
+
+class BufferRegion(Region):
+    """A block that starts at byte `origin` of `buffer`."""
+
+    def __init__(
+        self, block: Block, transfers: Transfers, buffer: cl.Buffer, origin: int = 0
+    ) -> None:
+        super().__init__(block)
+        self.origin = origin
+        self._transfers, self._buffers = transfers, transfers.buffers
+        self._buffer: cl.Buffer | None = buffer
+
+    @property
+    def buffer(self) -> cl.Buffer:
+        self._buffers.refuse_fork()
+        if self._buffer is None:
+            raise StateError(f"The region of {self.block!r} is closed.")
+        return self._buffer
+
+    def place(self, offset: int) -> Place:
+        return Place(self.buffer, self.origin + offset)
+
+    def close(self) -> None:
+        buffer, self._buffer = self._buffer, None
+        if buffer is not None and buffer is not self.block.owner:
+            self._buffers.release(buffer)
+
+
+class DeviceRegion(BufferRegion):
+    """The bytes are on the device, and the driver's commands reach them."""
+
+    def read(self, offset: int, out: Bytes) -> None:
+        with self._commands():
+            self._transfers.download(self.place(offset), out)
+
+    def write(self, offset: int, data: Bytes) -> None:
+        with self._commands():
+            self._transfers.upload(data, self.place(offset))
+
+    def copy_to(self, offset: int, target: Region, target_offset: int, size: int) -> None:
+        if isinstance(target, DeviceRegion) and target._transfers is self._transfers:
+            with self._commands(), target._commands():
+                self._transfers.copy(self.place(offset), target.place(target_offset), size)
+        elif target.block.source in MAPPABLE:
+            mapped = target.map(target_offset, size, "w")
+            try:
+                self.read(offset, mapped)
+            finally:
+                target.unmap(target_offset, mapped, "w")
+        else:
+            super().copy_to(offset, target, target_offset, size)
+
+    @contextmanager
+    def _commands(self) -> Iterator[None]:
+        yield
+
+
+class ResidentRegion(DeviceRegion):
+    """A shadow copy of a block that nobody else touches. The block is where a map shows it."""
+
+    zero_copy = False
+
+    def __init__(self, block: Block, transfers: Transfers) -> None:
+        self._host = HostRegion(block)
+        super().__init__(block, transfers, transfers.buffers.create(block.size))
+
+    def map(self, offset: int, size: int, mode: Mode) -> Bytes:
+        mapped = self._host.map(offset, size, "rw")
+        try:
+            self.read(offset, mapped)
+        except BaseException:
+            self._host.unmap(offset, mapped, "rw")
+            raise
+        return mapped
+
+    def unmap(self, offset: int, mapped: Bytes, mode: Mode) -> None:
+        try:
+            super().unmap(offset, mapped, mode)
+        finally:
+            self._host.unmap(offset, mapped, "rw")
+
+
+class ExternalRegion(DeviceRegion):
+    """Another API's memory, which the device must acquire before each use."""
+
+    bracketed = True
+
+    def __init__(
+        self, block: Block, transfers: Transfers, buffer: cl.Buffer, ownership: Ownership
+    ) -> None:
+        super().__init__(block, transfers, buffer, block.offset)
+        self._ownership = ownership
+        self._users = 0
+        self._lock = threading.Lock()
+
+    def begin(self, mode: Mode) -> None:
+        with self._buffers.calling("acquire external memory"), self._lock:
+            if self._users == 0:
+                self._ownership.acquire(self.buffer)
+            self._users += 1
+
+    def end(self, mode: Mode) -> None:
+        with self._buffers.calling("release external memory"), self._lock:
+            self._users -= 1
+            if self._users == 0:
+                self._ownership.release(self.buffer)
+
+    def map(self, offset: int, size: int, mode: Mode) -> Bytes:
+        if self.block.source in MAPPABLE:
+            return HostRegion(self.block).map(offset, size, mode)
+        return super().map(offset, size, mode)
+
+    def unmap(self, offset: int, mapped: Bytes, mode: Mode) -> None:
+        if self.block.source in MAPPABLE:
+            HostRegion(self.block).unmap(offset, mapped, mode)
+        else:
+            super().unmap(offset, mapped, mode)
+
+    @contextmanager
+    def _commands(self) -> Iterator[None]:
+        self.begin("rw")
+        try:
+            yield
+        finally:
+            self.end("rw")
+
+
+class SharedRegion(BufferRegion):
+    """The bytes are in the block, where the host reaches them with no help from the driver.
+
+    So this also serves the drivers that allow nothing but kernels on imported memory.
+    """
+
+    def __init__(
+        self, host: HostRegion, transfers: Transfers, buffer: cl.Buffer, origin: int = 0
+    ) -> None:
+        super().__init__(host.block, transfers, buffer, origin)
+        self._host = host
+
+    def read(self, offset: int, out: Bytes) -> None:
+        self._buffers.refuse_fork()
+        self._host.read(offset, out)
+
+    def write(self, offset: int, data: Bytes) -> None:
+        self._buffers.refuse_fork()
+        self._host.write(offset, data)
+
+    def map(self, offset: int, size: int, mode: Mode) -> Bytes:
+        self._buffers.refuse_fork()
+        return self._host.map(offset, size, mode)
+
+    def unmap(self, offset: int, mapped: Bytes, mode: Mode) -> None:
+        self._host.unmap(offset, mapped, mode)
+
+
+class CpuRegion(SharedRegion):
+    """A host pointer on a device that is the CPU, so that a run is a CPU access like any other."""
+
+    def __init__(self, host: HostRegion, transfers: Transfers, buffer: cl.Buffer) -> None:
+        super().__init__(host, transfers, buffer)
+        self.bracketed = host.bracketed
+
+    def begin(self, mode: Mode) -> None:
+        self._host.begin(mode)
+
+    def end(self, mode: Mode) -> None:
+        self._host.end(mode)
+
+
+class UnifiedRegion(SharedRegion):
+    """A host pointer on an integrated GPU. Maps copy nothing there, but keep the caches right."""
+
+    bracketed = True
+
+    def begin(self, mode: Mode) -> None:
+        self._map_and_unmap(cl.map_flags.WRITE_INVALIDATE_REGION)
+
+    def end(self, mode: Mode) -> None:
+        if mode != "r":
+            self._map_and_unmap(cl.map_flags.READ)
+
+    def _map_and_unmap(self, flags: int) -> None:
+        queue, shape = self._buffers.device.queue, (self.block.size,)
+        with self._buffers.calling("synchronise host memory"):
+            mapped, _ = cl.enqueue_map_buffer(queue, self.buffer, flags, 0, shape, np.uint8)
+            mapped.base.release(queue).wait()
+
+
+class MirroredRegion(SharedRegion):
+    """A shadow copy of a caller's block: sent before each run, and fetched after one that writes."""
+
+    zero_copy = False
+    bracketed = True
+
+    def __init__(self, block: Block, transfers: Transfers) -> None:
+        super().__init__(HostRegion(block), transfers, transfers.buffers.create(block.size))
+
+    def begin(self, mode: Mode) -> None:
+        # For an output too: the bytes that the run leaves alone must come back unchanged.
+        with self._mapped("r") as mapped:
+            self._transfers.upload(mapped, self.place(0))
+
+    def end(self, mode: Mode) -> None:
+        if mode != "r":
+            with self._mapped("w") as mapped:
+                self._transfers.download(self.place(0), mapped)
+
+    @contextmanager
+    def _mapped(self, mode: Mode) -> Iterator[Bytes]:
+        mapped = self.map(0, self.block.size, mode)
+        try:
+            yield mapped
+        finally:
+            self.unmap(0, mapped, mode)
+
+
+class ProtectedRegion(BufferRegion):
+    """Memory that only kernels touch. Bytes go in, and move on only to other protected memory."""
+
+    def write(self, offset: int, data: Bytes) -> None:
+        plain = self._buffers.create(data.size)
+        try:
+            self._transfers.upload(data, Place(plain, 0))
+            self._transfers.copy_by_kernel(Place(plain, 0), self.place(offset), data.size)
+        finally:
+            self._buffers.release(plain)
+
+    def copy_to(self, offset: int, target: Region, target_offset: int, size: int) -> None:
+        if not isinstance(target, ProtectedRegion) or target._transfers is not self._transfers:
+            raise ProtectedError("Protected memory is copied only to its like on the same device.")
+        self._transfers.copy_by_kernel(self.place(offset), target.place(target_offset), size)
+
+    def read(self, offset: int, out: Bytes) -> NoReturn:
+        raise ProtectedError("Protected memory cannot be read by the host.")
