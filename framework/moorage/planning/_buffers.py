@@ -1,6 +1,7 @@
 """The problem: buffers with lifetimes, and the bound that they put on any plan."""
 
 import operator
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,6 +9,8 @@ from itertools import accumulate
 from typing import Any, SupportsIndex, TypeAlias
 
 from moorage.errors import InputError
+
+LARGEST = 2**63 - 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,16 +24,10 @@ class Buffer:
     alignment: int = 1
 
     def __post_init__(self) -> None:
-        if (
-            not type(self.lower)
-            is type(self.upper)
-            is type(self.size)
-            is type(self.alignment)
-            is int
-        ):
-            for name in ("lower", "upper", "size", "alignment"):
-                number = whole_number(getattr(self, name), f"Buffer {self.id!r}: {name}")
-                object.__setattr__(self, name, number)
+        for name in ("lower", "upper", "size", "alignment"):
+            value = getattr(self, name)
+            if type(value) is not int or not -LARGEST <= value <= LARGEST:
+                object.__setattr__(self, name, whole_number(value, f"Buffer {self.id!r}: {name}"))
         if self.upper < self.lower:
             raise InputError(
                 f"Buffer {self.id!r} ends before it starts: "
@@ -52,12 +49,17 @@ class Buffer:
 Strategy: TypeAlias = Callable[[Sequence[Buffer]], Mapping[Any, int]]
 """Takes buffers, none of them empty, and returns the offset of each by its id."""
 
+Offsets: TypeAlias = dict[Hashable, int]
+
 
 def whole_number(value: object, what: str) -> int:
     """`value` as a Python int, which cannot overflow as NumPy's do."""
     if isinstance(value, bool) or not isinstance(value, SupportsIndex):
         raise InputError(f"{what} must be a whole number, not {value!r}.")
-    return operator.index(value)
+    number = operator.index(value)
+    if abs(number) > LARGEST:
+        raise InputError(f"{what} is past the limit of 2**63 - 1.")
+    return number
 
 
 def align(offset: int, alignment: int) -> int:
@@ -82,3 +84,38 @@ def live_bytes(buffers: Iterable[Buffer]) -> dict[int, int]:
 def lower_bound(buffers: Iterable[Buffer]) -> int:
     """The most bytes in use at one step. No plan is smaller."""
     return max(live_bytes(buffers).values(), default=0)
+
+
+def claim_order(buffers: Sequence[Buffer]) -> list[int]:
+    """The buffers' indices by the step at which they start, ties as given."""
+    return sorted(range(len(buffers)), key=[buffer.lower for buffer in buffers].__getitem__)
+
+
+def events(buffers: Sequence[Buffer]) -> list[tuple[int, bool, int]]:
+    """Each claim and release as (step, is a claim, index). A step's releases come first."""
+    claims = [(buffer.lower, True, index) for index, buffer in enumerate(buffers)]
+    releases = [(buffer.upper, False, index) for index, buffer in enumerate(buffers)]
+    return sorted(releases + claims)
+
+
+def count_overlaps(buffers: Sequence[Buffer]) -> int:
+    """How many pairs of buffers are in use together."""
+    ends = sorted([buffer.upper for buffer in buffers])
+    starts = sorted([buffer.lower for buffer in buffers])
+    return sum([earlier - bisect_right(ends, start) for earlier, start in enumerate(starts)])
+
+
+def sections(buffers: Sequence[Buffer]) -> tuple[list[int], list[int]]:
+    """Each buffer's `lower` and `upper` on the shortest time line that keeps every overlap."""
+    lowers, uppers = [0] * len(buffers), [0] * len(buffers)
+    section, after_claim = 0, False
+    for _, is_claim, index in events(buffers):
+        if after_claim and not is_claim:
+            section += 1
+        (lowers if is_claim else uppers)[index] = section
+        after_claim = is_claim
+    return lowers, uppers
+
+
+def by_id(buffers: Sequence[Buffer], offsets: Iterable[int]) -> Offsets:
+    return dict(zip([buffer.id for buffer in buffers], offsets, strict=True))

@@ -1,41 +1,57 @@
-"""Strategies that place buffers one by one, each in a gap among those placed before it."""
+"""The best of several quick placements."""
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Iterator, Sequence
+from itertools import islice
 
-from moorage.planning._buffers import Buffer
+from moorage.planning._best_fit import best_fit
+from moorage.planning._buffers import Buffer, Offsets, by_id, lower_bound
+from moorage.planning._classic import largest_first
+from moorage.planning._gaps import Packer, packer_for
 
-
-def neighbours(buffers: Sequence[Buffer]) -> list[list[int]]:
-    found: list[list[int]] = [[] for _ in buffers]
-    live: list[int] = []
-    for index in sorted(range(len(buffers)), key=lambda i: buffers[i].lower):
-        now = buffers[index].lower
-        live = [other for other in live if buffers[other].upper > now]
-        for other in live:
-            found[other].append(index)
-        found[index] += live
-        live.append(index)
-    return found
+# In the units of `Packer.cost`: what all passes may take together, and what the first may.
+BUDGET = 6_000_000
+FIRST_PASS_BUDGET = 40_000_000
+REPAIRS = 8
 
 
-def place(buffers: Sequence[Buffer], order: Iterable[int]) -> dict[Hashable, int]:
-    near = neighbours(buffers)
-    spans = [(0, 0)] * len(buffers)
-    for index in order:
-        size, alignment, offset = buffers[index].size, buffers[index].alignment, 0
-        for start, end in sorted([spans[other] for other in near[index]]):
-            if offset + size <= start:
-                break
-            if end > offset:
-                offset = end + -end % alignment
-        spans[index] = (offset, offset + size)
-    return {buffer.id: span[0] for buffer, span in zip(buffers, spans, strict=True)}
+def greedy(buffers: Sequence[Buffer]) -> Offsets:
+    """Try several orders, mending each a few times, and stop early at the lower bound."""
+    bound = lower_bound(buffers)
+    best: tuple[int, list[int]] | None = None
+    for offsets in _attempts(buffers, bound):
+        size = max(_ends(buffers, offsets), default=0)
+        if best is None or size < best[0]:
+            best = (size, offsets)
+        if size == bound:
+            break
+    assert best is not None
+    return by_id(buffers, best[1])
 
 
-def first_fit(buffers: Sequence[Buffer]) -> dict[Hashable, int]:
-    return place(buffers, sorted(range(len(buffers)), key=lambda i: buffers[i].lower))
+def _attempts(buffers: Sequence[Buffer], bound: int) -> Iterator[list[int]]:
+    packer = packer_for(buffers)
+    if packer.cost <= FIRST_PASS_BUDGET:
+        yield from islice(_passes(buffers, packer, bound), BUDGET // (packer.cost + 1) or 1)
+    yield best_fit(buffers)
 
 
-def wic(buffers: Sequence[Buffer]) -> dict[Hashable, int]:
-    order = sorted(range(len(buffers)), key=lambda i: (-buffers[i].size, buffers[i].lower))
-    return place(buffers, order)
+def _passes(buffers: Sequence[Buffer], packer: Packer, bound: int) -> Iterator[list[int]]:
+    for order in _orders(buffers):
+        for _ in range(REPAIRS):
+            offsets = packer.pack(order)
+            yield offsets
+            # Those that stick out choose first next time.
+            fits = [end <= bound for end in _ends(buffers, offsets)]
+            order.sort(key=fits.__getitem__)
+
+
+def _orders(buffers: Sequence[Buffer]) -> Iterator[list[int]]:
+    yield largest_first(buffers)
+    lifetimes = [buffer.upper - buffer.lower for buffer in buffers]
+    yield sorted(largest_first(buffers), key=lambda index: -lifetimes[index])
+    yield sorted(largest_first(buffers), key=lambda index: -lifetimes[index] * buffers[index].size)
+    yield sorted(largest_first(buffers), key=lambda index: buffers[index].lower)
+
+
+def _ends(buffers: Sequence[Buffer], offsets: list[int]) -> list[int]:
+    return [offset + buffer.size for buffer, offset in zip(buffers, offsets, strict=True)]
