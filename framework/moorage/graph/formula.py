@@ -25,7 +25,8 @@ Function: TypeAlias = Literal[
     # The result is bool. Only `ne` holds for a NaN.
     "eq", "ne", "lt", "le",
     # where(condition, a, b) may evaluate both sides. cast(x) converts to the call's dtype; a
-    # float is truncated towards zero, and any value but 0 is a true bool.
+    # float is truncated towards zero, and any value but 0 is a true bool. A NaN, or a float that
+    # is out of range, becomes some integer (never poison: clamping it must give a safe index).
     "where", "cast",
 ]  # fmt: skip
 
@@ -104,4 +105,7 @@ class Formula:
     index: tuple[Expr, ...]
     value: Expr
     serial: bool = False
-    """Points may meet in one element, as in a scatter, so they must run in row-major order."""
+    """Points may meet in one element, as in a scatter, so they must run in row-major order.
+
+    Only such a formula reads elements of `tensor` that its other points write.
+    """

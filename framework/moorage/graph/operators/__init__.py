@@ -1,0 +1,46 @@
+"""The operators that have formulas, one family a module."""
+
+from collections.abc import Iterator, Mapping
+from types import MappingProxyType, ModuleType
+
+from moorage.graph.operators import (
+    activations,
+    arithmetic,
+    convolution,
+    creation,
+    indexing,
+    matrices,
+    movement,
+    normalisation,
+    pooling,
+    reductions,
+    resize,
+    views,
+)
+from moorage.graph.operators.definition import Operator
+
+FAMILIES = (
+    activations,
+    arithmetic,
+    convolution,
+    creation,
+    indexing,
+    matrices,
+    movement,
+    normalisation,
+    pooling,
+    reductions,
+    resize,
+    views,
+)
+
+
+def members(family: ModuleType) -> Iterator[Operator]:
+    """The operators that a module defines, singly or in its `TABLE`."""
+    yield from (value for value in vars(family).values() if isinstance(value, Operator))
+    yield from getattr(family, "TABLE", ())
+
+
+OPERATORS: Mapping[tuple[str, str], Operator] = MappingProxyType(
+    {(member.domain, member.name): member for family in FAMILIES for member in members(family)}
+)

@@ -1,0 +1,107 @@
+"""Matrix products and their generalisation, Einsum."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Callable
+
+from moorage.graph.operators.builder import Builder, Operand, Shape, narrowed
+from moorage.graph.operators.definition import operator
+from moorage.graph.operators.terms import Index, Term, const, real
+from moorage.graph.values import Node
+
+Reader = Callable[[Index], Term]
+_MAX_FACTORS = 3
+
+
+def multiplied(
+    op: Builder, a: Operand, b: Operand, left: Reader, right: Reader
+) -> tuple[Shape, Reader]:
+    """The shape and elements of NumPy's `a @ b`, given how the two are read."""
+    op.require(a.rank and b.rank, "it cannot multiply scalars")
+    depth = a.shape[-1]
+    op.require(depth == b.shape[max(b.rank - 2, 0)], "the inner dimensions differ")
+    batch = op.broadcast(a.shape[:-2], b.shape[:-2])
+    rows, columns = a.shape[-2:-1], b.shape[-1:] if b.rank > 1 else ()
+
+    def element(index: Index) -> Term:
+        stack, rest = index[: len(batch)], index[len(batch) :]
+        row = narrowed(stack, batch, a.shape[:-2]) + rest[: len(rows)]
+        matrix, column = narrowed(stack, batch, b.shape[:-2]), rest[len(rows) :]
+        return op.sum((depth,), lambda k: left(row + k) * right(matrix + k + column))
+
+    return batch + rows + columns, element
+
+
+@operator("MatMul", "N N")
+def matmul(op: Builder) -> None:
+    a, b = op.input(0), op.input(1)
+    op.output(a.dtype, *multiplied(op, a, b, a.__getitem__, b.__getitem__))
+
+
+def _scaled(value: Term, factor: float) -> Term:
+    return value if factor == 1 else (value.to(real(value.dtype)) * factor).to(value.dtype)
+
+
+@operator("Gemm", "N N N?")
+def gemm(op: Builder) -> None:
+    a, b, c = op.input(0, rank=2), op.input(1, rank=2), op.optional(2)
+    alpha, beta = op.number("alpha", 1.0), op.number("beta", 1.0)
+    turn_a, turn_b = (-1 if op.integer(name, 0) else 1 for name in ("transA", "transB"))
+    (rows, depth), (other, columns) = a.shape[::turn_a], b.shape[::turn_b]
+    op.require(depth == other, "the inner dimensions differ")
+    op.require_broadcast(c, (rows, columns))
+
+    def element(index: Index) -> Term:
+        row, column = index
+        dot = op.sum((depth,), lambda k: a[(row, *k)[::turn_a]] * b[(*k, column)[::turn_b]])
+        added = _scaled(c.broadcast(index, (rows, columns)), beta) if c and beta else 0
+        return _scaled(dot, alpha) + added
+
+    op.output(a.dtype, (rows, columns), element)
+
+
+def _labels(op: Builder, word: str, spare: int) -> list[str]:
+    """A label for each axis. The `spare` ones of an ellipsis are numbered from the right."""
+    op.require(re.fullmatch(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*", word), "its equation is malformed")
+    head, dots, tail = word.partition("...")
+    return [*head, *(str(place) for place in range(spare if dots else 0, 0, -1)), *tail]
+
+
+def _many_factors(node: Node) -> str | None:
+    # One loop nest over all the labels is far more work than a chain of products.
+    many = len(node.inputs) > _MAX_FACTORS
+    return f"Einsum is not defined for more than {_MAX_FACTORS} inputs" if many else None
+
+
+@operator("Einsum", "N*", refusal=_many_factors)
+def einsum(op: Builder) -> None:
+    factors = op.inputs()
+    given, arrow, wanted = op.text("equation").replace(" ", "").partition("->")
+    words = given.split(",")
+    op.require(len(words) == len(factors), "its equation does not name each input")
+    spares = [x.rank - len(word.replace(".", "")) for x, word in zip(factors, words, strict=True)]
+    labels = [_labels(op, word, spare) for word, spare in zip(words, spares, strict=True)]
+    extents: dict[str, int] = {}
+    for x, own in zip(factors, labels, strict=True):
+        op.require(len(own) == x.rank, "its equation does not name each axis")
+        for label, dim in zip(own, x.shape, strict=True):
+            (extents[label],) = op.broadcast((extents.get(label, 1),), (dim,))
+    if not arrow:
+        wanted = "..." + "".join(sorted(c for c in given if c.isalpha() and given.count(c) == 1))
+    kept = _labels(op, wanted, max(spares))
+    op.require(len(extents.keys() & kept) == len(kept), "its output has an unknown or double label")
+    summed = [label for label in extents if label not in kept]
+
+    def product(point: Index) -> Term:
+        places = dict(zip(kept + summed, point, strict=True))
+
+        def read(x: Operand, own: list[str]) -> Term:
+            axes = zip(own, x.shape, strict=True)
+            return x[[places[label] if dim == extents[label] else const(0) for label, dim in axes]]
+
+        return functools.reduce(Term.__mul__, map(read, factors, labels))
+
+    shape, inner = (tuple(extents[label] for label in group) for group in (kept, summed))
+    op.output(factors[0].dtype, shape, lambda index: op.sum(inner, lambda k: product(index + k)))
