@@ -1,0 +1,87 @@
+"""Writes Moorage's values as ONNX."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import AttributeProto, helper, numpy_helper
+
+from moorage.errors import UnsupportedError
+from moorage.graph import schemas
+from moorage.graph.edit import walk
+from moorage.graph.limits import MAX_STRUCTURE_BYTES
+from moorage.graph.values import Node, Subgraph, Tensor
+
+_OLDEST_IR = 7
+_DEFAULT_OPSET = 17
+
+
+def to_onnx(subgraph: Subgraph) -> onnx.ModelProto:
+    """A model with its weights inside, and the oldest IR version that its opsets allow."""
+    if sum(tensor.nbytes for tensor in subgraph.constants if tensor.sized) > MAX_STRUCTURE_BYTES:
+        raise UnsupportedError("The weights exceed 2 GiB, which is all that one ONNX file holds.")
+    opsets = {node.domain: node.opset for node in walk(subgraph)} or {"": _DEFAULT_OPSET}
+    imports = [helper.make_opsetid(domain, version) for domain, version in opsets.items()]
+    model = onnx.ModelProto(
+        ir_version=max(_OLDEST_IR, helper.find_min_ir_version_for(imports, ignore_unknown=True)),
+        opset_import=imports,
+        producer_name="moorage",
+        graph=graph_proto(subgraph, "main"),
+    )
+    for tensor in subgraph.constants:
+        model.graph.initializer.append(numpy_helper.from_array(tensor.value(), tensor.name))
+    return model
+
+
+def graph_proto(graph: Subgraph, name: str) -> onnx.GraphProto:
+    """The graph without its constants, which all belong to the outermost one."""
+    return onnx.GraphProto(
+        name=name,
+        node=[node_proto(node) for node in graph.nodes],
+        input=[_value_info(tensor) for tensor in graph.inputs],
+        output=[_value_info(tensor) for tensor in graph.outputs],
+    )
+
+
+def node_proto(node: Node) -> onnx.NodeProto:
+    schema = schemas.of(node)
+    kinds = {name: int(formal.type) for name, formal in schema.attributes.items()} if schema else {}
+    return onnx.NodeProto(
+        name=node.name,
+        op_type=node.op,
+        domain=node.domain,
+        input=[tensor.name if tensor else "" for tensor in node.inputs],
+        output=[tensor.name if tensor else "" for tensor in node.outputs],
+        attribute=[_attribute(k, value, kinds.get(k)) for k, value in node.attributes.items()],
+    )
+
+
+def type_proto(tensor: Tensor) -> onnx.TypeProto:
+    """Empty for what is not an array of numbers, since a `Tensor` does not say what that is."""
+    if tensor.dtype is None:
+        return onnx.TypeProto()
+    element_type = helper.np_dtype_to_tensor_dtype(tensor.dtype)
+    return helper.make_tensor_type_proto(element_type, tensor.shape)
+
+
+def _value_info(tensor: Tensor) -> onnx.ValueInfoProto:
+    if tensor.dtype is None:
+        return onnx.ValueInfoProto(name=tensor.name)
+    return onnx.ValueInfoProto(name=tensor.name, type=type_proto(tensor))
+
+
+def _attribute(name: str, value: Any, kind: Any) -> AttributeProto:
+    if isinstance(value, Subgraph):
+        value = graph_proto(value, name)
+    elif isinstance(value, np.ndarray):
+        value = numpy_helper.from_array(value)
+    elif isinstance(value, bytes):
+        value = onnx.TypeProto.FromString(value)
+    elif isinstance(value, tuple):
+        value = [numpy_helper.from_array(v) if isinstance(v, np.ndarray) else v for v in value]
+        kind = kind or (None if value else AttributeProto.INTS)
+    elif kind == AttributeProto.FLOAT:
+        value = float(value)
+    return helper.make_attribute(name, value, attr_type=kind)

@@ -1,0 +1,112 @@
+"""Operators that are defined by other operators: a model's own functions, and the standard's."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import onnx
+
+from moorage.errors import ModelError
+from moorage.graph import schemas
+from moorage.graph.edit import bodies
+from moorage.graph.export import node_proto, type_proto
+from moorage.graph.limits import MAX_NESTING, MAX_NODES, MAX_STRUCTURE_BYTES
+from moorage.graph.values import Node
+
+
+def inline(model: onnx.ModelProto) -> onnx.ModelProto:
+    """A model in which each call is replaced by the function's body."""
+    if not model.functions:
+        return model
+    _Expansion(model).measure(model.graph.node, ())
+    # onnx-ir brings sympy with it, which would double the start-up time of every other model.
+    import onnx_ir
+    from onnx_ir.passes.common import InlinePass
+
+    try:
+        editable = onnx_ir.from_proto(model)
+        InlinePass()(editable)
+        return onnx_ir.to_proto(editable)
+    except Exception as error:
+        cause = error.__cause__ or error
+        raise ModelError(f"The model's functions cannot be inlined: {cause!s:.300}") from None
+
+
+def definition(node: Node) -> onnx.FunctionProto | None:
+    """The body that the standard gives to a node's operator, with the node's attributes in it."""
+    schema: Any = schemas.of(node)
+    if schema is None or bodies(node) or any(tensor.dtype is None for tensor in node.reads):
+        return None
+    fixed = [v for v in schema.function_opset_versions if v <= node.opset]
+    tailored = [v for v in schema.context_dependent_function_opset_versions if v <= node.opset]
+    if not fixed and not tailored:
+        return None
+    call = node_proto(node)
+    types = [type_proto(tensor).SerializeToString() if tensor else b"" for tensor in node.inputs]
+    try:
+        if fixed:
+            body = schema.get_function_with_opset_version(max(fixed))
+        else:
+            tailor = schema.get_context_dependent_function_with_opset_version
+            body = tailor(max(tailored), call.SerializeToString(), types)
+    except Exception:
+        return None  # onnx has no body for these attributes or types.
+    function = onnx.FunctionProto.FromString(body)
+    for inner in _nested(function.node):
+        _bind_attributes(inner, {attribute.name: attribute for attribute in call.attribute})
+    return function if function.node else None
+
+
+def _bind_attributes(node: onnx.NodeProto, given: Mapping[str, onnx.AttributeProto]) -> None:
+    for attribute in [attribute for attribute in node.attribute if attribute.ref_attr_name]:
+        name = attribute.name
+        if attribute.ref_attr_name in given:
+            attribute.CopyFrom(given[attribute.ref_attr_name])
+            attribute.name = name
+        else:
+            node.attribute.remove(attribute)
+
+
+class _Expansion:
+    """Works out how many nodes and bytes calls expand to, without expanding them."""
+
+    def __init__(self, model: onnx.ModelProto) -> None:
+        self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}
+        self._sizes: dict[tuple[str, str, str], tuple[int, int]] = {}
+
+    def measure(self, nodes: Iterable[onnx.NodeProto], callers: tuple[str, ...]) -> tuple[int, int]:
+        count = size = 0
+        for node in _nested(nodes):
+            called_count, called_size = self._called(node, callers)
+            count += 1 + called_count
+            size += called_size + (node.ByteSize() if callers else 0)
+            if count > MAX_NODES or size > MAX_STRUCTURE_BYTES:
+                raise ModelError(
+                    f"The model's functions expand past the limit of {MAX_NODES} nodes or 2 GiB."
+                )
+        return count, size
+
+    def _called(self, node: onnx.NodeProto, callers: tuple[str, ...]) -> tuple[int, int]:
+        key = (node.domain, node.op_type, node.overload)
+        if key not in self._functions:
+            return 0, 0
+        if any(a.type == onnx.AttributeProto.GRAPH for a in node.attribute):
+            raise ModelError(
+                f"Function {node.op_type!r} is passed a graph, which is not supported."
+            )
+        if len(callers) >= MAX_NESTING:
+            raise ModelError(
+                f"Function {node.op_type!r} calls itself, or calls nest over {MAX_NESTING} deep."
+            )
+        if key not in self._sizes:
+            self._sizes[key] = self.measure(self._functions[key].node, (*callers, node.op_type))
+        return self._sizes[key]
+
+
+def _nested(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    for node in nodes:
+        yield node
+        for attribute in node.attribute:
+            for graph in (attribute.g, *attribute.graphs):
+                yield from _nested(graph.node)

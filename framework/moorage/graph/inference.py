@@ -1,0 +1,206 @@
+"""Gives every tensor its dtype and the best shape that holds for every run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import TypeAlias
+
+import onnx
+
+from moorage.errors import ModelError
+from moorage.graph import meaning, schemas
+from moorage.graph.edit import bodies, substitute, with_bodies, without_dead_code
+from moorage.graph.limits import check_shape
+from moorage.graph.shapes import ask_onnx, described
+from moorage.graph.symbols import Symbols
+from moorage.graph.values import Dim, Node, Subgraph, Tensor
+
+Outputs: TypeAlias = Sequence[Tensor | None]
+
+
+class Inference:
+    """One pass over a model, in the order in which it runs.
+
+    While it lasts, each unknown size is a symbol, and equal symbols are equal sizes.
+    """
+
+    def __init__(self, declared: Mapping[str, onnx.TypeProto]) -> None:
+        self.symbols = Symbols()
+        self.current: dict[str, Tensor] = {}
+        """What stands for each tensor of the graph that was given."""
+        self._declared = declared
+        self._others: dict[str, onnx.TypeProto] = {}
+        self._depth = 0
+
+    def model(self, graph: Subgraph, inputs: Sequence[Tensor]) -> Subgraph:
+        """The typed graph. Its symbolic sizes have the names that `inputs` gave them, or none."""
+        typed = self._graph(graph, inputs)
+        own = (t for name, t in self.current.items() if t.name == name and not t.constant)
+        return substitute(typed, {tensor.name: self.symbols.hinted(tensor) for tensor in own})
+
+    def rewrite(self, node: Node) -> Iterator[Node]:
+        """What takes the place of a node, whose inputs are up to date."""
+        yield self.typed(node)
+
+    def visit(self, nodes: Sequence[Node]) -> Iterator[Node]:
+        for node in nodes:
+            yield from self.rewrite(node.with_tensors(self.current))
+
+    def latest(self, tensor: Tensor) -> Tensor:
+        return self.current.get(tensor.name, tensor)
+
+    def _graph(self, graph: Subgraph, inputs: Sequence[Tensor]) -> Subgraph:
+        for tensor in inputs:
+            if tensor.dtype is None and tensor.name in self._declared:
+                self._others[tensor.name] = self._declared[tensor.name]
+        admitted = tuple(self._admit(tensor) for tensor in inputs)
+        nodes = tuple(self.visit(graph.nodes))
+        outputs = tuple(map(self.latest, graph.outputs))
+        return without_dead_code(Subgraph(nodes, admitted, outputs))
+
+    def body(self, graph: Subgraph, inputs: Sequence[Tensor]) -> Subgraph:
+        self._depth += 1
+        typed = self._graph(graph, inputs)
+        self._depth -= 1
+        return typed
+
+    def _admit(self, tensor: Tensor) -> Tensor:
+        check_shape(f"Tensor {tensor.name!r}", tensor.shape or ())
+        self.current[tensor.name] = self.symbols.name_unknowns(tensor)
+        return self.current[tensor.name]
+
+    def typed(self, node: Node) -> Node:
+        """The node with typed outputs, which later nodes will then read."""
+        graphs = bodies(node)
+        node = with_bodies(
+            node, {key: self.body(g, self._body_inputs(node, g)) for key, g in graphs.items()}
+        )
+        return replace(node, outputs=tuple(t and self._admit(t) for t in self._outputs(node)))
+
+    def _outputs(self, node: Node) -> Outputs:
+        schema = schemas.of(node)
+        if schema is None:
+            return [tensor and self._as_declared(tensor) for tensor in node.outputs]
+        dtypes = schemas.output_dtypes(node, schema)
+        if bodies(node):
+            return self._control_outputs(node)
+        outputs = [t and replace(t, dtype=d) for t, d in zip(node.outputs, dtypes, strict=True)]
+        node = replace(node, outputs=tuple(outputs))
+        try:
+            return self._operator_outputs(node)
+        except ModelError:
+            if not self._depth:
+                raise
+        # A branch may be wrong for the very shapes that keep it from being taken.
+        shapeless = {tensor.name: Tensor(tensor.name, tensor.dtype, None) for tensor in node.reads}
+        return self._by_onnx(node.with_tensors(shapeless))
+
+    def _operator_outputs(self, node: Node) -> Outputs:
+        if is_settled(node):
+            return meaning.infer(node)
+        return self.symbols.refine(node, self._by_onnx(node))
+
+    def _by_onnx(self, node: Node) -> Outputs:
+        strings = {t.name: _STRINGS for t in node.reads if t.constant and t.dtype is None}
+        others = {t.name: self._others[t.name] for t in node.reads if t.name in self._others}
+        found = ask_onnx(
+            node, others | {name: onnx.TypeProto(**kind) for name, kind in strings.items()}
+        )
+        return [tensor and self._found(tensor, found.get(tensor.name)) for tensor in node.outputs]
+
+    def _found(self, tensor: Tensor, kind: onnx.TypeProto | None) -> Tensor:
+        if kind is None or not kind.WhichOneof("value"):
+            return tensor if tensor.dtype is not None else self._loosely_declared(tensor)
+        typed = described(tensor.name, kind)
+        if typed.dtype is None:
+            self._others[tensor.name] = _without_shapes(kind)
+        return typed
+
+    def _as_declared(self, tensor: Tensor) -> Tensor:
+        """Only the file knows what an unknown operator gives. Its symbolic names prove nothing."""
+        if tensor.name not in self._declared:
+            return tensor
+        return described(tensor.name, self._declared[tensor.name])
+
+    def _loosely_declared(self, tensor: Tensor) -> Tensor:
+        return replace(self._as_declared(tensor), shape=None)
+
+    def _body_inputs(self, node: Node, body: Subgraph) -> list[Tensor]:
+        """What a loop carries may change its shape from turn to turn, so only dtypes are kept."""
+        given = _loop_arguments(node) if node.op in ("Loop", "Scan") else []
+        if given and len(given) != len(body.inputs):
+            raise ModelError(f"{node} gives {len(given)} inputs to a body of {len(body.inputs)}.")
+        inputs = [self._loosely_declared(tensor) for tensor in body.inputs]
+        for position, outer in enumerate(given):
+            if outer and outer.dtype is not None:
+                inputs[position] = replace(inputs[position], dtype=outer.dtype)
+        return inputs
+
+    def _control_outputs(self, node: Node) -> Outputs:
+        graphs = list(bodies(node).values())
+        results = [graph.outputs[1:] if node.op == "Loop" else graph.outputs for graph in graphs]
+        if node.op == "If":
+            check_branches(node)
+            return [
+                t and self._either(node, t, a, b)
+                for t, a, b in zip(node.outputs, *results, strict=False)
+            ]
+        if node.op not in ("Loop", "Scan"):
+            return [tensor and self._loosely_declared(tensor) for tensor in node.outputs]
+        if len(results[0]) < len(node.outputs):
+            raise ModelError(f"{node} has more outputs than its body gives.")
+        pairs = zip(node.outputs, results[0], strict=False)
+        return [t and replace(self._like(t, result), shape=None) for t, result in pairs]
+
+    def _like(self, tensor: Tensor, model: Tensor) -> Tensor:
+        if model.name in self._others:
+            self._others[tensor.name] = self._others[model.name]
+        return Tensor(tensor.name, model.dtype, model.shape)
+
+    def _either(self, node: Node, tensor: Tensor, first: Tensor, second: Tensor) -> Tensor:
+        if first.dtype is not None and second.dtype is not None and first.dtype != second.dtype:
+            raise ModelError(f"The branches of {node} give {first.dtype} and {second.dtype}.")
+        known = second if first.dtype is None else first
+        return replace(self._like(tensor, known), shape=_common(first.shape, second.shape))
+
+
+_STRINGS = {"tensor_type": {"elem_type": onnx.TensorProto.STRING}}
+
+
+def is_settled(node: Node) -> bool:
+    """Whether the node has formulas, and all is known that its output shapes depend on."""
+    if not all(tensor.sized for tensor in node.reads) or meaning.undefined(node):
+        return False
+    deciding = (node.inputs[position] for position in meaning.static_inputs(node))
+    return all(tensor.constant for tensor in deciding if tensor)
+
+
+def check_branches(node: Node) -> None:
+    for name, branch in bodies(node).items():
+        if branch.inputs or len(branch.outputs) < len(node.outputs):
+            raise ModelError(
+                f"The {name} of {node} must have no inputs, and {len(node.outputs)} outputs."
+            )
+
+
+def _loop_arguments(node: Node) -> list[Tensor | None]:
+    if node.op == "Loop":
+        return [node.input(0), node.input(1), *node.inputs[2:]]
+    return list(node.inputs[1:] if node.opset < 9 else node.inputs)
+
+
+def _common(first: Sequence[Dim] | None, second: Sequence[Dim] | None) -> tuple[Dim, ...] | None:
+    if first is None or second is None or len(first) != len(second):
+        return None
+    return tuple(a if a == b else None for a, b in zip(first, second, strict=True))
+
+
+def _without_shapes(kind: onnx.TypeProto) -> onnx.TypeProto:
+    """The tensors of a sequence need not share the shape that onnx gives to them all."""
+    bare = inner = onnx.TypeProto.FromString(kind.SerializeToString())
+    while (field := inner.WhichOneof("value")) in ("sequence_type", "optional_type"):
+        inner = getattr(inner, field).elem_type
+    if inner.HasField("tensor_type"):
+        inner.tensor_type.ClearField("shape")
+    return bare

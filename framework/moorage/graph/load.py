@@ -1,0 +1,139 @@
+"""The way from a file to a graph: parse, inline functions, read, infer and simplify."""
+
+from __future__ import annotations
+
+import operator
+import os
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TypeAlias
+
+import onnx
+
+from moorage.errors import InputError, ModelError, unknown
+from moorage.graph import weights
+from moorage.graph.edit import Names, map_bodies, seal
+from moorage.graph.functions import inline
+from moorage.graph.inference import Inference
+from moorage.graph.parse import parse
+from moorage.graph.reader import Reader, text
+from moorage.graph.shapes import described
+from moorage.graph.simplify import simplified
+from moorage.graph.sources import Bytes, File, SideFiles
+from moorage.graph.values import Dim, Subgraph, Tensor
+
+Model: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto
+Shapes: TypeAlias = Mapping[str, Sequence[int | None]]
+
+
+def load(
+    model: Model,
+    shapes: Shapes | None = None,
+    *,
+    simplify: bool = True,
+    variables: Collection[str] = (),
+) -> Subgraph:
+    """Read a model from a path, from bytes or from a `ModelProto`.
+
+    `shapes` fixes the symbolic sizes of inputs; None leaves one open. The initializers named in
+    `variables` become inputs, after the model's own. Large weights are read only when asked for.
+    """
+    proto, files = _open(model)
+    proto = inline(proto)
+    stored = {tensor.name: tensor for tensor in proto.graph.initializer}
+    for name in variables:
+        if name not in stored:
+            raise unknown("initializer", name, stored)
+    reader = Reader(proto, files)
+    graph = reader.model(proto.graph, variables)
+    fed = [described(t.name, reader.declared[t.name]) for t in graph.inputs if t.name not in stored]
+    inputs = [*_with_shapes(fed, shapes or {}), *graph.inputs[len(fed) :]]
+    if simplify:
+        graph = simplified(graph, inputs, reader)
+    else:
+        graph = Inference(reader.declared).model(graph, inputs)
+    return _sealed(graph, [text(output.name) for output in proto.graph.output], reader)
+
+
+def initializers(model: Model) -> dict[str, Tensor]:
+    """The weights that the main graph stores, by name. `value()` reads one."""
+    proto, files = _open(model)
+    return {t.name: weights.dense(text(t.name), t, files) for t in proto.graph.initializer}
+
+
+def _open(model: Model) -> tuple[onnx.ModelProto, SideFiles]:
+    if isinstance(model, onnx.ModelProto):
+        name, proto, files = "The model", model, SideFiles()
+    elif isinstance(model, bytes | bytearray | memoryview):
+        content = Bytes(bytes(model))
+        name, proto, files = content.name, parse(content), SideFiles(content)
+    elif isinstance(model, str | os.PathLike):
+        path = Path(os.fsdecode(model))
+        file = File(path)
+        name, proto, files = file.name, parse(file), SideFiles(file, path)
+    else:
+        raise InputError(f"A model is a path, bytes or a ModelProto, not {type(model).__name__}.")
+    parts = {
+        "graph": proto.HasField("graph"),
+        "opset": proto.opset_import,
+        "output": proto.graph.output,
+    }
+    for part, present in parts.items():
+        if not present:
+            raise ModelError(f"{name} is not an ONNX model, or is truncated: it has no {part}.")
+    return proto, files
+
+
+def _with_shapes(inputs: Sequence[Tensor], shapes: Shapes) -> list[Tensor]:
+    if not isinstance(shapes, Mapping):
+        raise InputError(f"`shapes` maps the names of inputs to shapes; {shapes!r} does not.")
+    names = [tensor.name for tensor in inputs]
+    for name in shapes:
+        if name not in names:
+            raise unknown("input", name, names)
+    return [_with_shape(t, shapes[t.name]) if t.name in shapes else t for t in inputs]
+
+
+def _with_shape(tensor: Tensor, given: Sequence[int | None]) -> Tensor:
+    wanted = _sizes(tensor.name, given)
+    stated: Sequence[Dim] = [None] * len(wanted) if tensor.shape is None else tensor.shape
+    pairs = list(zip(stated, wanted, strict=False))
+    clash = any(isinstance(old, int) and new not in (None, old) for old, new in pairs)
+    if clash or len(stated) != len(wanted):
+        raise InputError(
+            f"Input {tensor.name!r} has shape {tensor.shape} in the model, "
+            f"which {tuple(wanted)} does not fit."
+        )
+    return replace(tensor, shape=tuple(old if new is None else new for old, new in pairs))
+
+
+def _sizes(name: str, given: Sequence[int | None]) -> list[int | None]:
+    try:
+        sizes = [None if size is None else operator.index(size) for size in given]
+        if all(size is None or size >= 0 for size in sizes):
+            return sizes
+    except TypeError:
+        pass
+    raise InputError(
+        f"The shape of {name!r} must be a tuple of sizes, with None for one left open; "
+        f"{given!r} is not."
+    )
+
+
+def _sealed(graph: Subgraph, names: Sequence[str], reader: Reader) -> Subgraph:
+    """The graph with the model's names on its outputs. An output listed twice is given once."""
+    results = dict(zip(names, graph.outputs, strict=True))
+    graph = replace(graph, outputs=tuple(results.values()))
+    return _seal_all(graph, list(results), reader.node_names, reader.tensor_names, reader.opset)
+
+
+def _seal_all(
+    graph: Subgraph, names: Sequence[str], nodes: Names, tensors: Names, opset: int
+) -> Subgraph:
+    def seal_body(body: Subgraph) -> Subgraph:
+        fresh = [tensors.fresh(output.name) for output in body.outputs]
+        return _seal_all(body, fresh, nodes, tensors, opset)
+
+    sealed = tuple(map_bodies(node, seal_body) for node in graph.nodes)
+    return seal(replace(graph, nodes=sealed), names, nodes, opset)

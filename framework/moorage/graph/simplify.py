@@ -1,0 +1,206 @@
+"""Makes a graph smaller, in the standard operators of its own opset. Fusion is a backend's job."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from moorage.errors import MoorageError
+from moorage.graph import meaning, schemas
+from moorage.graph.absorb import absorb
+from moorage.graph.edit import Names, bodies, map_bodies, walk
+from moorage.graph.folding import Folder
+from moorage.graph.functions import definition
+from moorage.graph.inference import Inference, check_branches, is_settled
+from moorage.graph.order import lower_peak
+from moorage.graph.reader import Reader
+from moorage.graph.values import Node, Subgraph, Tensor
+
+_RANDOM = frozenset({"Bernoulli", "Dropout", "Multinomial"})
+_SMALL_BYTES = 256
+
+
+def simplified(graph: Subgraph, inputs: Sequence[Tensor], reader: Reader) -> Subgraph:
+    """The graph that `reader` gave, typed, simplified, and in an order that needs little memory."""
+    return _finished(_Simplifier(graph, reader).model(graph, inputs), reader.tensor_names)
+
+
+def _finished(graph: Subgraph, names: Names) -> Subgraph:
+    nodes = tuple(map_bodies(node, lambda body: _finished(body, names)) for node in graph.nodes)
+    return lower_peak(absorb(replace(graph, nodes=nodes), names))
+
+
+class _Simplifier(Inference):
+    """Rewrites each node as inference reaches it, since a folded value may settle a later shape."""
+
+    def __init__(self, graph: Subgraph, reader: Reader) -> None:
+        super().__init__(reader.declared)
+        self._reader = reader
+        self._folder = Folder()
+        self._seen: ChainMap[Hashable, Sequence[Tensor | None]] = ChainMap()
+        self._used = _used(graph)
+
+    def body(self, graph: Subgraph, inputs: Sequence[Tensor]) -> Subgraph:
+        self._seen = self._seen.new_child()
+        typed = super().body(graph, inputs)
+        self._seen = self._seen.parents
+        return typed
+
+    def rewrite(self, node: Node) -> Iterator[Node]:
+        if node.domain or schemas.of(node) is None:
+            yield self.typed(node)
+        elif branch := _taken_branch(node):
+            yield from self.visit(branch.nodes)
+            self._replace(node, [self.latest(tensor) for tensor in branch.outputs])
+        elif (key := _computation(node)) in self._seen:
+            self._replace(node, self._seen[key])
+        else:
+            yield from self._reduced(self.typed(node))
+            if key:
+                self._seen[key] = [tensor and self.latest(tensor) for tensor in node.outputs]
+
+    def _replace(self, node: Node, results: Sequence[Tensor | None]) -> None:
+        for output, result in zip(node.outputs, results, strict=False):
+            if output and result:
+                self.current[output.name] = result
+
+    def _reduced(self, node: Node) -> Sequence[Node]:
+        if results := self._passed_on(node) or self._from_sizes(node) or self._folded(node):
+            self._replace(node, results)
+            return []
+        expansion = self._expanded(node)
+        return [self._with_fixed_target(node)] if expansion is None else expansion
+
+    def _passed_on(self, node: Node) -> Sequence[Tensor | None]:
+        """The first input, if the node does nothing to it."""
+        if any(tensor and tensor.name in self._used for tensor in node.outputs[1:]):
+            return []
+        return node.inputs[:1] if _does_nothing(node) else []
+
+    def _from_sizes(self, node: Node) -> Sequence[Tensor | None]:
+        """A vector of sizes that is constant, or that an earlier node has already computed."""
+        sizes = self.symbols.follow(node)
+        if sizes is None:
+            return []
+        output = next(node.writes)
+        if all(isinstance(size, int) for size in sizes):
+            return [Tensor.of(output.name, np.array(sizes, np.int64).reshape(output.dims))]
+        earlier = self._seen.setdefault((sizes, output.dims), [output])
+        return [] if earlier[0] is output else earlier
+
+    def _folded(self, node: Node) -> Sequence[Tensor | None]:
+        if _is_random(node) or not all(tensor.constant for tensor in node.reads):
+            return []
+        return self._folder.fold(node) if is_settled(node) else []
+
+    def _with_fixed_target(self, node: Node) -> Node:
+        """A reshape that keeps its symbolic sizes in place can say so with zeros."""
+        if node.op != "Reshape":
+            return node
+        source, target = node.reads
+        sizes = self.symbols.vector(target)
+        if target.constant or sizes is None or source.shape is None or 0 in sizes:
+            return node
+        kept = {(axis, dim) for axis, dim in enumerate(source.shape) if isinstance(dim, str)}
+        fixed = [0 if entry in kept else entry[1] for entry in enumerate(sizes)]
+        if not all(isinstance(size, int) for size in fixed):
+            return node
+        target = Tensor.of(self._reader.tensor_names.fresh(target.name), np.array(fixed, np.int64))
+        attributes = dict.fromkeys(node.attributes, 0)  # There is only `allowzero`.
+        return replace(node, inputs=(source, target), attributes=attributes)
+
+    def _expanded(self, node: Node) -> list[Node] | None:
+        """The standard's definition of a node that has no formulas, if all its nodes have them."""
+        function = meaning.undefined(node) and definition(node)
+        if not function:
+            return None
+        outer, self._seen = self._seen, self._seen.new_child()
+        try:
+            body = self._reader.call(function, node)
+            self._used |= _used(body)
+            nodes = list(self.visit(body.nodes))
+        except MoorageError:
+            return None
+        finally:
+            self._seen = outer
+        results = [self.latest(tensor) for tensor in body.outputs]
+        if any(map(meaning.undefined, nodes)) or len(results) != len(list(node.writes)):
+            return None
+        self.current.update((t.name, new) for t, new in zip(node.writes, results, strict=True))
+        return nodes
+
+
+def _used(graph: Subgraph) -> set[str]:
+    graphs = [graph, *(body for node in walk(graph) for body in bodies(node).values())]
+    read = {tensor.name for node in walk(graph) for tensor in node.reads}
+    return read | {tensor.name for each in graphs for tensor in each.outputs}
+
+
+def _taken_branch(node: Node) -> Subgraph | None:
+    condition = node.input(0)
+    if node.op != "If" or condition is None or not condition.constant:
+        return None
+    if condition.dtype != np.bool_ or condition.nbytes != 1:
+        return None
+    check_branches(node)
+    return bodies(node)["then_branch" if condition.value().item() else "else_branch"]
+
+
+def _does_nothing(node: Node) -> bool:
+    source, result = node.input(0), node.outputs[0]
+    if source is None or result is None:
+        return False
+    match node.op:
+        case "Identity":
+            return True
+        case "Dropout":
+            return not _is_random(node)
+        case "Concat" | "Sum" | "Min" | "Max":
+            return len(node.inputs) == 1
+        case "Cast" | "CastLike":
+            # A cast to a one-byte float saturates, even from its own type.
+            return (
+                source.dtype is not None
+                and source.dtype == result.dtype
+                and source.dtype.kind in "biuf"
+                and "float8" not in source.dtype.name
+            )
+        case "Reshape" | "Flatten" | "Expand":
+            return source.shape is not None and source.shape == result.shape
+        case "Transpose":
+            order = node.attributes.get("perm")
+            return source.shape is not None and order == tuple(range(len(source.shape)))
+    return False
+
+
+def _is_random(node: Node) -> bool:
+    if node.op == "Dropout":
+        training = node.input(2)
+        return training is not None and (not training.constant or bool(training.value().any()))
+    return node.op in _RANDOM or node.op.startswith("Random")
+
+
+def _computation(node: Node) -> Hashable:
+    """Equal for nodes that must give equal results; None for a node that is one of a kind."""
+    if node.op == "Dropout" or _is_random(node) or bodies(node):
+        return None
+    inputs = tuple(tensor and _content(tensor) for tensor in node.inputs)
+    attributes = tuple((name, _frozen(value)) for name, value in sorted(node.attributes.items()))
+    return node.op, inputs, attributes, tuple(map(bool, node.outputs))
+
+
+def _content(tensor: Tensor) -> Hashable:
+    small = tensor.constant and tensor.sized and tensor.nbytes <= _SMALL_BYTES
+    return _frozen(tensor.value()) if small else tensor.name
+
+
+def _frozen(value: Any) -> Hashable:
+    """`repr` tells 0.0 from -0.0, which `==` does not."""
+    if not isinstance(value, np.ndarray):
+        return repr(value)
+    content = tuple(value.flat) if value.dtype.hasobject else value.tobytes()
+    return value.dtype, value.shape, content
