@@ -45,7 +45,7 @@ class EvaluatingBackend(Backend):
             return f"it has no {node.op}"
         if any(tensor.dtype is None for tensor in (*node.reads, *node.writes)):
             return "it takes only arrays of numbers"
-        return None
+        return plugins.undefined(node)
 
     def prepare(self, subgraph, options):
         self.calls["prepare"] += 1

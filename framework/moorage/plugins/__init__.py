@@ -13,7 +13,7 @@ from moorage.plugins._options import Option
 from moorage.plugins._program import Constant, Copy, Prepared, Program, Step
 
 if TYPE_CHECKING:
-    from moorage.graph.meaning import evaluate
+    from moorage.graph.meaning import evaluate, undefined
 
 __all__ = [
     "API_VERSION",
@@ -34,13 +34,14 @@ __all__ = [
     "atomic_write",
     "evaluate",
     "progress",
+    "undefined",
 ]
 
 
 def __getattr__(name: str) -> object:
     """Every runtime imports this package, and few need the meaning of every operator."""
-    if name != "evaluate":
+    if name not in ("evaluate", "undefined"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from moorage.graph.meaning import evaluate
+    from moorage.graph import meaning
 
-    return evaluate
+    return getattr(meaning, name)
