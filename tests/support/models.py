@@ -83,8 +83,7 @@ class Builder:
             _rename(graph, old, new)
         imports = [helper.make_opsetid(*entry) for entry in self.opsets.items()]
         version = max(8, helper.find_min_ir_version_for(imports, ignore_unknown=True))
-        model = helper.make_model(graph, opset_imports=imports, ir_version=version)
-        return model
+        return helper.make_model(graph, opset_imports=imports, ir_version=version)
 
 
 def _rename(graph, old, new):
