@@ -1,6 +1,9 @@
 """Blocks, allocators, tensor handles and what a backend implements to reach its memory."""
 
+from moorage.memory._adaptors import Limit, Pool, Stats, Track
 from moorage.memory._block import Allocator, Block, MemorySource
+from moorage.memory._fds import DmaHeapAllocator, MemfdAllocator, UdmabufAllocator
+from moorage.memory._guard import Guard
 from moorage.memory._handle import TensorHandle
 from moorage.memory._host import HostFactory, HostRegion
 from moorage.memory._manager import MemoryManager
@@ -9,12 +12,20 @@ from moorage.memory._region import HandleFactory, Region, Span
 __all__ = [
     "Allocator",
     "Block",
+    "DmaHeapAllocator",
+    "Guard",
     "HandleFactory",
     "HostFactory",
     "HostRegion",
+    "Limit",
+    "MemfdAllocator",
     "MemoryManager",
     "MemorySource",
+    "Pool",
     "Region",
     "Span",
+    "Stats",
     "TensorHandle",
+    "Track",
+    "UdmabufAllocator",
 ]

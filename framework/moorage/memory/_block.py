@@ -72,6 +72,7 @@ class Block:
     def __init__(self, source: MemorySource, size: int) -> None:
         self.source = source
         self.size = size
+        self._identity = object()
 
     @classmethod
     def from_buffer(cls, buffer: Any) -> Block:
@@ -153,8 +154,9 @@ class Block:
         self._check_open()
         if self.fd is not None:
             status = os.fstat(self.fd)
-            # A driver's exports may all share the inode of its device file.
-            file = id(self) if stat.S_ISCHR(status.st_mode) else (status.st_dev, status.st_ino)
+            # A driver's exports may all share one inode: its device file's, or an anonymous one.
+            nameless = self.source is MemorySource.OPAQUE_FD and not stat.S_ISREG(status.st_mode)
+            file = self._identity if nameless else (status.st_dev, status.st_ino)
             return Extent(file, self.offset, self.offset + self.size)
         if self.source is MemorySource.DEVICE:
             return Extent(id(self.owner), 0, self.size)
@@ -166,7 +168,16 @@ class Block:
         twin = Block(self.source, self.size)
         twin.owner, twin.device, twin.readonly = self.owner, self.device, self.readonly
         twin.fd, twin.offset = None if self.fd is None else os.dup(self.fd), self.offset
+        twin._identity = self._identity
         return twin
+
+    def _part(self, start: int, size: int) -> Block:
+        """Some of the bytes of a block that the host can address."""
+        if self.fd is None:
+            return Block.from_buffer(self.view()[start : start + size])
+        part = self._duplicate()
+        part.offset, part.size = self.offset + start, size
+        return part
 
     def __del__(self) -> None:
         if self.fd is not None:
@@ -177,6 +188,12 @@ class Block:
 
     def __repr__(self) -> str:
         return f"<Block of {format_size(self.size)}, {self.source.name}>"
+
+
+def check_request(size: int, alignment: int) -> None:
+    _count("size", size)
+    if _count("alignment", alignment) == 0 or alignment & (alignment - 1):
+        raise InputError(f"A block's alignment is a power of two, not {alignment}.")
 
 
 def _bytes_of(buffer: Any) -> NDArray[np.uint8]:

@@ -11,6 +11,7 @@ _DMA_BUF_MAGIC = 0x444D4142
 _IOCTL_SYNC = 0x40086200
 _ACCESS = {"r": 1, "w": 2, "rw": 3}
 _END = 4
+_WRITE_SEALS = 0x08 | 0x10  # F_SEAL_WRITE and F_SEAL_FUTURE_WRITE
 
 
 def is_dma_buf(fd: int) -> bool:
@@ -26,7 +27,7 @@ def is_read_only(fd: int) -> bool:
     if fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY:
         return True
     try:
-        return bool(fcntl.fcntl(fd, fcntl.F_GET_SEALS) & fcntl.F_SEAL_WRITE)
+        return bool(fcntl.fcntl(fd, fcntl.F_GET_SEALS) & _WRITE_SEALS)
     except (OSError, AttributeError):  # only a memfd has seals
         return False
 

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from moorage._fork import watch_forks
 from moorage.errors import InputError, ProtectedError, StateError, UnsupportedError, unknown
+from moorage.memory._aliases import true_extent
 from moorage.memory._block import HOST_ADDRESSABLE, Extent, MemorySource
 from moorage.memory._lease import Lease
 from moorage.memory._region import Bytes, Mode, Region, at_address
@@ -43,6 +44,7 @@ class TensorHandle:
         self._opener = opener
         self._lease: Lease | None = lease
         self._mapped: _Map | None = None
+        self._place: Extent | None = None
         self._after_fork()
         watch_forks(self)
 
@@ -74,6 +76,11 @@ class TensorHandle:
     def zero_copy(self) -> bool:
         """Whether the backend works on this very memory, and not on a copy of it."""
         return self._zero_copy
+
+    @property
+    def fd_offset(self) -> int:
+        """Where the tensor starts in the file descriptor that `export_fd` gives."""
+        return self._held("export").region.block.offset
 
     def map(self, mode: Mode = "r") -> MappedTensor:
         """Give the host access until `unmap`, or until the `with` block around this call ends."""
@@ -161,8 +168,11 @@ class TensorHandle:
         lease.release()
 
     def _extent(self) -> Extent:
-        whole = self._held("bind").region.block._extent()
-        return whole._replace(end=whole.start + self.nbytes)
+        block = self._held("bind").region.block
+        if self._place is None:
+            whole = true_extent(block)
+            self._place = whole._replace(end=whole.start + self.nbytes)
+        return self._place
 
     def _unmap(self, mapped: _Map | None) -> None:
         with self._lock:

@@ -17,7 +17,10 @@ class HostRegion(Region):
 
     def __init__(self, block: Block) -> None:
         super().__init__(block)
-        self._bytes = at_address(block.address, block.size, block, readonly=block.readonly)
+        if block.fd is not None:
+            self._bytes = block.view()  # it keeps the pages mapped, whatever befalls the block
+        else:
+            self._bytes = at_address(block.address, block.size, block, readonly=block.readonly)
         self.bracketed = block.source is MemorySource.DMA_BUF
 
     def read(self, offset: int, out: Bytes) -> None:
@@ -78,3 +81,6 @@ class PageAllocator:
 
     def free(self, block: Block) -> None:
         block.close()
+
+    def __repr__(self) -> str:
+        return "PageAllocator()"

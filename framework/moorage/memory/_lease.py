@@ -6,11 +6,11 @@ import logging
 import os
 import sys
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 
 from moorage.errors import MoorageError, StateError
 from moorage.memory._block import HOST_ADDRESSABLE, Block
-from moorage.memory._ledger import finalising
+from moorage.memory._ledger import finalising, inside_allocator
 from moorage.memory._region import Region, Span
 
 
@@ -64,7 +64,9 @@ class Lease:
             undo = tenancy.undo.pop()
         except IndexError:
             return
-        undo.close()
+        # Inside an allocator, only a finaliser of the user's can have led here.
+        with finalising() if inside_allocator() else nullcontext():
+            undo.close()
 
     def __del__(self) -> None:
         if sys.is_finalizing() or self._token not in self._tenancy.holders:

@@ -10,7 +10,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Protocol
 
 from moorage._fork import watch_forks
@@ -33,15 +33,35 @@ class _Thread(threading.local):
         self.purpose = ""
 
 
+class _Shelf:
+    """Ledgers by their allocator's identity: it need not be hashable or weakly referable."""
+
+    def __init__(self) -> None:
+        self._ledgers: weakref.WeakValueDictionary[int, Ledger] = weakref.WeakValueDictionary()
+        self._after_fork()
+        watch_forks(self)
+
+    def ledger_of(self, allocator: Allocator) -> Ledger:
+        fresh = Ledger(allocator)  # outside the lock, since it runs the allocator's code
+        with self._lock:
+            return self._ledgers.setdefault(id(allocator), fresh)
+
+    def _after_fork(self) -> None:
+        self._lock = threading.RLock()
+
+
 _thread = _Thread()
+_shelf = _Shelf()
 _log = logging.getLogger("moorage.memory")
-_ledgers: weakref.WeakValueDictionary[int, Ledger] = weakref.WeakValueDictionary()
-"""By the allocator's identity, since an allocator need not be hashable or weakly referable."""
 
 
 def purpose() -> str:
     """What the allocation that this thread is making is for."""
     return _thread.purpose
+
+
+def inside_allocator() -> bool:
+    return bool(_thread.inside)
 
 
 def refuse_inside_allocator(action: str) -> None:
@@ -60,8 +80,10 @@ def finalising() -> Iterator[None]:
 
 
 def describe(allocator: object) -> str:
-    custom = type(allocator).__repr__ is not object.__repr__
-    return repr(allocator)[:200] if custom else type(allocator).__name__
+    if type(allocator).__repr__ is not object.__repr__:
+        with suppress(Exception):  # a faulty repr must not hide the fault that is being reported
+            return repr(allocator)[:200]
+    return type(allocator).__name__
 
 
 def source_of(allocator: object) -> MemorySource:
@@ -93,7 +115,7 @@ class Ledger:
 
     @classmethod
     def of(cls, allocator: Allocator) -> Ledger:
-        return _ledgers.setdefault(id(allocator), cls(allocator))
+        return _shelf.ledger_of(allocator)
 
     @property
     def name(self) -> str:
@@ -111,8 +133,7 @@ class Ledger:
             _thread.purpose = outer
 
     def free(self, block: Block) -> None:
-        if id(block) not in self._live:
-            raise AllocatorError(f"{block!r} is not a live block of {self.name}.")
+        self._check_live(block)
         if _thread.finalising or self in _thread.inside:
             self._deferred.append(block)
             self._free_deferred()
@@ -144,30 +165,28 @@ class Ledger:
             return giver.allocate(size, alignment)
         except Exception as error:
             request = f"{format_size(size)} for {purpose() or 'a caller'}"
-            if not _is_exhaustion(error):
-                raise AllocatorError(
-                    f"Allocator {self.name} failed to give {request}: {error!r}."
+            cause = _first_cause(error)
+            if _is_exhaustion(error):
+                raise OutOfMemoryError(
+                    f"Allocator {self.name} has no room for {request}; it holds "
+                    f"{format_size(self.held)} in {len(self._live)} blocks. {cause}".rstrip()
                 ) from error
-            cause = getattr(error, "_cause", str(error))
-            exhausted = OutOfMemoryError(
-                f"Allocator {self.name} has no room for {request}; it holds "
-                f"{format_size(self.held)} in {len(self._live)} blocks. {cause}".rstrip()
-            )
-            exhausted._cause = cause  # type: ignore[attr-defined]
-            raise exhausted from error
+            raise AllocatorError(
+                f"Allocator {self.name} failed to give {request}. {_told(cause)}"
+            ) from error
 
     def _admit(self, block: Block, giver: Giver, size: int, alignment: int) -> None:
         if not isinstance(block, Block):
             raise AllocatorError(f"Allocator {self.name} returned {block!r:.60}, not a Block.")
         try:
             extent = block._extent()
-        except MoorageError as error:
+        except (MoorageError, OSError) as error:
             raise AllocatorError(f"Allocator {self.name} returned a dead block. {error}") from None
-        ranges = self._ranges.setdefault(extent.space, [])
+        ranges = self._ranges.get(extent.space, [])
         at = bisect.bisect(ranges, extent)
         if id(block) in self._live or any(map(extent.overlaps, ranges[max(at - 1, 0) : at + 1])):
             raise AllocatorError(f"Allocator {self.name} returned memory that is already live.")
-        ranges.insert(at, extent)
+        self._ranges.setdefault(extent.space, ranges).insert(at, extent)
         self._live[id(block)] = (block, giver, extent, os.getpid())
         self.held += block.size
         if fault := self._fault(block, extent, size, alignment):
@@ -185,9 +204,14 @@ class Ledger:
             return f"is not aligned to the {alignment} bytes that were asked for"
         return None
 
+    def _check_live(self, block: Block) -> None:
+        if id(block) not in self._live:
+            raise AllocatorError(f"{block!r} is not a live block of {self.name}.")
+
     def _give_back(self, block: Block) -> None:
+        self._check_live(block)
         _, giver, extent, process = self._live.pop(id(block))
-        self.held -= block.size
+        self.held -= extent.end - extent.start
         ranges = self._ranges[extent.space]
         del ranges[bisect.bisect_left(ranges, extent)]
         if not ranges:
@@ -198,7 +222,7 @@ class Ledger:
             giver.free(block)
         except Exception as error:
             raise AllocatorError(
-                f"Allocator {self.name} failed to free {block!r}: {error!r}."
+                f"Allocator {self.name} failed to free {block!r}. {_told(_first_cause(error))}"
             ) from error
 
     def _free_deferred(self) -> None:
@@ -215,6 +239,17 @@ class Ledger:
     def _after_fork(self) -> None:
         self._lock = threading.Lock()
         self._deferred: deque[Block] = deque()
+
+
+def _first_cause(error: BaseException) -> BaseException:
+    """What went wrong at the bottom of a stack of adaptors, each of which passed it on."""
+    while isinstance(error, AllocatorError | OutOfMemoryError) and error.__cause__:
+        error = error.__cause__
+    return error
+
+
+def _told(error: BaseException) -> str:
+    return str(error) if isinstance(error, MoorageError) else f"It raised {error!r}."
 
 
 def _is_exhaustion(error: Exception) -> bool:

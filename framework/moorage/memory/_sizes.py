@@ -21,7 +21,8 @@ def parse_size(size: int | str) -> int:
 def format_size(size: int) -> str:
     for power, unit in ((3, "GiB"), (2, "MiB"), (1, "KiB")):
         if size >= 1024**power:
-            return f"{size / 1024**power:.2f} {unit}"
+            number = f"{size / 1024**power:.2f}".rstrip("0").rstrip(".")
+            return f"{number} {unit}"
     return f"{size} B"
 
 

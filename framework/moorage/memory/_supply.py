@@ -1,6 +1,7 @@
 """One allocator, as one backend uses it."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 
@@ -23,23 +24,30 @@ class Opener:
     def open(self, block: Block, *, imported: bool, shadow: bool = True) -> Region:
         """The first region that uses the block in place; failing that, the first shadow copy."""
         reasons, shadowed = [], None
-        for factory in self.factories:
-            try:
-                region = self._try(factory, block, imported)
-            except UnsupportedError as refusal:
-                reasons.append(f"{factory.name}: {str(refusal).rstrip('.')}")
-                continue
-            if region.zero_copy or (shadow and not imported):
-                return region
-            region.close()
-            shadowed = shadowed or factory
-            reasons.append(f"{factory.name}: the driver would keep a shadow copy")
-        if shadow and shadowed:
-            return self._try(shadowed, block, imported)
-        raise UnsupportedError("; ".join(reasons) or "it has no handle factory")
+        with ExitStack() as unused:
+            for factory in self.factories:
+                try:
+                    region = self._try(factory, block, imported)
+                except UnsupportedError as refusal:
+                    reasons.append(f"{factory.name}: {str(refusal).rstrip('.')}")
+                    continue
+                if region.zero_copy or (shadow and not imported):
+                    return region
+                reasons.append(f"{factory.name}: the backend would work on a copy")
+                if shadow and shadowed is None:
+                    shadowed = region
+                    unused.callback(region.close)
+                else:
+                    region.close()
+            if shadowed is None:
+                raise UnsupportedError("; ".join(reasons) or "it has no handle factory")
+            unused.pop_all()
+            return shadowed
 
     def borrow(self, lease: Lease) -> Lease:
         """Another backend's memory, in place."""
+        if not lease.region.zero_copy:
+            raise UnsupportedError("the tensor lies in its backend's shadow copy of the block")
         in_place = partial(self.open, imported=True, shadow=False)
         return Lease.open(lease.region.block, in_place, lease.share().release)
 

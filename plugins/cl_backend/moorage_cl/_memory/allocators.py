@@ -23,7 +23,7 @@ class DeviceAllocator:
         return Block.from_device(self._memory.buffers.create(size), size, self._memory.device)
 
     def free(self, block: Block) -> None:
-        self._memory.buffers.release(block.owner)
+        self._memory.buffers.drop(block.owner)
         block.close()
 
     def __repr__(self) -> str:
@@ -42,7 +42,7 @@ class PinnedAllocator:
         return Block.from_buffer(self._memory.buffers.pin(size, alignment))
 
     def free(self, block: Block) -> None:
-        self._memory.buffers.unpin(block.owner)
+        self._memory.buffers.drop(block.owner)
         block.close()
 
     def __repr__(self) -> str:

@@ -60,7 +60,7 @@ class Buffers:
             buffer.release()
 
     def pin(self, size: int, alignment: int) -> Bytes:
-        """Page-locked host memory. After `unpin` it lasts as long as any view of it."""
+        """Page-locked host memory. After `drop` it lasts as long as any view of it."""
         padded, access = size + alignment, cl.map_flags.READ | cl.map_flags.WRITE
         with self.calling(f"pin {size} bytes"):
             buffer = self._new(cl.mem_flags.READ_WRITE | cl.mem_flags.ALLOC_HOST_PTR, padded)
@@ -72,9 +72,11 @@ class Buffers:
         self._pinned[id(pinned)] = range(pinned.ctypes.data, pinned.ctypes.data + size)
         return self.hold(pinned)
 
-    def unpin(self, pinned: Bytes) -> None:
+    def drop(self, memory: cl.Buffer | Bytes) -> None:
+        """Let go of what a user was given, and may still hold."""
         if not self.inherited:
-            del self._pinned[id(pinned)], self._held[id(pinned)]
+            self._pinned.pop(id(memory), None)
+            self._held.pop(id(memory), None)
 
     def is_pinned(self, data: Bytes) -> bool:
         address = data.ctypes.data

@@ -68,7 +68,7 @@ def import_arm(device: Device, block: Block) -> cl.Buffer:
     for properties in _ARM_PROPERTIES[block.source]:
         listed = (c_ssize_t * (len(properties) + 1))(*properties)
         if handle := call(device.context.int_ptr, flags, listed, memory, size, byref(status)):
-            return _adopt(handle)
+            return wrap(handle, retain=False)
     raise _refusal(status.value)
 
 
@@ -82,7 +82,7 @@ def import_khronos(device: Device, block: Block) -> cl.Buffer:
     if not handle:
         os.close(fd)
         raise _refusal(status.value)
-    return _adopt(handle)
+    return wrap(handle, retain=False)
 
 
 class Ownership:
@@ -125,8 +125,8 @@ def _fd_of(block: Block) -> int:
     return block.fd
 
 
-def _adopt(handle: int) -> cl.Buffer:
-    return cast(cl.Buffer, cl.MemoryObject.from_int_ptr(handle, retain=False))
+def wrap(handle: int, *, retain: bool) -> cl.Buffer:
+    return cast(cl.Buffer, cl.MemoryObject.from_int_ptr(handle, retain=retain))
 
 
 def _refusal(status: int) -> UnsupportedError:

@@ -1,4 +1,4 @@
-"""Blocks as kernels see them. The kinds differ in where the bytes are, and in who may touch them."""
+"""Blocks as kernels see them. The kinds differ in where the bytes are and who may touch them."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def locate(span: Span) -> Place:
 
 
 class BufferRegion(Region):
-    """A block that starts at byte `origin` of `buffer`."""
+    """A block that starts at byte `origin` of `buffer`, which the region releases."""
 
     def __init__(
         self, block: Block, transfers: Transfers, buffer: cl.Buffer, origin: int = 0
@@ -50,7 +50,7 @@ class BufferRegion(Region):
 
     def close(self) -> None:
         buffer, self._buffer = self._buffer, None
-        if buffer is not None and buffer is not self.block.owner:
+        if buffer is not None:
             self._buffers.release(buffer)
 
 
@@ -106,6 +106,10 @@ class ResidentRegion(DeviceRegion):
             super().unmap(offset, mapped, mode)
         finally:
             self._host.unmap(offset, mapped, "rw")
+
+    def close(self) -> None:
+        super().close()
+        self._host.close()
 
 
 class ExternalRegion(DeviceRegion):
@@ -180,6 +184,10 @@ class SharedRegion(BufferRegion):
     def unmap(self, offset: int, mapped: Bytes, mode: Mode) -> None:
         self._host.unmap(offset, mapped, mode)
 
+    def close(self) -> None:
+        super().close()
+        self._host.close()
+
 
 class CpuRegion(SharedRegion):
     """A host pointer on a device that is the CPU, so that a run is a CPU access like any other."""
@@ -215,7 +223,7 @@ class UnifiedRegion(SharedRegion):
 
 
 class MirroredRegion(SharedRegion):
-    """A shadow copy of a caller's block: sent before each run, and fetched after one that writes."""
+    """A shadow copy of a caller's block: sent before each run, fetched after one that writes."""
 
     zero_copy = False
     bracketed = True

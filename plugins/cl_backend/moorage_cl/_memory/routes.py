@@ -51,7 +51,8 @@ class DeviceRoute(Route):
             raise UnsupportedError("it belongs to another device, or to another runtime's context")
         if buffer.size < block.size:
             raise UnsupportedError(f"its buffer holds {buffer.size} of its {block.size} bytes")
-        return regions.DeviceRegion(block, self._transfers, buffer)
+        own = extensions.wrap(buffer.int_ptr, retain=True)  # the caller may release theirs
+        return regions.DeviceRegion(block, self._transfers, self._buffers.hold(own))
 
 
 class ArmRoute(Route):
