@@ -17,7 +17,7 @@ def listing(expression):
 
 
 def install(site, name, body=None, *, entry=None, entry_points=None):
-    """Package `pkg-NAME`, whose plugin is `entry` (by default `name`) and has the backend `name`."""
+    """Package `pkg-NAME`, whose plugin is `entry` (by default `name`), with backend `name`."""
     module = f"plugin_{name}"
     body = listing(f"[backend({name!r})]") if body is None else textwrap.dedent(body)
     record = site / f"pkg_{name}-1.0.dist-info"

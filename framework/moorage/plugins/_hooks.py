@@ -87,20 +87,23 @@ def moorage_allocators(backends: Sequence[Backend]) -> Mapping[str, Callable[[],
 
 
 @_hookspec
-def moorage_before_load(network: NetworkInfo) -> None:
-    """A model has been read, and nothing is allocated yet. An exception stops the load."""
+def moorage_before_load(network: NetworkInfo, backends: Sequence[Backend]) -> None:
+    """A model has been read, and nothing is allocated yet. An exception stops the load.
+
+    Every plugin hears of every network. `backends` are the plugin's own, and may not be open.
+    """
 
 
 @_hookspec
-def moorage_after_load(network: NetworkInfo) -> None:
+def moorage_after_load(network: NetworkInfo, backends: Sequence[Backend]) -> None:
     """The network is ready to run."""
 
 
 @_hookspec
-def moorage_before_unload(network: NetworkInfo) -> None:
+def moorage_before_unload(network: NetworkInfo, backends: Sequence[Backend]) -> None:
     """The network still has its memory."""
 
 
 @_hookspec
-def moorage_after_unload(network: NetworkInfo) -> None:
+def moorage_after_unload(network: NetworkInfo, backends: Sequence[Backend]) -> None:
     """The network has given its memory up."""

@@ -149,7 +149,7 @@ class Registry:
         failures = []
         for plugin in self._loaded():
             try:
-                plugin.tell(f"moorage_{event}", network=network)
+                plugin.tell(f"moorage_{event}", network=network, backends=plugin.backends)
             except PluginError as failure:
                 failures.append(failure)
         if failures:
