@@ -47,7 +47,7 @@ def _offset(buffer: Buffer, answer: Mapping[object, object]) -> int:
         raise InputError(f"Buffer {buffer.id!r} has a negative offset, {offset}.")
     if offset % buffer.alignment:
         raise InputError(
-            f"Buffer {buffer.id!r} is at {offset}, which breaks its alignment of {buffer.alignment}."
+            f"Buffer {buffer.id!r} is at {offset}, off its alignment of {buffer.alignment}."
         )
     return offset
 

@@ -251,9 +251,11 @@ def _blame_overflow(state: State, lowest: int) -> None:
     state.blame[:] = CLEAR
     for buffer in state.highest_first:
         is_there = state.first[buffer] <= full < state.stop[buffer]
-        if room >= 0 and is_there and state.status[buffer] != PLACED:
+        if is_there and state.status[buffer] != PLACED:
             state.blame[buffer] = BLAMED
             room -= state.size[buffer]
+            if room < 0:
+                return
 
 
 def _explain(state: State, count: int) -> None:

@@ -102,6 +102,14 @@ def peak(buffers: Iterable[Buffer]) -> Peak:
     return Peak(step, tuple(sorted(live, key=lambda buffer: -buffer.size)))
 
 
+def offsets_in(plan: Plan, buffers: list[Buffer]) -> Mapping[Hashable, int]:
+    """The plan's offsets, if it is a plan of these buffers."""
+    for buffer in buffers:
+        if buffer.id not in plan.offsets:
+            raise InputError(f"Buffer {buffer.id!r} is not in the plan. Pass the planned buffers.")
+    return plan.offsets
+
+
 def _resolve(strategy: str | Strategy) -> tuple[str, Strategy]:
     if callable(strategy):
         return getattr(strategy, "__name__", repr(strategy)), strategy

@@ -59,8 +59,9 @@ def _fit(buffers: Sequence[Buffer], offsets: Offsets, capacity: int, time_limit:
         ) from None
     except Exhausted:
         raise TimeLimitError(
-            f"A plan within {capacity:,} bytes was not found in the time limit of {time_limit:g} s, "
-            f"though one may exist. Allow more time, or {extent(buffers, offsets):,} bytes."
+            f"A plan within {capacity:,} bytes was not found in the time limit "
+            f"of {time_limit:g} s, though one may exist. "
+            f"Allow more time, or {extent(buffers, offsets):,} bytes."
         ) from None
 
 
