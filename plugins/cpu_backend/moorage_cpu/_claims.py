@@ -1,0 +1,82 @@
+"""Which tuned kernel does a task, in what layout, and on weights packed how."""
+
+import math
+from collections.abc import Mapping
+from typing import cast
+
+from moorage.plugins.compiler import (
+    Anchor,
+    Attention,
+    Claim,
+    Convolution,
+    Launch,
+    LayerNorm,
+    MatMul,
+    Packing,
+    Pool,
+    Softmax,
+    Task,
+)
+from moorage_cpu._jit.targets import Target
+from moorage_cpu._kernels import attention, channelwise, linear, rows, winograd
+from moorage_cpu._kernels.panels import Panels
+from moorage_cpu._kernels.tiles import Tile
+from moorage_cpu._kernels.winograd import Filters
+from moorage_cpu._kernels.work import Machine
+from moorage_cpu._transforms import Layer
+
+
+def claim(anchor: Anchor, target: Target, transforms: Mapping[Layer, int]) -> Claim:
+    if anchor.kind is Convolution:
+        return _convolution(anchor, target, transforms)
+    if anchor.kind is MatMul and anchor.constant:
+        depth, columns = cast("tuple[int, ...]", anchor.weights[-2:])
+        return Claim(packing=_packing(anchor, linear.panels_for(1, columns, depth, target)))
+    return Claim(wide_output=anchor.kind is Pool)
+
+
+def _convolution(anchor: Anchor, target: Target, transforms: Mapping[Layer, int]) -> Claim:
+    filters, channels, *window = cast("tuple[int, ...]", anchor.weights)
+    taps = math.prod(window)
+    layout: Panels | Filters
+    if _depthwise(filters, channels, anchor.groups):
+        layout = channelwise.depthwise_panels(filters, taps, target)
+        return Claim(packing=_packing(anchor, layout), wide_output=True)
+    plain = (*window, *anchor.strides, *anchor.dilations, anchor.groups) == (3, 3, 1, 1, 1, 1, 1)
+    if plain and (size := transforms.get(Layer.of(anchor.weights, anchor.output))):
+        layout = Filters(size, filters, channels, Tile.covering(filters, target))
+    else:
+        layout = linear.panels_for(anchor.groups, filters // anchor.groups, channels * taps, target)
+    return Claim(
+        reads="any" if channels < linear.FEW_CHANNELS else "channels_last",
+        packing=_packing(anchor, layout),
+        wide_output=True,
+    )
+
+
+def _packing(anchor: Anchor, layout: Panels | Filters) -> Packing | None:
+    return Packing(layout.shape, layout) if anchor.constant else None
+
+
+def _depthwise(filters: int, channels: int, groups: int) -> bool:
+    return channels == 1 and filters == groups > 1
+
+
+def launches(task: Task, machine: Machine) -> list[Launch]:
+    match task:
+        case Convolution(packing=Filters() as filters):
+            return winograd.winograd(task, filters, machine)
+        case Convolution() if _depthwise(task.weights.shape[0], task.weights.shape[1], task.groups):
+            return channelwise.depthwise(task, machine)
+        case Convolution():
+            return linear.convolution(task, machine)
+        case MatMul():
+            return linear.matmul(task, machine)
+        case Pool():
+            return channelwise.pool(task, machine)
+        case Softmax():
+            return rows.softmax(task, machine)
+        case LayerNorm():
+            return rows.layer_norm(task, machine)
+        case Attention():
+            return attention.attention(task, machine)

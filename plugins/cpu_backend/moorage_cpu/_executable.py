@@ -1,0 +1,85 @@
+"""A program with its memory: the table of steps that the scheduler walks."""
+
+import ctypes
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from moorage.memory import Span
+from moorage.plugins import Program
+from moorage.plugins.compiler import Launch, Nest
+from moorage_cpu._jit import scheduler
+from moorage_cpu._jit.library import Kernel, Library
+from moorage_cpu._jit.threads import Team
+from moorage_cpu._kernels.nest import Loops
+from moorage_cpu._kernels.work import Machine, Work
+
+_SMALL_PROGRAM = 200_000
+"""With fewer cycles than this to share, a program ends before a sleeping helper would wake."""
+_HEAD = len(Work._fields)
+
+
+class Executable:
+    """Calling it runs the program."""
+
+    def __init__(
+        self,
+        program: Program,
+        memory: Mapping[str, Span],
+        machine: Machine,
+        library: Library,
+        team: Team,
+    ) -> None:
+        launches: list[Launch] = [step.data for step in program.steps]
+        kernels, arguments = _kernels(launches, machine)
+        works = [Work(*numbers[:_HEAD]) for numbers in arguments]
+        self._team, self._steps = team, len(launches)
+        self._shared = sum(work.cycles for work in works if work.width > 1) >= _SMALL_PROGRAM
+        self._codes = library.load(kernels)
+
+        addresses = {name: span.address for name, span in memory.items()}
+        rows: list[tuple[int, ...]] = []
+        words: list[int] = []
+        for launch, code, work, numbers in zip(
+            launches, self._codes, works, arguments, strict=True
+        ):
+            width, at = work.width if self._shared else 1, 8 * len(words)
+            rows.append((code.address, work.items, width, at, at + 8 * len(launch.buffers)))
+            places = zip(launch.buffers, launch.offsets, strict=True)
+            words += [addresses[name] + offset for name, offset in places]
+            words += numbers[_HEAD:]
+        self._words = np.array(words, np.int64)
+        self._table = np.array(rows, np.int64).reshape(-1, scheduler.STEP_WORDS)
+        self._table[:, [scheduler.BUFFERS, scheduler.ARGUMENTS]] += self._words.ctypes.data
+        self._address = self._table.ctypes.data
+
+        self._status = program.data.status
+        if self._status:
+            self._fault = ctypes.c_int32.from_address(addresses[self._status.buffer])
+
+    def __call__(self, times: int = 0) -> None:
+        self._team.run(self._address, self._steps, self._shared, times)
+        if self._status:
+            self._status.check(self._fault.value)
+
+    def profile(self) -> list[float]:
+        """Run once, and return the seconds of each step."""
+        nanoseconds = np.zeros(self._steps + 1, np.int64)
+        self(nanoseconds.ctypes.data)
+        return [int(span) / 1e9 for span in np.diff(nanoseconds)]
+
+
+def _kernels(
+    launches: Sequence[Launch], machine: Machine
+) -> tuple[list[Kernel], list[tuple[int, ...]]]:
+    """Each launch's kernel and arguments, with a nest given the form of a tuned launch."""
+    loops: dict[Nest, Loops] = {}
+    kernels, arguments = [], []
+    for launch in launches:
+        kernel, numbers = launch.kernel, launch.arguments
+        if isinstance(kernel, Nest):
+            kernel = loops.setdefault(kernel, Loops(kernel))
+            numbers = kernel.arguments(numbers, machine)
+        kernels.append(kernel)
+        arguments.append(numbers)
+    return kernels, arguments

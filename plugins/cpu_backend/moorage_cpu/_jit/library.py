@@ -1,0 +1,77 @@
+"""Finds the code of a kernel: in memory, else on disk, else by compiling it."""
+
+import hashlib
+import threading
+from collections import OrderedDict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Protocol
+
+import llvmlite
+
+from moorage.plugins import progress
+from moorage_cpu._jit.builder import Builder
+from moorage_cpu._jit.cache import DiskCache
+from moorage_cpu._jit.linker import Code
+from moorage_cpu._jit.targets import Target
+
+_KEPT = 1024
+"""How many kernels stay loaded though no bound program uses them. Most take one or two pages."""
+
+
+class Kernel(Protocol):
+    """A hashable value whose `repr` says all that its code depends on."""
+
+    def emit(self, k: Builder) -> None: ...
+
+
+class Library:
+    def __init__(self, target: Target, folder: Path | None) -> None:
+        self._target = target
+        generator = _generator_digest()
+        self._disk = DiskCache(folder) if folder and generator else None
+        self._edition = f"{generator} {llvmlite.__version__} {target.name}"
+        self._loaded: OrderedDict[Kernel, Code] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def load(self, kernels: Sequence[Kernel]) -> list[Code]:
+        with self._lock:
+            found = {kernel: self._find(kernel) for kernel in dict.fromkeys(kernels)}
+            codes = {kernel: code for kernel, code in found.items() if code}
+            missing = [kernel for kernel in found if kernel not in codes]
+            for done, kernel in enumerate(missing, 1):
+                codes[kernel] = self._compile(kernel)
+                progress("Compiling kernels", done, len(missing))
+            self._loaded.update(codes)
+            while len(self._loaded) > _KEPT:
+                self._loaded.popitem(last=False)
+            return [codes[kernel] for kernel in kernels]
+
+    def after_fork(self) -> None:
+        self._lock = threading.Lock()
+
+    def _find(self, kernel: Kernel) -> Code | None:
+        if code := self._loaded.pop(kernel, None):
+            return code
+        image = self._disk and self._disk.read(self._key(kernel))
+        return Code(image) if image else None
+
+    def _compile(self, kernel: Kernel) -> Code:
+        from moorage_cpu._jit.llvm import assemble
+
+        k = Builder(self._target)
+        kernel.emit(k)
+        image = assemble(k.text(), self._target)
+        if self._disk:
+            self._disk.write(self._key(kernel), image)
+        return Code(image)
+
+    def _key(self, kernel: Kernel) -> str:
+        return hashlib.blake2b(f"{self._edition} {kernel!r}".encode(), digest_size=20).hexdigest()
+
+
+def _generator_digest() -> str:
+    """Any change to the generator's source retires its cached code. Empty if there is no source."""
+    sources = sorted(Path(__file__).parents[1].glob("_*/*.py"))
+    digest = hashlib.blake2b(b"".join(source.read_bytes() for source in sources), digest_size=16)
+    return digest.hexdigest() if sources else ""

@@ -1,0 +1,181 @@
+"""The native code that walks a table of steps, and shares each step's items among threads.
+
+The thread that calls a program *leads*: it deals the items of a step into one *lane* for each
+thread, works, and waits until all are reported done. A thread takes items from the front of its
+own lane, so that it meets the same pixels in one layer after another, and then from the back of
+the others'. A *helper* looks at a step only once it holds one of its items. So the leader never
+waits for a helper that is idle or has lost its core, and after a run none touches its memory.
+"""
+
+from dataclasses import dataclass
+
+from moorage_cpu._jit.builder import Builder, Variable
+from moorage_cpu._jit.values import BOOL, INT32, INT64, Pointer, Value
+
+# A step is a row of int64 in a table.
+FUNCTION, ITEMS, WIDTH, BUFFERS, ARGUMENTS = range(STEP_WORDS := 5)
+
+# The board that the threads share is int64 too. Words that change often lie 128 bytes apart.
+LINE = 16
+SIZE, LED, STOP = 0, 1, 2
+_STEP, _DONE, _EPOCH, _SLEEPERS = LINE, 2 * LINE, 3 * LINE, 4 * LINE
+LANES = 5 * LINE
+
+# A lane is one word: its next item, the end of its items, and how many threads may take part.
+_ITEM_BITS = 24
+MOST_ITEMS = (1 << _ITEM_BITS) - 1
+
+_SPINS = 32
+"""How often a waiting thread looks before it starts to offer its core to others."""
+_PATIENCE_NS = 500_000
+"""How long a helper looks for work before it sleeps."""
+_FUTEX = {"x86_64": 202, "aarch64": 98}
+_FUTEX_WAIT_PRIVATE, _FUTEX_WAKE_PRIVATE = 128, 129
+
+
+@dataclass(frozen=True, slots=True)
+class Leader:
+    """Called with the board, the table, its number of steps, and 0 or where to note the times."""
+
+    def emit(self, k: Builder) -> None:
+        board, times = k.buffers, k.pointer(k.thread, INT64)
+        leading = Variable(k.number(False, BOOL))
+        with k.loop(0, k.item) as index:
+            _note_time(k, times, index)
+            step = k.arguments + index * STEP_WORDS
+            shared = step[WIDTH] > 1
+            # While another run has the helpers, this one works alone and asks again at each step.
+            with k.when(shared & ~leading.value):
+                leading.value = _swap_if(board + LED, k.number(0), k.number(1))
+            for case in k.cases([shared & leading.value]):
+                if case == 0:
+                    _share(k, board, step)
+                else:
+                    with k.loop(0, step[ITEMS]) as item:
+                        _call(step, item, k.number(0))
+        _note_time(k, times, k.item)
+        with k.when(leading.value):
+            _publish(board + LED, k.number(0))
+
+
+@dataclass(frozen=True, slots=True)
+class Helper:
+    """The life of a helper thread. Its one argument points at the board's address and its number."""
+
+    def emit(self, k: Builder) -> None:
+        board, thread = k.buffer(0, INT64), k.buffers[1]
+        with k.repeat() as leave_if:
+            seen = _peek(board + _EPOCH)
+            leave_if(_peek(board + STOP) > 0)
+            _work(k, board, thread)
+            _wait_for_news(k, board, seen)
+
+
+@dataclass(frozen=True, slots=True)
+class Dismissal:
+    """Called with the board: tells the helpers to end."""
+
+    def emit(self, k: Builder) -> None:
+        _publish(k.buffers + STOP, k.number(1))
+        _announce(k, k.buffers)
+
+
+def _share(k: Builder, board: Pointer, step: Pointer) -> None:
+    items, width = step[ITEMS], step[WIDTH]
+    k.do(f"store {step}, {board + _STEP}")
+    _publish(board + _DONE, k.number(0))
+    with k.loop(0, width) as lane:
+        front, back = items * lane // width, items * (lane + 1) // width
+        _publish(_lane(board, lane), front | back << _ITEM_BITS | width << 2 * _ITEM_BITS)
+    _announce(k, board)
+    _work(k, board, k.number(0))
+    looks = Variable(k.number(0))
+    with k.repeat() as leave_if:
+        leave_if(_peek(board + _DONE).equals(items))
+        _relax(k, looks)
+
+
+def _work(k: Builder, board: Pointer, thread: Value) -> None:
+    done, size = Variable(k.number(0)), board[SIZE]
+    with k.loop(0, size) as distance:
+        lane, own = _lane(board, (thread + distance) % size), distance.equals(0)
+        with k.repeat() as leave_if:
+            word = _peek(lane)
+            front, back = word & MOST_ITEMS, word >> _ITEM_BITS & MOST_ITEMS
+            leave_if((front >= back) | (thread >= word >> 2 * _ITEM_BITS))
+            with k.when(_swap_if(lane, word, word + k.select(own, 1, -1 << _ITEM_BITS))):
+                _call(k.pointer(board[_STEP], INT64), k.select(own, front, back - 1), thread)
+                done.value += 1
+    with k.when(done.value > 0):
+        _add(board + _DONE, done.value)
+
+
+def _announce(k: Builder, board: Pointer) -> None:
+    _add(board + _EPOCH, k.number(1))
+    with k.when(_peek(board + _SLEEPERS) > 0):
+        _futex(k, board + _EPOCH, _FUTEX_WAKE_PRIVATE, k.number(2**31 - 1))
+
+
+def _wait_for_news(k: Builder, board: Pointer, seen: Value) -> None:
+    looks, deadline = Variable(k.number(0)), _now(k) + _PATIENCE_NS
+    with k.repeat() as leave_if:
+        leave_if(~_peek(board + _EPOCH).equals(seen))
+        _relax(k, looks)
+        with k.when(looks.value > _SPINS), k.when(_now(k) > deadline):
+            _add(board + _SLEEPERS, k.number(1))
+            _futex(k, board + _EPOCH, _FUTEX_WAIT_PRIVATE, seen & 0xFFFFFFFF)
+            _add(board + _SLEEPERS, k.number(-1))
+
+
+def _relax(k: Builder, looks: Variable[Value]) -> None:
+    looks.value += 1
+    for case in k.cases([looks.value > _SPINS]):
+        if case == 0:
+            k.call("sched_yield", k.number(0, INT32))
+        elif k.target.machine == "x86_64":
+            k.invoke("llvm.x86.sse2.pause")
+        else:
+            k.invoke("llvm.aarch64.isb", k.number(15, INT32))
+
+
+def _call(step: Pointer, item: Value, thread: Value) -> None:
+    k = step.k
+    function, buffers, arguments = (k.pointer(step[at]) for at in (FUNCTION, BUFFERS, ARGUMENTS))
+    k.do(f"call void {function.name}({buffers}, {arguments}, {item}, {thread})")
+
+
+def _lane(board: Pointer, number: Value) -> Pointer:
+    return board + LANES + number * LINE
+
+
+def _note_time(k: Builder, times: Pointer, index: Value) -> None:
+    with k.when(~k.thread.equals(0)):
+        times[index] = _now(k)
+
+
+def _now(k: Builder) -> Value:
+    time, monotonic = k.stack(2, INT64), k.number(1, INT32)
+    k.call("clock_gettime", monotonic, monotonic, time)
+    return time[0] * 1_000_000_000 + time[1]
+
+
+def _futex(k: Builder, word: Pointer, operation: int, value: Value) -> None:
+    number = k.number(_FUTEX[k.target.machine])
+    k.call("syscall", number, number, word, k.number(operation), value, k.number(0))
+
+
+def _peek(word: Pointer) -> Value:
+    return word.k.emit(f"load atomic i64, {word} seq_cst, align 8", INT64)
+
+
+def _publish(word: Pointer, value: Value) -> None:
+    word.k.do(f"store atomic {value}, {word} release, align 8")
+
+
+def _add(word: Pointer, value: Value) -> None:
+    word.k.define(f"atomicrmw add {word}, {value} seq_cst")
+
+
+def _swap_if(word: Pointer, old: Value, new: Value) -> Value:
+    pair = word.k.define(f"cmpxchg {word}, {old}, {new} seq_cst seq_cst")
+    return word.k.emit(f"extractvalue {{i64, i1}} {pair}, 1", BOOL)

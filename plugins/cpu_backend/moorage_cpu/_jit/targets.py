@@ -1,0 +1,70 @@
+"""The instruction sets that code is generated for, and which of them this machine has."""
+
+import platform
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from moorage.errors import BackendError
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    name: str
+    machine: str
+    cpu: str
+    """What LLVM calls it."""
+    lanes: int
+    """How many float32 values a vector register holds."""
+    registers: int
+    needs: str = ""
+    """The flags that /proc/cpuinfo must show."""
+
+    @property
+    def triple(self) -> str:
+        return f"{self.machine}-unknown-linux-gnu"
+
+
+_V2 = "cx16 popcnt sse4_1 sse4_2 ssse3"
+_V3 = f"{_V2} abm avx avx2 bmi1 bmi2 f16c fma movbe"
+_V4 = f"{_V3} avx512bw avx512cd avx512dq avx512f avx512vl"
+
+TARGETS = (
+    Target("avx512", "x86_64", "x86-64-v4", lanes=16, registers=32, needs=_V4),
+    Target("avx2", "x86_64", "x86-64-v3", lanes=8, registers=16, needs=_V3),
+    Target("sse4", "x86_64", "x86-64-v2", lanes=4, registers=16, needs=_V2),
+    Target("neon", "aarch64", "generic", lanes=4, registers=32),
+)
+"""The best comes first."""
+
+
+def supported() -> tuple[Target, ...]:
+    if sys.platform != "linux" or sys.maxsize < 2**32:
+        return ()
+    # NumPy needs the oldest x86 target itself, so that one is safe where /proc is hidden.
+    flags = _flags() or set(_V2.split())
+    native = (target for target in TARGETS if target.machine == platform.machine())
+    return tuple(target for target in native if flags.issuperset(target.needs.split()))
+
+
+def choose(name: str) -> Target:
+    """The target of this name, or the best one for "auto"."""
+    choices = supported()
+    for target in choices:
+        if name in ("auto", target.name):
+            return target
+    if not choices:
+        raise BackendError(
+            "Backend 'cpu' needs 64-bit Linux on x86-64 (SSE4.2 or later) or aarch64; this is "
+            f"{sys.platform} on {platform.machine()}. Backend 'reference' runs anywhere."
+        )
+    names = ", ".join(target.name for target in choices)
+    raise BackendError(f"This processor lacks {name}. Set option cpu.target to one of: {names}.")
+
+
+def _flags() -> set[str]:
+    try:
+        with Path("/proc/cpuinfo").open() as lines:
+            return set(next((line for line in lines if line.startswith("flags")), "").split())
+    except OSError:
+        return set()

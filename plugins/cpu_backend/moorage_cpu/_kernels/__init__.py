@@ -1,0 +1,1 @@
+"""The kernels: each is a frozen value that can write its own code."""

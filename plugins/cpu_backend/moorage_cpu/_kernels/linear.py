@@ -1,0 +1,78 @@
+"""Puts convolutions and matrix products to the `Product` kernel."""
+
+from moorage.plugins.compiler import Convolution, Launch, MatMul
+from moorage_cpu._jit.targets import Target
+from moorage_cpu._kernels.factors import Factor, Matrix, Patches, Strides, Transposed, Windows
+from moorage_cpu._kernels.geometry import Geometry, output_pitch
+from moorage_cpu._kernels.padding import PADDED, pad
+from moorage_cpu._kernels.panels import PACKED, Panels, Source
+from moorage_cpu._kernels.product import Problem, Product, multiply
+from moorage_cpu._kernels.tiles import Tile
+from moorage_cpu._kernels.work import Machine
+
+FEW_CHANNELS = 16
+"""Below this, a loop over one tap's channels is too short to pay."""
+
+
+def panels_for(groups: int, columns: int, depth: int, target: Target) -> Panels:
+    return Panels(groups, columns, depth, Tile.covering(columns, target).columns)
+
+
+def matmul(task: MatMul, machine: Machine) -> list[Launch]:
+    (batch, rows, depth), columns = task.input.shape, task.output.shape[2]
+    launches, right, right_group = [], task.weights.buffer, 0
+    if isinstance(task.packing, Panels):
+        panels = task.packing
+    else:
+        batch_stride, step_stride, column_stride = task.weights.strides
+        # The width of run-time factors is often symbolic, so it does not choose the code.
+        width = Tile.of(2, machine.target).columns
+        panels = Panels(batch if batch_stride else 1, columns, depth, width)
+        source = Source(batch_stride, column_stride or 1, step_stride)
+        launches.append(panels.launch(right, source, machine))
+        right, right_group = PACKED, panels.group_size if batch_stride else 0
+    left_group, row_stride, step_stride = task.input.strides
+    groups = (batch, left_group, right_group, rows * columns, 0)
+    problem = Problem(rows, depth, columns, columns, *groups)
+    factor = Transposed if step_stride > 1 or (step_stride == 0 and depth > 1) else Matrix
+    kernel = Product(factor, _tile(panels, machine), task.epilogue)
+    factors, strides = (task.input.buffer, right), Strides(row_stride, step_stride)
+    return [*launches, multiply(task, kernel, problem, factors, strides, machine)]
+
+
+def convolution(task: Convolution, machine: Machine) -> list[Launch]:
+    filters, channels, taps_y, taps_x = task.weights.shape
+    columns, depth = filters // task.groups, channels * taps_y * taps_x
+    launches, left, right = [], task.input.buffer, task.weights.buffer
+    if isinstance(task.packing, Panels):
+        panels = task.packing
+    else:
+        panels = panels_for(task.groups, columns, depth, machine.target)
+        source = Source(columns * depth, depth, taps_y * taps_x, taps_y * taps_x)
+        launches.append(panels.launch(right, source, machine))
+        right = PACKED
+    geometry = Geometry.of(task)
+    factor = _factor(geometry, channels)
+    if factor is Patches and geometry.padded:
+        padding, geometry = pad(task.input, geometry, machine)
+        launches.append(padding)
+        left = PADDED
+    rows = task.output.shape[0] * geometry.out_height * geometry.out_width
+    groups = (task.groups, channels * geometry.channel_pitch, panels.group_size, columns, columns)
+    problem = Problem(rows, depth, columns, output_pitch(task), *groups)
+    record = Strides(task.input.shape[1], 1) if factor is Matrix else geometry
+    kernel = Product(factor, _tile(panels, machine), task.epilogue)
+    return [*launches, multiply(task, kernel, problem, (left, right), record, machine)]
+
+
+def _factor(geometry: Geometry, channels: int) -> type[Factor]:
+    if channels < FEW_CHANNELS:
+        return Patches
+    g = geometry
+    pointwise = (g.taps_y, g.taps_x, g.stride_y, g.stride_x) == (1, 1, 1, 1)
+    same_pixels = (g.height, g.width, 0, 0) == (g.out_height, g.out_width, g.top, g.left)
+    return Matrix if pointwise and same_pixels else Windows
+
+
+def _tile(panels: Panels, machine: Machine) -> Tile:
+    return Tile.of(panels.width // machine.target.lanes, machine.target)

@@ -1,0 +1,144 @@
+"""The one kernel of convolutions and matrix products."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from moorage.plugins.compiler import Convolution, Epilogue, Launch, MatMul
+from moorage_cpu._jit.builder import Builder
+from moorage_cpu._jit.values import Pointer, Value
+from moorage_cpu._kernels.factors import MOST_BLOCK_ROWS, Factor
+from moorage_cpu._kernels.output import Output, output_buffers
+from moorage_cpu._kernels.tiles import LINE, Block, Tile
+from moorage_cpu._kernels.work import Machine, arguments, ceil_div, launch, part, unravel
+
+_CACHED_FLOATS = 256 * 1024
+"""About as much as a core's second-level cache can be trusted to hold."""
+
+
+class Problem(NamedTuple):
+    """Several products of [rows, depth] by [depth, columns]: a batch, or a convolution's groups."""
+
+    rows: int
+    depth: int
+    columns: int
+    out_pitch: int
+    groups: int
+    left_group: int
+    """How many elements lie between one group's left factor and the next's."""
+    right_group: int
+    out_group: int
+    channel_group: int
+
+
+class _Cut(NamedTuple):
+    """An item is a block of rows by a bundle of panels."""
+
+    blocks: int
+    panels: int
+    bundles: int
+    by_panel: int
+    """Whether neighbouring items have their panels in common, rather than their rows."""
+    pass_depth: int
+
+
+@dataclass(frozen=True, slots=True)
+class Product:
+    """Buffers: the left factor, the packed right one, and the output's."""
+
+    factor: type[Factor]
+    tile: Tile
+    epilogue: Epilogue
+
+    def emit(self, k: Builder) -> None:
+        a = arguments(k, Problem, _Cut, self.factor.record)
+        group, number = unravel(k.item, a.blocks * a.bundles)
+        by_panel = a.by_panel > 0
+        outer, inner = unravel(number, k.select(by_panel, a.blocks, a.bundles))
+        top, bottom = part(a.rows, a.blocks, k.select(by_panel, inner, outer))
+        panels = part(a.panels, a.bundles, k.select(by_panel, outer, inner))
+
+        factor = self.factor(k, a, k.buffer(0) + group * a.left_group, (top, bottom))
+        block, output = Block(k, self.tile, bottom - top), Output(k, self.epilogue, 2)
+        sums = k.stack(MOST_BLOCK_ROWS * self.tile.columns)
+        # Sums wait between passes. After a single pass, each tile can use the same few lines.
+        sums_pitch = k.select(a.depth > a.pass_depth, self.tile.columns, 0)
+        with k.busy_loop(*panels) as number, k.busy_loop(0, a.depth, a.pass_depth) as done:
+            column, steps = number * self.tile.columns, k.min(a.depth - done, a.pass_depth)
+            right = group * a.right_group + column * a.depth + done * self.tile.columns
+            left, panel = factor.steps(done, steps), block.panel(k.buffer(1) + right, steps)
+            last = (done + steps).equals(a.depth)
+            for first, count in block.tiles():
+                corner = group * a.out_group + (top + first) * a.out_pitch + column
+                ending = _Ending(k, a, self.tile, output, corner, count)
+                with k.when(last):
+                    ending.prefetch()
+                place = sums + first * sums_pitch
+                block.multiply(left, panel, (first, count), place, resume=done > 0)
+                with k.when(last):
+                    ending.store(place, group * a.channel_group + column, a.columns - column)
+
+
+@dataclass(frozen=True, slots=True)
+class _Ending:
+    """Where one tile's results go."""
+
+    k: Builder
+    a: Any
+    tile: Tile
+    output: Output
+    corner: Value
+    rows: Value
+
+    def prefetch(self) -> None:
+        with self.k.busy_loop(0, self.rows) as row:
+            for column in range(0, self.tile.columns, LINE):
+                self.output.prefetch(self.corner + row * self.a.out_pitch + column)
+
+    def store(self, sums: Pointer, channel: Value, columns: Value) -> None:
+        k, width = self.k, self.tile.columns
+        for case in k.cases([columns >= width]):
+            if case == 0:
+                self._store(sums, channel, [k.number(at) for at in range(0, width, k.lanes)], None)
+            else:
+                with k.busy_loop(0, columns, k.lanes) as column:
+                    self._store(sums, channel, [column], k.first(columns - column))
+
+    def _store(
+        self, sums: Pointer, channel: Value, columns: Sequence[Value], mask: Value | None
+    ) -> None:
+        stores = [self.output.channels(channel + column, mask) for column in columns]
+        with self.k.busy_loop(0, self.rows) as row:
+            for column, store in zip(columns, stores, strict=True):
+                result = (sums + row * self.tile.columns + column).load(self.k.lanes)
+                store(result, self.corner + row * self.a.out_pitch + column)
+
+
+def multiply(
+    task: Convolution | MatMul,
+    kernel: Product,
+    problem: Problem,
+    factors: tuple[str, str],
+    record: Sequence[int],
+    machine: Machine,
+) -> Launch:
+    """`factors` names the two buffers, and `record` describes the left one to the kernel."""
+    cycles = problem.groups * kernel.tile.cycles(problem.rows, problem.columns, problem.depth)
+    cut = _cut(problem, kernel.tile, ceil_div(machine.pieces(cycles), problem.groups))
+    work = machine.work(problem.groups * cut.blocks * cut.bundles, cycles)
+    buffers = (*factors, *output_buffers(task))
+    return launch(kernel, work, buffers, problem, cut, record, in_place=task.epilogue.residuals)
+
+
+def _cut(problem: Problem, tile: Tile, pieces: int) -> _Cut:
+    panels = ceil_div(problem.columns, tile.columns)
+    blocks = ceil_div(problem.rows, MOST_BLOCK_ROWS)
+    # The larger factor is dealt among the threads and read once; the smaller stays in cache.
+    by_panel = problem.columns > problem.rows and problem.rows * problem.depth <= 4 * _CACHED_FLOATS
+    bundles = panels if by_panel else min(panels, ceil_div(pieces, blocks))
+    if blocks * bundles < pieces // 2:
+        finer = min(ceil_div(pieces // 2, bundles), problem.rows // (4 * tile.rows))
+        blocks = max(blocks, finer)
+    return _Cut(blocks, panels, bundles, int(by_panel), tile.depth(problem.depth))

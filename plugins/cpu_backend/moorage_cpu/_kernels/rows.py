@@ -1,0 +1,106 @@
+"""Softmax and layer normalisation, a row at a time while it is in the first-level cache."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from moorage.plugins.compiler import Epilogue, Launch, LayerNorm, Softmax
+from moorage_cpu._jit import functions, maths
+from moorage_cpu._jit.builder import Builder, Variable
+from moorage_cpu._jit.values import FLOAT, Pointer, Value
+from moorage_cpu._kernels.output import Output, output_buffers
+from moorage_cpu._kernels.work import Machine, Spread, arguments, ceil_div, launch, share
+
+
+class _Rows(NamedTuple):
+    columns: int
+
+
+@dataclass(frozen=True, slots=True)
+class _Row:
+    start: Pointer
+    columns: Value
+
+    def fold(
+        self,
+        combine: Callable[[Value, Value], Value],
+        nothing: float,
+        term: Callable[[Value], Value] = lambda x: x,
+        keep: Pointer | None = None,
+    ) -> Value:
+        """The terms of the row's elements, combined, and also stored at `keep` if it is given."""
+        k = self.start.k
+        total = Variable(k.filled(nothing))
+        for column, mask in k.strips(0, self.columns):
+            value = term((self.start + column).load(k.lanes, mask))
+            if keep is not None:
+                (keep + column).store(value, mask)
+            total.value = combine(
+                total.value, value if mask is None else k.select(mask, value, nothing)
+            )
+        return maths.across(total.value, combine)
+
+    def finish(self, output: Output, offset: Value, result: Callable[[Value], Value]) -> None:
+        k = self.start.k
+        for column, mask in k.strips(0, self.columns):
+            value = result((self.start + column).load(k.lanes, mask))
+            output.channels(column, mask)(value, offset + column)
+
+
+@dataclass(frozen=True, slots=True)
+class Exponentials:
+    """Softmax. The output holds the exponentials until their sum is known."""
+
+    epilogue: Epilogue
+
+    def emit(self, k: Builder) -> None:
+        a, output = arguments(k, Spread, _Rows), Output(k, self.epilogue, 1)
+        with share(k, a) as (number,):
+            offset = number * a.columns
+            row, kept = _Row(k.buffer(0) + offset, a.columns), k.buffer(1) + offset
+            # A NaN may slip past this maximum, but then it spoils the sum.
+            peak = row.fold(k.max, -math.inf)
+            scale = 1.0 / row.fold(operator.add, 0, lambda x: maths.exp(x - peak), kept)
+            _Row(kept, a.columns).finish(output, offset, lambda x: x * scale)
+
+
+@dataclass(frozen=True, slots=True)
+class Normalise:
+    epsilon: float
+    epilogue: Epilogue
+
+    def emit(self, k: Builder) -> None:
+        a, output = arguments(k, Spread, _Rows), Output(k, self.epilogue, 1)
+        count = functions.cast(a.columns, FLOAT)
+        with share(k, a) as (number,):
+            row = _Row(k.buffer(0) + number * a.columns, a.columns)
+            mean = row.fold(operator.add, 0) / count
+            variance = row.fold(operator.add, 0, lambda x: (x - mean) * (x - mean)) / count
+            scale = 1.0 / k.intrinsic("sqrt", variance + self.epsilon)
+            row.finish(output, number * a.columns, lambda x: (x - mean) * scale)
+
+
+def softmax(task: Softmax, machine: Machine) -> list[Launch]:
+    return [_by_rows(Exponentials(task.epilogue), task, machine, ())]
+
+
+def layer_norm(task: LayerNorm, machine: Machine) -> list[Launch]:
+    return [
+        _by_rows(Normalise(task.epsilon, task.epilogue), task, machine, task.epilogue.residuals)
+    ]
+
+
+def _by_rows(
+    kernel: Exponentials | Normalise,
+    task: Softmax | LayerNorm,
+    machine: Machine,
+    residuals: tuple[str, ...],
+) -> Launch:
+    rows, columns = task.input.shape
+    work, spread = machine.spread(rows, rows * (80 + 16 * ceil_div(columns, machine.target.lanes)))
+    buffers, in_place = (task.input.buffer, *output_buffers(task)), (task.input.buffer, *residuals)
+    return launch(kernel, work, buffers, spread, _Rows(columns), in_place=in_place)

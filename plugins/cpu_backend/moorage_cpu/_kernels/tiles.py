@@ -1,0 +1,185 @@
+"""The inner loop of every matrix product: a tile of sums that stays in registers.
+
+Each step broadcasts one value from each row of the left factor against one row of a *panel*: a
+slice of the right factor, as wide as the tile, and stored row after row.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from moorage_cpu._jit.builder import Builder, Variable
+from moorage_cpu._jit.targets import Target
+from moorage_cpu._jit.values import Pointer, Value
+from moorage_cpu._kernels.work import ceil_div
+
+LINE = 16
+"""The float32 in a cache line."""
+MOST_DEPTH = 512
+"""No pass over a panel takes more steps."""
+_PASS_FLOATS = 8192
+"""How much of a panel a pass covers, so that it stays in the first-level cache."""
+_MOST_ROWS = 8
+"""Each row needs an integer register."""
+_UNROLL = 4
+
+
+@dataclass(frozen=True, slots=True)
+class Tile:
+    rows: int
+    vectors: int
+    lanes: int
+
+    @classmethod
+    def of(cls, vectors: int, target: Target) -> Tile:
+        """The tallest tile of this width whose sums and operands fit the registers."""
+        spare = {"sse4": 2, "neon": 5}.get(target.name, 1)
+        rows = (target.registers - vectors - spare) // vectors
+        return cls(min(rows, _MOST_ROWS), vectors, target.lanes)
+
+    @classmethod
+    def covering(cls, columns: int, target: Target) -> Tile:
+        """The tile that covers this many columns in the least time."""
+
+        def time(tile: Tile) -> float:
+            loads = (tile.rows + tile.vectors) / tile.rows
+            return ceil_div(columns, tile.columns) * (tile.vectors + loads / 4)
+
+        widest = 4 if target.registers == 32 else 2
+        return min((cls.of(vectors, target) for vectors in range(widest, 0, -1)), key=time)
+
+    @property
+    def columns(self) -> int:
+        return self.vectors * self.lanes
+
+    @property
+    def heights(self) -> list[int]:
+        """Those with code of their own. Rows are dealt evenly, so most tiles have the first two."""
+        return sorted({self.rows, self.rows - 1, ceil_div(self.rows, 2), 1}, reverse=True)
+
+    def depth(self, whole: int) -> int:
+        """How many of a product's steps each pass takes."""
+        passes = ceil_div(whole, min(MOST_DEPTH, _PASS_FLOATS // self.columns))
+        return ceil_div(ceil_div(whole, passes), _UNROLL) * _UNROLL
+
+    def cycles(self, rows: int, columns: int, depth: int) -> int:
+        return rows * ceil_div(columns, self.columns) * self.vectors * (depth + 8) // 2
+
+
+class Left(Protocol):
+    """One pass over some rows of a left factor."""
+
+    def feed(self, sums: Sums, rows: Sequence[Value]) -> None: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Strided:
+    start: Pointer
+    row_stride: Value
+    steps: Value
+    step_stride: Value | int = 1
+
+    def feed(self, sums: Sums, rows: Sequence[Value]) -> None:
+        starts = [self.start + row * self.row_stride for row in rows]
+        sums.add(starts, self.steps, lambda step: step * self.step_stride)
+
+
+class Panel:
+    """One pass over a panel. While tiles use it, they fetch as much again from behind it."""
+
+    def __init__(self, start: Pointer, steps: Value, tile: Tile, tiles: Value | None) -> None:
+        self.start, self._fetches = start, 0
+        if tiles is None:
+            return
+        self._ahead = Variable(start + steps * tile.columns)
+        self._fetches = ceil_div(_UNROLL * tile.columns, 4 * LINE)
+        per_fetch = _UNROLL * tile.columns // self._fetches
+        self._stride = start.k.min((tiles + (per_fetch - 1)) // tiles, LINE)
+
+    def fetch_ahead(self, step: int) -> None:
+        if step < self._fetches:
+            self._ahead.value.prefetch(level=2)
+            self._ahead.value += self._stride
+
+
+class Sums:
+    """The registers of one tile."""
+
+    def __init__(self, k: Builder, tile: Tile, height: int, panel: Panel) -> None:
+        self._k, self._tile, self._panel = k, tile, panel
+        self._unrolled = height >= tile.rows - 1
+        self._right = Variable(panel.start)
+        self._sums = [[Variable(k.filled(0)) for _ in range(tile.vectors)] for _ in range(height)]
+
+    def load(self, rows: Sequence[Pointer]) -> None:
+        for place, total in self._places(rows):
+            total.value = place.load(self._k.lanes)
+
+    def store(self, rows: Sequence[Pointer]) -> None:
+        for place, total in self._places(rows):
+            place.store(total.value)
+
+    def add(self, rows: Sequence[Pointer], steps: Value, offset: Callable[[Value], Value]) -> None:
+        """Take some steps. Each finds its values `offset(step)` elements into the rows."""
+        whole = steps & -_UNROLL if self._unrolled else self._k.number(0)
+        if self._unrolled:
+            with self._k.loop(0, whole, _UNROLL) as step:
+                for ahead in range(_UNROLL):
+                    self._panel.fetch_ahead(ahead)
+                    self._step(rows, offset(step + ahead))
+        with self._k.loop(whole, steps) as step:
+            self._step(rows, offset(step))
+
+    def _step(self, rows: Sequence[Pointer], offset: Value) -> None:
+        k, right = self._k, self._right.value
+        vectors = [(right + at * k.lanes).load(k.lanes) for at in range(self._tile.vectors)]
+        for row, sums in zip(rows, self._sums, strict=True):
+            left = row[offset].splat(k.lanes)
+            for vector, total in zip(vectors, sums, strict=True):
+                total.value = k.fma(left, vector, total.value)
+        self._right.value = right + self._tile.columns
+
+    def _places(self, rows: Sequence[Pointer]) -> Iterator[tuple[Pointer, Variable[Value]]]:
+        for row, sums in zip(rows, self._sums, strict=True):
+            for at, total in enumerate(sums):
+                yield row + at * self._k.lanes, total
+
+
+class Block:
+    """Some rows, dealt evenly into tiles."""
+
+    def __init__(self, k: Builder, tile: Tile, rows: Value) -> None:
+        self._k, self._tile = k, tile
+        self._tiles = (rows + (tile.rows - 1)) // tile.rows
+        self._height, self._taller = rows // self._tiles, rows % self._tiles
+
+    def panel(self, start: Pointer, steps: Value, *, fetch: bool = True) -> Panel:
+        return Panel(start, steps, self._tile, self._tiles if fetch else None)
+
+    def tiles(self) -> Iterator[tuple[Value, Value]]:
+        """Loop over the tiles: the first row of each, and how many it has."""
+        k = self._k
+        with k.busy_loop(0, self._tiles) as number:
+            first = number * self._height + k.min(number, self._taller)
+            yield first, self._height + k.select(number < self._taller, 1, 0)
+
+    def multiply(
+        self, left: Left, panel: Panel, rows: tuple[Value, Value], place: Pointer, resume: Value
+    ) -> None:
+        """One tile's pass. It leaves its sums at `place`, and starts from there if `resume`.
+
+        A tile without code for its height repeats its last row.
+        """
+        k, heights = self._k, self._tile.heights
+        first, count = rows
+        for case in k.cases([count > lower for lower in heights[1:]]):
+            height, sure = heights[case], [*heights, 0][case + 1] + 1
+            offsets = [k.number(at) if at < sure else k.min(count - 1, at) for at in range(height)]
+            places = [place + offset * self._tile.columns for offset in offsets]
+            sums = Sums(k, self._tile, height, panel)
+            with k.when(resume):
+                sums.load(places)
+            left.feed(sums, [first + offset for offset in offsets])
+            sums.store(places)

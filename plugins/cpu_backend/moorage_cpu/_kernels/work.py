@@ -1,0 +1,132 @@
+"""How a launch is cut into items, and how its numbers reach the kernel."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+from moorage.plugins.compiler import Launch
+from moorage_cpu._jit.builder import Builder, Variable
+from moorage_cpu._jit.library import Kernel
+from moorage_cpu._jit.scheduler import MOST_ITEMS
+from moorage_cpu._jit.targets import Target
+from moorage_cpu._jit.values import Value
+
+_THREAD_CYCLES = 6000
+"""Less work than this does not pay for another thread."""
+_ITEM_CYCLES = 3000
+_ITEMS_PER_THREAD = 16
+
+
+class Work(NamedTuple):
+    """The first arguments of each launch. They are for the scheduler; the kernel gets the rest."""
+
+    items: int
+    width: int
+    """How many threads may take part."""
+    cycles: int
+    """A rough estimate, on one core."""
+
+
+@dataclass(frozen=True, slots=True)
+class Machine:
+    target: Target
+    threads: int
+
+    def width(self, cycles: int) -> int:
+        return max(1, min(self.threads, cycles // _THREAD_CYCLES))
+
+    def pieces(self, cycles: int) -> int:
+        """How many items keep the threads evenly busy, without being too small to pay."""
+        width = self.width(cycles)
+        return 1 if width == 1 else min(width * _ITEMS_PER_THREAD, cycles // _ITEM_CYCLES)
+
+    def work(self, items: int, cycles: int) -> Work:
+        return Work(items, min(self.width(cycles), items) if items <= MOST_ITEMS else 1, cycles)
+
+    def spread(self, units: int, cycles: int) -> tuple[Work, "Spread"]:
+        """For a kernel whose work is `units` equal pieces, which it walks with `share`."""
+        items = min(units, self.pieces(cycles))
+        return self.work(items, cycles), Spread(units, items)
+
+
+class Spread(NamedTuple):
+    units: int
+    items: int
+
+
+def launch(
+    kernel: Kernel,
+    work: Work,
+    buffers: Sequence[str],
+    *records: Sequence[int],
+    temporaries: Mapping[str, int] | None = None,
+    in_place: tuple[str, ...] = (),
+) -> Launch:
+    return Launch(
+        kernel=kernel,
+        buffers=tuple(buffers),
+        arguments=tuple(number for record in (work, *records) for number in record),
+        temporaries=temporaries or {},
+        in_place=in_place,
+        label=type(kernel).__name__,
+    )
+
+
+def arguments(k: Builder, *records: type[NamedTuple]) -> Any:
+    """In a kernel: the fields of the records that `launch` was given, as one object of values."""
+    names = [name for record in records for name in record._fields]
+    return SimpleNamespace(**{name: k.arguments[at] for at, name in enumerate(names)})
+
+
+def part(whole: Value, parts: Value, number: Value) -> tuple[Value, Value]:
+    """The start and end of one of several parts, whose sizes differ by at most one."""
+    return whole * number // parts, whole * (number + 1) // parts
+
+
+@contextmanager
+def share(k: Builder, spread: Any, *extents: Value) -> Iterator[list[Value]]:
+    """Loop over this item's units, and yield each as a point of a grid."""
+    with points(k, *part(spread.units, spread.items, k.item), *extents) as (_, point):
+        yield point
+
+
+@contextmanager
+def points(
+    k: Builder, start: Value, stop: Value, *extents: Value
+) -> Iterator[tuple[Value, list[Value]]]:
+    """Loop over some points of a row-major grid, dividing only to find the first.
+
+    `extents` leaves out that of the outermost axis. Yields a count from 0, and the point.
+    """
+    counters = [Variable(index) for index in unravel(start, *extents)]
+    with k.busy_loop(0, stop - start) as count:
+        yield count, [counter.value for counter in counters]
+        _advance(k, counters, extents)
+
+
+def unravel(flat: Value, *extents: Value) -> list[Value]:
+    """A flat index as a point. `extents` leaves out that of the outermost axis."""
+    point: list[Value] = []
+    for extent in reversed(extents):
+        point.insert(0, flat % extent)
+        flat = flat // extent
+    return [flat, *point]
+
+
+def _advance(k: Builder, counters: Sequence[Variable[Value]], extents: Sequence[Value]) -> None:
+    last = counters[-1]
+    last.value += 1
+    if extents:
+        with k.when(last.value.equals(extents[-1])):
+            last.value = k.number(0)
+            _advance(k, counters[:-1], extents[:-1])
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def round_up(a: int, b: int) -> int:
+    return ceil_div(a, b) * b
