@@ -1,0 +1,62 @@
+"""The middle of a backend that generates code: fusion, layouts, loop nests and tasks."""
+
+from moorage.graph.formula import Function
+from moorage.graph.meaning import Window
+from moorage.plugins.compiler._claims import Anchor, Claim, Compiled, Launch, Packing, Status
+from moorage.plugins.compiler._compiler import Compiler
+from moorage.plugins.compiler._nest import (
+    Address,
+    Apply,
+    Argument,
+    Counter,
+    Fold,
+    Given,
+    Guard,
+    Instruction,
+    Nest,
+    Number,
+    Read,
+)
+from moorage.plugins.compiler._tasks import (
+    Attention,
+    Convolution,
+    Epilogue,
+    LayerNorm,
+    MatMul,
+    Pool,
+    Softmax,
+    Task,
+    View,
+)
+
+__all__ = [
+    "Address",
+    "Anchor",
+    "Apply",
+    "Argument",
+    "Attention",
+    "Claim",
+    "Compiled",
+    "Compiler",
+    "Convolution",
+    "Counter",
+    "Epilogue",
+    "Fold",
+    "Function",
+    "Given",
+    "Guard",
+    "Instruction",
+    "Launch",
+    "LayerNorm",
+    "MatMul",
+    "Nest",
+    "Number",
+    "Packing",
+    "Pool",
+    "Read",
+    "Softmax",
+    "Status",
+    "Task",
+    "View",
+    "Window",
+]

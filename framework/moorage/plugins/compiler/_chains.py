@@ -1,0 +1,131 @@
+"""Pointwise nodes as one expression, and that expression as an epilogue."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, cast
+
+import numpy as np
+
+from moorage.graph.formula import Expr, Load
+from moorage.graph.meaning import pointwise
+from moorage.graph.operators.terms import BOOL, FLOAT32, Term, const
+from moorage.graph.values import Dim, Node, Tensor
+from moorage.plugins.compiler._flatten import Assembler
+from moorage.plugins.compiler._flow import scalar
+from moorage.plugins.compiler._nest import Given, Instruction
+from moorage.plugins.compiler._tasks import Epilogue, Extra
+
+RESULT = Load("result", (), FLOAT32)
+"""In a chain that follows a tuned kernel, what that kernel computed."""
+
+
+def dtype_of(tensor: Tensor) -> np.dtype[Any]:
+    return cast("np.dtype[Any]", tensor.dtype)
+
+
+@dataclass(frozen=True, slots=True)
+class Operand:
+    """A tensor that is broadcast to a chain's shape, once `trailing` axes are put after its own."""
+
+    tensor: Tensor
+    trailing: int = 0
+
+    @property
+    def key(self) -> str:
+        return f"{self.trailing}:{self.tensor.name}"
+
+    @property
+    def shape(self) -> tuple[Dim, ...] | None:
+        return None if self.tensor.shape is None else self.tensor.shape + (1,) * self.trailing
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Chain:
+    """An expression whose loads have no index. Each names `RESULT`, or an operand by its key."""
+
+    value: Expr = RESULT
+    operands: tuple[Operand, ...] = ()
+
+
+class Links:
+    """A chain in the making."""
+
+    def __init__(self, operands: Sequence[Operand] = ()) -> None:
+        self._operands = {operand.key: operand for operand in operands}
+        self._values: dict[str, Expr] = {}
+
+    def read(self, tensor: Tensor, trailing: int = 0) -> Term:
+        if tensor.name in self._values:
+            return Term(self._values[tensor.name])
+        if (value := scalar(tensor)) is not None:
+            return const(value, dtype_of(tensor))
+        operand = Operand(tensor, trailing)
+        self._operands.setdefault(operand.key, operand)
+        return Term(Load(operand.key, (), dtype_of(tensor)))
+
+    def define(self, tensor: Tensor, value: Expr) -> None:
+        self._values[tensor.name] = value
+
+    def chain(self, value: Term) -> Chain:
+        return Chain(value.expr, tuple(self._operands.values()))
+
+
+def chained(nodes: Sequence[Node], after: tuple[Tensor, Chain] | None = None) -> Chain:
+    """The value of the last of these pointwise nodes. `after` gives an input's own chain."""
+    links = Links(after[1].operands if after else ())
+    if after:
+        links.define(after[0], after[1].value)
+    for node in nodes:
+        combine = pointwise(node)
+        assert combine is not None
+        value = combine([links.read(tensor).expr if tensor else None for tensor in node.inputs])
+        links.define(next(node.writes), value)
+    return links.chain(Term(value))
+
+
+def narrower(small: Sequence[Dim] | None, large: Sequence[Dim] | None) -> bool:
+    """Whether the first shape is likely to be stretched when it is broadcast to the second."""
+    if small is None or large is None:
+        return False
+    padded = (1,) * (len(large) - len(small)) + tuple(small)
+    return any(own == 1 and other != 1 for own, other in zip(padded, large, strict=False))
+
+
+def extra(operand: Operand, shape: Sequence[Dim], channel: int) -> Extra | None:
+    """How an epilogue would read an operand, for an output of this shape."""
+    if operand.shape is None or len(operand.shape) > len(shape):
+        return None
+    padded = (1,) * (len(shape) - len(operand.shape)) + operand.shape
+    varying = [axis for axis, dim in enumerate(padded) if dim != 1]
+    if not varying:
+        return "scalar"
+    if varying == [channel % len(shape)]:
+        return "channel"
+    return None if narrower(padded, shape) else "full"
+
+
+def epilogue(chain: Chain, extras: Sequence[Extra | None]) -> Epilogue | None:
+    """None if the chain is more than an epilogue may be."""
+    kinds = tuple(filter(None, extras))
+    assembler = _EpilogueAssembler(chain)
+    result = assembler.value(chain.value)
+    plain = all(value.dtype in (FLOAT32, BOOL) for value in assembler.body)
+    ends = (result.dtype, *(operand.tensor.dtype for operand in chain.operands))
+    if not plain or len(kinds) < len(extras) or any(dtype != FLOAT32 for dtype in ends):
+        return None
+    return Epilogue(extras=kinds, body=tuple(assembler.body), result=result.id)
+
+
+class _EpilogueAssembler(Assembler):
+    def __init__(self, chain: Chain) -> None:
+        super().__init__()
+        self._positions = {operand.key: place for place, operand in enumerate(chain.operands)}
+
+    def leaf(self, expr: Expr) -> Instruction:
+        key = cast("Load", expr).tensor
+        return self.shared(key, Given, expr.dtype, (), operand=self._positions.get(key))
+
+
+NOTHING = Epilogue(extras=(), body=(Given(id=0, dtype=FLOAT32, operand=None),), result=0)

@@ -1,0 +1,113 @@
+"""What a code generator answers: claims in `prepare`, and launches in `specialise`."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+
+from moorage.errors import InputError
+from moorage.graph.values import Dim
+from moorage.memory import Span
+from moorage.plugins.compiler._tasks import Task
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Anchor:
+    """A future task, as far as it is known before shapes are. A size may be symbolic or None."""
+
+    kind: type[Task]
+    input: tuple[Dim, ...]
+    """[N, C, H, W] for a convolution or pool, [..., M, K] for a product, attention's query."""
+    output: tuple[Dim, ...]
+    weights: tuple[Dim, ...] = ()
+    """[M, C / groups, KH, KW], all known, for a convolution; [..., K, N]; attention's value."""
+    constant: bool = False
+    """Whether the weights may be packed. For a product, they are then one [K, N] matrix."""
+    strides: tuple[int, ...] = (1, 1)
+    dilations: tuple[int, ...] = (1, 1)
+    groups: int = 1
+
+
+@dataclass(frozen=True, slots=True)
+class Packing:
+    """The array that `Compiler.pack_weights` will make of an anchor's constant weights."""
+
+    shape: tuple[int, ...]
+    note: Hashable
+    """Plain data that says how. Tasks carry it as `packing`."""
+    dtype: np.dtype[Any] = field(default=np.dtype(np.float32))
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Claim:
+    """The terms on which a backend has a tuned kernel for an anchor."""
+
+    reads: Literal["row_major", "channels_last", "any"] = "channels_last"
+    """The dense layout of a convolution's or pool's input. With "any", see its strides."""
+    writes: Literal["row_major", "channels_last"] = "channels_last"
+    """The layout of a convolution's or pool's output."""
+    packing: Packing | None = None
+    """With this, no task of the anchor may be declined, as the plain weights are not kept."""
+    epilogue: bool = True
+    """If False, the epilogue has nothing to do, and even a bias is added by a nest."""
+    wide_output: bool = False
+    """Whether a channels-last output may be some channels of a wider one: a Concat's result.
+
+    Pixels are then `output.strides[3]` elements apart, and the epilogue has no full extra.
+    """
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Launch:
+    """One call of one kernel. It is the `data` of every step."""
+
+    kernel: Any
+    """A `Nest`, or whatever plain data the backend put here in `Compiler.launches`."""
+    buffers: tuple[str, ...]
+    """The kernel's memory: the buffers of the task's views, its epilogue's, and temporaries."""
+    arguments: tuple[int, ...] = ()
+    temporaries: Mapping[str, int] = field(default_factory=dict)
+    """The bytes of each temporary that this launch is the first to use, by any unused name.
+
+    It holds junk at first, and keeps its contents for the task's later launches.
+    """
+    in_place: tuple[str, ...] = ()
+    """Buffers on which the output may lie, if they are laid out like it.
+
+    The kernel reads each of their elements before it first writes there, and not afterwards.
+    """
+    label: str = ""
+    """For profiles. The operators' names are put before it."""
+    offsets: tuple[int, ...] = ()
+    """Set by the compiler: where the kernel's memory starts in each buffer, in bytes."""
+
+    def spans(self, memory: Mapping[str, Span]) -> tuple[Span, ...]:
+        """In `bind`: the memory of each of `buffers`, aligned to its element at least."""
+        spans = (memory[name] for name in self.buffers)
+        pairs = zip(spans, self.offsets, strict=True)
+        return tuple(Span(s.region, s.offset + skip, s.size - skip) for s, skip in pairs)
+
+
+@dataclass(frozen=True, slots=True)
+class Status:
+    """An int32 that the program clears, and that its guards set. It outlives the last step."""
+
+    buffer: str
+    faults: tuple[str, ...]
+
+    def check(self, word: int) -> None:
+        """Call this after each run, with the int32 at the start of `buffer`."""
+        if word:
+            raise InputError(self.faults[word - 1])
+
+
+@dataclass(frozen=True, slots=True)
+class Compiled:
+    """The `data` of every program."""
+
+    options: Mapping[str, Any]
+    """Those that `prepare` was given."""
+    status: Status | None

@@ -1,0 +1,65 @@
+"""The base class of backends that generate code."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from moorage.graph.meaning import undefined
+from moorage.graph.values import Array, Node, Subgraph, Tensor
+from moorage.plugins._backend import Backend
+from moorage.plugins._program import Constant, Prepared, Program
+from moorage.plugins.compiler._claims import Anchor, Claim, Launch
+from moorage.plugins.compiler._fusion import Recipe
+from moorage.plugins.compiler._schedule import prepare
+from moorage.plugins.compiler._specialiser import Specialiser
+from moorage.plugins.compiler._tasks import Task
+
+_MOST_INPUTS = 64
+
+
+class Compiler(Backend):
+    """A backend that holds only kernels. Fusion, layouts and steps are decided here.
+
+    A subclass must write `bind`. There each `step.data` is a `Launch`, and `program.data` is a
+    `Compiled`. That alone runs every operator, as nests. `claim`, `pack_weights` and `launches`
+    add tuned kernels.
+    """
+
+    def claim(self, anchor: Anchor, options: Mapping[str, Any]) -> Claim | None:
+        """The terms of a tuned kernel for this anchor; None leaves it to nests."""
+        return None
+
+    def pack_weights(self, note: Hashable, weights: Array) -> Array:
+        """Make the array that a claim's `Packing` promised.
+
+        `weights` is float32, in the shape of `Anchor.weights`, and may not be contiguous.
+        """
+        raise NotImplementedError
+
+    def launches(self, task: Task, options: Mapping[str, Any]) -> Sequence[Launch] | None:
+        """The launches that do a claimed task, in order; None leaves these shapes to nests.
+
+        Equal tasks of one program are asked for once. Compile in `bind`, not here.
+        """
+        return None
+
+    def why_not(self, node: Node) -> str | None:
+        """A subclass adds its own refusals, such as dtypes that its device lacks."""
+        if len(node.inputs) > _MOST_INPUTS and node.op != "Concat":
+            return f"one kernel cannot read more than {_MOST_INPUTS} inputs"
+        return undefined(node)
+
+    def prepare(self, subgraph: Subgraph, options: Mapping[str, Any]) -> Prepared:
+        return prepare(subgraph, lambda anchor: self.claim(anchor, options), options)
+
+    def pack(self, constant: Constant, value: Array) -> Array:
+        recipe = constant.packing
+        if not isinstance(recipe, Recipe):
+            return value
+        weights = recipe.core.weights(np.asarray(value, np.float32))
+        return self.pack_weights(recipe.packing.note, weights) if recipe.packing else weights
+
+    def specialise(self, prepared: Prepared, tensors: Mapping[str, Tensor]) -> Program:
+        options = prepared.data.options
+        return Specialiser(prepared.data, tensors, lambda t: self.launches(t, options)).program()

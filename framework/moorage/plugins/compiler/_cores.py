@@ -1,0 +1,250 @@
+"""The work that a tuned kernel may do: how it is offered, and how it becomes a task."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, cast
+
+from moorage.graph.operators.terms import FLOAT32
+from moorage.graph.values import Array, Dim, Node, Tensor
+from moorage.plugins.compiler._chains import Chain
+from moorage.plugins.compiler._claims import Anchor, Claim
+from moorage.plugins.compiler._places import Order, Place, Shape, row_major
+from moorage.plugins.compiler._tasks import (
+    Attention,
+    Epilogue,
+    LayerNorm,
+    MatMul,
+    Softmax,
+    Task,
+    View,
+)
+from moorage.plugins.compiler._workspace import Workspace
+
+
+@dataclass(slots=True)
+class Site:
+    """One core in one program. It notes which place each of the task's views stands for."""
+
+    workspace: Workspace
+    claim: Claim
+    output: Place
+    epilogue: Epilogue
+    stored: str | None
+    """The constant that holds the weights, if they were rearranged or packed."""
+    roles: dict[str, Place] = field(default_factory=dict)
+
+    def view(self, role: str, place: Place | None) -> View:
+        assert place is not None
+        self.roles[role] = place
+        return View(role, place.shape, place.strides)
+
+    def dense(self, place: Place, order: Order | None = None) -> Place:
+        return self.workspace.arranged(place, order, FLOAT32)
+
+    def common(self, output: Place | None) -> dict[str, Any]:
+        """The fields that every task has."""
+        note = self.claim.packing.note if self.claim.packing else None
+        return {"output": self.view("output", output), "epilogue": self.epilogue, "packing": note}
+
+    def packed(self, shape: Shape) -> View:
+        return self.view("weights", Place(cast("str", self.stored), FLOAT32, shape, ()))
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Core(ABC):
+    """Some nodes that one task can do, together with the chain `own` after it."""
+
+    nodes: tuple[Node, ...]
+    inputs: tuple[Tensor, ...]
+    """What the task reads. Weights come second."""
+    output: Tensor
+    own: Chain
+
+    channel: ClassVar[int | None] = -1
+    """The output's axis along which extras run. None if the task can have no epilogue."""
+    rearranges: ClassVar[bool] = False
+    """Whether the weights must go through `weights`, even if they are not packed."""
+
+    @abstractmethod
+    def anchor(self) -> Anchor: ...
+
+    @abstractmethod
+    def task(self, site: Site) -> Task | None:
+        """None if these shapes are not what a task can be."""
+
+    def weights(self, value: Array) -> Array:
+        """The constant weights, in the shape that the anchor states."""
+        return value
+
+    def reads(self, claim: Claim) -> Order | None:
+        """The layout in which the first input is best made."""
+        return None
+
+    def writes(self, claim: Claim) -> Order:
+        return row_major(len(dims(self.output)))
+
+    def raw_shape(self, workspace: Workspace) -> Shape:
+        """The shape of `Site.output`."""
+        return workspace.shape(self.output)
+
+    def result(self, site: Site) -> Place:
+        """What `own` reads, once the task has run."""
+        return site.output
+
+
+def dims(tensor: Tensor) -> tuple[Dim, ...]:
+    return tensor.shape or ()
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class ProductCore(Core):
+    turned: tuple[bool, bool] = (False, False)
+    """Which of the factors are transposed."""
+
+    def anchor(self) -> Anchor:
+        left, right = (dims(t)[:: -1 if turn else 1] for t, turn in self._factors())
+        constant = self.inputs[1].constant and len(right) == 2 and 0 not in right
+        shape = dims(self.output)
+        return Anchor(kind=MatMul, input=left, output=shape, weights=right, constant=constant)
+
+    def weights(self, value: Array) -> Array:
+        return value.T if self.turned[1] else value
+
+    def task(self, site: Site) -> Task:
+        places = ((site.workspace.place(tensor), turn) for tensor, turn in self._factors())
+        left, right = (place.permuted((1, 0)) if turn else place for place, turn in places)
+        *batch, rows, columns = site.output.shape
+        count, depth = math.prod(batch), left.shape[-1]
+        if math.prod(right.shape[:-2]) == 1:
+            batch, count, rows = [], 1, count * rows
+            flat = left.reshaped((rows, depth)) or site.dense(left).reshaped((rows, depth))
+            left = cast("Place", flat)
+            right = cast("Place", right.reshaped((depth, columns)))
+        if site.stored:
+            left, weights = site.dense(left), site.packed((1, depth, columns))
+        else:
+            weights = site.view("weights", _stack(site, right, batch))
+        return MatMul(
+            input=site.view("input", _stack(site, left, batch)),
+            weights=weights,
+            **site.common(site.output.reshaped((count, rows, columns))),
+        )
+
+    def _factors(self) -> zip[tuple[Tensor, bool]]:
+        return zip(self.inputs, self.turned, strict=True)
+
+
+def _stack(site: Site, factor: Place, batch: Sequence[int]) -> Place:
+    """A factor as [B, rows, columns], with one stride of 1; a dense copy if it has no such form."""
+    rows, columns = factor.shape[-2:]
+    spread = factor.broadcast((*batch, rows, columns))
+    shape = (math.prod(batch), rows, columns)
+    if factor.dtype == FLOAT32 and (stack := spread.reshaped(shape)):
+        apart, down, across = stack.strides
+        for strides in ((apart, down, 1), (apart, 1, across)):
+            lines = max(strides[1:]) >= (columns if strides[2] == 1 else rows)
+            if min(strides[1:]) == 1 and apart >= 0 and lines and stack.restrided(strides):
+                return stack._replace(strides=strides)
+    return cast("Place", site.dense(spread).reshaped(shape))
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class SoftmaxCore(Core):
+    axes: tuple[int, ...]
+
+    channel = None
+
+    def anchor(self) -> Anchor:
+        shape = tuple(dims(self.output)[axis] for axis in self._order())
+        return Anchor(kind=Softmax, input=shape, output=shape)
+
+    def writes(self, claim: Claim) -> Order:
+        return self._order()
+
+    def task(self, site: Site) -> Task:
+        order, source = self._order(), site.workspace.place(self.inputs[0])
+        columns = math.prod(source.shape[axis] for axis in self.axes)
+        shape = (source.size // columns, columns)
+        rows = site.dense(source, order).permuted(order).reshaped(shape)
+        output = site.output.permuted(order).reshaped(shape)
+        return Softmax(input=site.view("input", rows), **site.common(output))
+
+    def _order(self) -> Order:
+        others = (axis for axis in range(len(dims(self.output))) if axis not in self.axes)
+        return (*others, *self.axes)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class NormCore(Core):
+    epsilon: float
+
+    def anchor(self) -> Anchor:
+        return Anchor(kind=LayerNorm, input=dims(self.inputs[0]), output=dims(self.output))
+
+    def task(self, site: Site) -> Task:
+        source = site.dense(site.workspace.place(self.inputs[0]))
+        shape = (source.size // source.shape[-1], source.shape[-1])
+        rows = site.view("input", source.reshaped(shape))
+        return LayerNorm(
+            input=rows, epsilon=self.epsilon, **site.common(site.output.reshaped(shape))
+        )
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class AttentionCore(Core):
+    """Its inputs are the query, the transposed key, the value, and perhaps a mask."""
+
+    scale: float
+
+    channel = None
+
+    def anchor(self) -> Anchor:
+        query, value, output = (_headed(dims(t)) for t in (*self.inputs[0:3:2], self.output))
+        return Anchor(kind=Attention, input=query, output=output, weights=value)
+
+    def writes(self, claim: Claim) -> Order:
+        # The heads are joined next, which is free if they already lie side by side.
+        return (0, 2, 1, 3) if len(dims(self.output)) == 4 else (0, 1, 2)
+
+    def task(self, site: Site) -> Task | None:
+        places = (*map(site.workspace.place, self.inputs), site.output)
+        query, key, value, *masks, output = map(_four_axes, places)
+        batch, length = output.shape[:2], key.shape[3]
+        if query.shape[2] != output.shape[2] or value.shape[2] != length:
+            return None
+
+        def view(role: str, place: Place, last: Shape) -> View:
+            rows = place.broadcast((*place.shape[:3], last[1]))
+            lines = rows.restrided((*rows.strides[:3], 1))
+            if lines is None or rows.dtype != FLOAT32 or min(rows.strides) < 0:
+                lines = site.dense(rows)
+            return site.view(role, lines._replace(shape=(*batch, *last), strides=_spread(lines)))
+
+        return Attention(
+            query=view("query", query, query.shape[2:]),
+            key=view("key", key.permuted((0, 1, 3, 2)), key.shape[:1:-1]),
+            value=view("value", value, value.shape[2:]),
+            mask=view("mask", masks[0], (output.shape[2], length)) if masks else None,
+            scale=self.scale,
+            **site.common(output),
+        )
+
+
+def _headed(shape: tuple[Dim, ...]) -> tuple[Dim, ...]:
+    return (1,) * (4 - len(shape)) + shape
+
+
+def _four_axes(place: Place) -> Place:
+    while len(place.shape) < 4:
+        place = place.unsqueezed(0)
+    return place
+
+
+def _spread(place: Place) -> Shape:
+    """Strides that broadcast every axis of size 1 but the last."""
+    outer = zip(place.shape[:-1], place.strides, strict=False)
+    return (*(0 if dim == 1 else step for dim, step in outer), 1)

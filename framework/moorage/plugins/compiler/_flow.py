@@ -1,0 +1,62 @@
+"""Who makes and who reads each tensor of a subgraph."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+
+from moorage.graph.meaning import static_inputs
+from moorage.graph.values import Node, Tensor
+
+
+def loaded(node: Node) -> list[Tensor]:
+    """The inputs whose elements a node reads when it runs."""
+    if node.op in ("Shape", "Size") and not node.domain:
+        return []
+    static = static_inputs(node)
+    return [t for position, t in enumerate(node.inputs) if t and position not in static]
+
+
+def scalar(tensor: Tensor | None) -> float | None:
+    """The value of a constant with one element."""
+    if tensor is None or not tensor.constant or math.prod(tensor.dims) != 1:
+        return None
+    value: float = tensor.value().item()
+    return value
+
+
+class Flow:
+    """The nodes whose results reach `outputs` as data. What only decides shapes never runs."""
+
+    def __init__(self, nodes: Sequence[Node], outputs: Collection[str]) -> None:
+        self.outputs = outputs
+        self.readers: dict[str, list[Node]] = defaultdict(list)
+        self.nodes: list[Node] = []
+        for node in reversed(nodes):
+            if any(t.name in outputs or t.name in self.readers for t in node.writes):
+                self.nodes.append(node)
+                for tensor in loaded(node):
+                    self.readers[tensor.name].append(node)
+        self.nodes.reverse()
+        self._makers = {tensor.name: node for node in self.nodes for tensor in node.writes}
+
+    def maker(self, tensor: Tensor | None, *ops: str) -> Node | None:
+        """The node that makes a tensor, if it is one of these standard operators."""
+        node = self._makers.get(tensor.name) if tensor else None
+        return node if node and node.op in ops and not node.domain else None
+
+    def private(self, tensor: Tensor, nodes: Collection[Node]) -> bool:
+        """Whether nothing needs the tensor but these nodes."""
+        readers = self.readers.get(tensor.name, ())
+        return tensor.name not in self.outputs and all(reader in nodes for reader in readers)
+
+    def closed(self, nodes: Iterable[Node], result: Tensor) -> bool:
+        """Whether `result` is all that others need of these nodes."""
+        inside = set(nodes)
+        made = (tensor for node in inside for tensor in node.writes)
+        return all(t.name == result.name or self.private(t, inside) for t in made)
+
+    def in_order(self, nodes: Iterable[Node]) -> tuple[Node, ...]:
+        inside = set(nodes)
+        return tuple(node for node in self.nodes if node in inside)

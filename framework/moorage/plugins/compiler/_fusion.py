@@ -1,0 +1,155 @@
+"""Groups nodes into units. Shapes may be symbolic, so they guide choices but prove nothing."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
+
+from moorage.graph.meaning import pointwise
+from moorage.graph.operators.terms import FLOAT32
+from moorage.graph.values import Node, Tensor
+from moorage.plugins._program import Constant
+from moorage.plugins.compiler._chains import Chain, chained, epilogue, extra, narrower
+from moorage.plugins.compiler._claims import Anchor, Claim, Packing
+from moorage.plugins.compiler._cores import Core, dims
+from moorage.plugins.compiler._flow import Flow, loaded
+from moorage.plugins.compiler._patterns import cores
+from moorage.plugins.compiler._tasks import Epilogue
+from moorage.plugins.compiler._units import Joined, Mapped, Single, Tuned, Unit
+
+_LONGEST_CHAIN = 24
+_MOST_OPERANDS = 12
+"""Each costs a kernel a pointer and some strides, and devices limit a kernel's arguments."""
+
+
+@dataclass(frozen=True, slots=True)
+class Recipe:
+    """How stored weights are made from their source."""
+
+    core: Core
+    packing: Packing | None
+
+
+class Fuser:
+    """Fuses one subgraph, and collects the weights that its claims want stored."""
+
+    def __init__(self, claim: Callable[[Anchor], Claim | None]) -> None:
+        self._claim = claim
+        self.stored: dict[str, Constant] = {}
+
+    def units(
+        self, nodes: Sequence[Node], outputs: Collection[str], *, compound: bool = True
+    ) -> tuple[Unit, ...]:
+        """From the last node back, each joins the unit of its readers or starts a new one."""
+        flow = Flow(nodes, outputs)
+        tails: dict[Node, list[Node]] = {}
+        made: dict[Node, Unit] = {}
+        taken: set[Node] = set()
+        for node in reversed(flow.nodes):
+            if node in taken:
+                continue
+            tail = _tail_after(node, flow, tails)
+            if tuned := self._tuned(node, flow, compound):
+                taken.update(tuned.nodes)
+                if tail and tail[-1] not in made:
+                    tuned = _with_tail(tuned, tail) or tuned
+                made[tuned.nodes[-1]] = tuned
+            elif not pointwise(node):
+                made[node] = Single((node,))
+            elif tail and tail[-1] not in made and _has_room(tail, node):
+                tail.insert(0, node)
+                tails[node] = tail
+            else:
+                tails[node] = [node]
+        for node, tail in tails.items():
+            if node is tail[-1] and node not in made:
+                made[node] = Mapped(tuple(tail), chained(tail))
+        return _with_joins([made[node] for node in flow.nodes if node in made])
+
+    def _tuned(self, node: Node, flow: Flow, compound: bool) -> Tuned | None:
+        for core in cores(node, flow, compound=compound):
+            if claim := self._claim(core.anchor()):
+                stored = self._store(core, claim.packing)
+                return Tuned(
+                    nodes=core.nodes,
+                    core=core,
+                    claim=claim,
+                    chain=core.own,
+                    epilogue=_epilogue(core, claim, core.own),
+                    stored=stored,
+                    fallback=() if claim.packing else self._fallback(core),
+                )
+        return None
+
+    def _fallback(self, core: Core) -> tuple[Unit, ...]:
+        if len(core.nodes) == 1:
+            return (Single((core.nodes[0],)),)
+        return self.units(core.nodes, {core.output.name}, compound=False)
+
+    def _store(self, core: Core, packing: Packing | None) -> str | None:
+        if packing is None and not core.rearranges:
+            return None
+        source, anchor = core.inputs[1], core.anchor()
+        attributes = core.nodes[0].attributes
+        turning = (attributes.get("transB"), core.rearranges and attributes.get("strides"))
+        how = repr((source.name, type(core).__name__, turning, packing))
+        name = f"{source.name}@{hashlib.blake2b(how.encode(), digest_size=6).hexdigest()}"
+        self.stored[name] = Constant(
+            name=name,
+            source=source.name,
+            shape=packing.shape if packing else Tensor("", FLOAT32, anchor.weights).dims,
+            dtype=packing.dtype if packing else FLOAT32,
+            packing=Recipe(core, packing),
+        )
+        return name
+
+
+def _tail_after(node: Node, flow: Flow, tails: dict[Node, list[Node]]) -> list[Node] | None:
+    """The pointwise nodes that alone read this node's result, and do not stretch it."""
+    result = next(node.writes)
+    readers = flow.readers.get(result.name)
+    tail = tails.get(readers[0]) if readers else None
+    if tail is None or not flow.private(result, tail):
+        return None
+    return None if narrower(result.shape, next(tail[-1].writes).shape) else tail
+
+
+def _has_room(tail: Sequence[Node], node: Node) -> bool:
+    read = {t.name for each in (node, *tail) for t in loaded(each)}
+    inner = {t.name for each in (node, *tail) for t in each.writes}
+    return len(tail) < _LONGEST_CHAIN and len(read - inner) <= _MOST_OPERANDS
+
+
+def _epilogue(core: Core, claim: Claim, chain: Chain) -> Epilogue | None:
+    if not claim.epilogue or core.channel is None:
+        return None
+    return epilogue(chain, [extra(o, dims(core.output), core.channel) for o in chain.operands])
+
+
+def _with_tail(tuned: Tuned, tail: Sequence[Node]) -> Tuned | None:
+    """None where the tail would push the core's own chain out of the kernel."""
+    chain = chained(tail, after=(tuned.core.output, tuned.chain))
+    fused = _epilogue(tuned.core, tuned.claim, chain)
+    if tuned.epilogue and not fused:
+        return None
+    fallback = tuned.fallback and (*tuned.fallback, Mapped(tuple(tail), chained(tail)))
+    nodes = (*tuned.nodes, *tail)
+    return replace(tuned, nodes=nodes, chain=chain, epilogue=fused, fallback=fallback)
+
+
+def _with_joins(units: Sequence[Unit]) -> tuple[Unit, ...]:
+    """Concats as such. One that extends an earlier one, as in a DenseNet, builds on its result."""
+    earlier: dict[tuple[object, ...], Tensor] = {}
+
+    def joined(node: Node) -> Joined:
+        parts = tuple(node.reads)
+        key = (node.attributes["axis"], *(part.name for part in parts))
+        start = earlier.get(key[:-1])
+        earlier[key] = next(node.writes)
+        return Joined((node,), (start, parts[-1]) if start else parts)
+
+    def is_concat(unit: Unit) -> bool:
+        return (unit.nodes[0].domain, unit.nodes[0].op) == ("", "Concat")
+
+    return tuple(joined(unit.nodes[0]) if is_concat(unit) else unit for unit in units)

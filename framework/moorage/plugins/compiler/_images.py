@@ -1,0 +1,180 @@
+"""The cores that slide a window over an image. One of a single row stands for a 1-D signal."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from typing import Literal, TypeVar, cast
+
+from moorage.graph.formula import Axis, Formula, Load
+from moorage.graph.meaning import Window, window
+from moorage.graph.operators.terms import FLOAT32, Term, size
+from moorage.graph.values import Array, Dim
+from moorage.plugins.compiler._claims import Anchor, Claim
+from moorage.plugins.compiler._cores import Core, Site, dims
+from moorage.plugins.compiler._places import (
+    Order,
+    Place,
+    Shape,
+    channels_last,
+    dense_strides,
+    row_major,
+)
+from moorage.plugins.compiler._tasks import Convolution, Pool, Task, View
+from moorage.plugins.compiler._workspace import Workspace
+
+T = TypeVar("T")
+
+
+def _planar(spatial: tuple[T, ...], row: T) -> tuple[T, ...]:
+    return (row,) * (2 - len(spatial)) + spatial
+
+
+def _image_shape(shape: tuple[Dim, ...]) -> tuple[Dim, ...]:
+    return shape[:2] + _planar(shape[2:], 1)
+
+
+def _image(place: Place) -> Place:
+    return place.unsqueezed(2) if len(place.shape) == 3 else place
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class _ImageCore(Core):
+    channel = 1
+
+    def reads(self, claim: Claim) -> Order | None:
+        return None if claim.reads == "any" else self._order(claim.reads)
+
+    def writes(self, claim: Claim) -> Order:
+        return self._order(claim.writes)
+
+    def _order(self, layout: str) -> Order:
+        return (row_major if layout == "row_major" else channels_last)(len(dims(self.output)))
+
+    def _steps(self, name: str) -> Shape:
+        return _planar(tuple(self.nodes[0].attributes.get(name, ())), 1)
+
+    def _anchor(self, kind: type[Task]) -> Anchor:
+        source, result = (_image_shape(dims(tensor)) for tensor in (self.inputs[0], self.output))
+        strides, dilations = self._steps("strides"), self._steps("dilations")
+        return Anchor(kind=kind, input=source, output=result, strides=strides, dilations=dilations)
+
+    def _input(self, site: Site) -> View:
+        place = site.workspace.place(self.inputs[0])
+        order = self.reads(site.claim)
+        if order is None and not place.dense():
+            order = self._order("channels_last")
+        return site.view("input", _image(site.dense(place, order)))
+
+    def _window(self, workspace: Workspace) -> Window:
+        found = window(self.nodes[0].with_tensors(workspace.tensors))
+        if len(found.kernel) == 2:
+            return found
+        ones = {name: (1, *getattr(found, name)) for name in ("kernel", "strides", "dilations")}
+        zeros = {name: (0, *getattr(found, name)) for name in ("before", "after", "overhang")}
+        return Window(**ones, **zeros, output=(1, *found.output), group=found.group)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class PoolCore(_ImageCore):
+    function: Literal["max", "mean", "padded_mean"]
+
+    def anchor(self) -> Anchor:
+        return self._anchor(Pool)
+
+    def task(self, site: Site) -> Task:
+        return Pool(
+            input=self._input(site),
+            window=self._window(site.workspace),
+            function=self.function,
+            **site.common(_image(site.output)),
+        )
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class ConvolutionCore(_ImageCore):
+    def anchor(self) -> Anchor:
+        return replace(
+            self._anchor(Convolution),
+            weights=self._filters(),
+            constant=self.inputs[1].constant,
+            groups=self.nodes[0].attributes.get("group", 1),
+        )
+
+    def weights(self, value: Array) -> Array:
+        return value.reshape(self._filters())
+
+    def task(self, site: Site) -> Task:
+        found = self._window(site.workspace)
+        return Convolution(
+            input=self._input(site),
+            weights=self._weights(site),
+            window=found,
+            groups=found.group,
+            **site.common(_image(site.output)),
+        )
+
+    def _filters(self) -> Shape:
+        return cast("Shape", _image_shape(self.inputs[1].dims))
+
+    def _weights(self, site: Site) -> View:
+        shape = self._filters()
+        if site.claim.packing:
+            return site.packed(shape)
+        if site.stored:
+            return site.view("weights", Place(site.stored, FLOAT32, shape, dense_strides(shape)))
+        return site.view("weights", _image(site.dense(site.workspace.place(self.inputs[1]))))
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class TransposedCore(ConvolutionCore):
+    """A ConvTranspose whose kernel is a whole number of strides.
+
+    The outputs at one phase of the stride are an ordinary convolution of the input. So one
+    convolution makes all phases, as channels, and a nest then deals them out.
+    """
+
+    channel = None
+    rearranges = True
+
+    def anchor(self) -> Anchor:
+        plain = super().anchor()
+        shape = (plain.input[0], self._filters()[0], None, None)
+        return replace(plain, output=shape, strides=(1, 1))
+
+    def weights(self, value: Array) -> Array:
+        (down, across), (_, channels, rows, columns) = self._steps("strides"), self._filters()
+        taps = value.reshape(channels, -1, rows, down, columns, across)[:, :, ::-1, :, ::-1]
+        return taps.transpose(3, 5, 1, 0, 2, 4).reshape(self._filters())
+
+    def raw_shape(self, workspace: Workspace) -> Shape:
+        shape = workspace.shape(self.output)
+        return (shape[0], self._filters()[0], *self._window(workspace).output[4 - len(shape) :])
+
+    def result(self, site: Site) -> Place:
+        shape, found = site.workspace.shape(self.output), super()._window(site.workspace)
+        result = site.workspace.spare(self.output.name, FLOAT32, shape, site.output.order)
+        target = _image(result)
+        axes = tuple(Axis(number, extent) for number, extent in enumerate(target.shape))
+        image, filter_, *point = map(Term, axes)
+        row, column = (at + size(pad) for at, pad in zip(point, found.before, strict=True))
+        down, across = found.strides
+        channel = (row % down * across + column % across) * size(shape[1]) + filter_
+        index = tuple(part.expr for part in (image, channel, row // down, column // across))
+        formula = Formula("dealt", axes, axes, Load("phases", index, FLOAT32))
+        site.workspace.run(formula, {"dealt": target, "phases": _image(site.output)}, "phases")
+        return result
+
+    def _filters(self) -> Shape:
+        channels, filters, rows, columns = super()._filters()
+        down, across = strides = self._steps("strides")
+        return (math.prod(strides) * filters, channels, rows // down, columns // across)
+
+    def _window(self, workspace: Workspace) -> Window:
+        found, kernel = super()._window(workspace), self._filters()[2:]
+        source = _planar(workspace.shape(self.inputs[0])[2:], 1)
+        axes = zip(found.output, found.before, found.strides, source, strict=True)
+        output = tuple(max((n - 1 + pad) // stride + 1, dim) for n, pad, stride, dim in axes)
+        before = tuple(taps - 1 for taps in kernel)
+        after = tuple(length - dim for length, dim in zip(output, source, strict=True))
+        return Window(kernel, (1, 1), (1, 1), before, after, (0, 0), output)

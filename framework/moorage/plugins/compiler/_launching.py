@@ -1,0 +1,73 @@
+"""Turns a backend's launches, which speak of roles, into steps on a program's buffers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from moorage.errors import PluginError
+from moorage.plugins._program import Step
+from moorage.plugins.compiler._claims import Launch
+from moorage.plugins.compiler._cores import Site
+from moorage.plugins.compiler._places import Place
+
+_BYTE = np.dtype(np.uint8)
+
+
+def add_launches(site: Site, launches: Sequence[Launch]) -> None:
+    workspace, places = site.workspace, dict(site.roles)
+    for position, launch in enumerate(launches):
+        for role, size in launch.temporaries.items():
+            places[role] = workspace.spare(f"{site.output.buffer}#{role}", _BYTE, (size,))
+        _check(site, launch, places)
+        later = {role for each in launches[position + 1 :] for role in each.buffers}
+        scratch = [role for role in launch.temporaries if role not in later]
+        kept = [r for r in launch.buffers if r not in site.roles and r in later]
+        written = ["output"] * ("output" in launch.buffers) + kept
+
+        first = not any("output" in each.buffers for each in launches[:position])
+        fresh = [*launch.temporaries, *["output"] * first]
+        read = [r for r in launch.buffers if r not in fresh]
+        used = [places[role] for role in launch.buffers]
+        workspace.add(
+            Step(
+                label=launch.label,
+                reads=tuple(places[role].buffer for role in read),
+                writes=tuple(places[role].buffer for role in written),
+                scratch=tuple(places[role].buffer for role in scratch),
+                in_place=_overlays(site, launch) if first and "output" in written else (),
+                data=replace(
+                    launch,
+                    buffers=tuple(place.buffer for place in used),
+                    offsets=tuple(place.offset * place.dtype.itemsize for place in used),
+                ),
+            )
+        )
+
+
+def _check(site: Site, launch: Launch, places: dict[str, Place]) -> None:
+    for role in launch.buffers:
+        if role not in places:
+            raise PluginError(
+                f"A launch for {site.workspace.nodes[0]} names the buffer {role!r}, which is "
+                f"neither the task's nor a temporary. Choices: {', '.join(places)}."
+            )
+
+
+def _overlays(site: Site, launch: Launch) -> tuple[tuple[str, str], ...]:
+    """A buffer is given up only if the launch reaches it through no role but those on offer."""
+    output = site.roles["output"]
+    used = {role: site.roles[role] for role in launch.buffers if role in site.roles}
+    offered = {
+        role for role in launch.in_place if role in used and _alike(used[role], site, output)
+    }
+    astray = {place.buffer for role, place in used.items() if role not in offered}
+    donors = [place for place in used.values() if place.buffer not in astray]
+    return site.workspace.overlays(site.output, donors)
+
+
+def _alike(place: Place, site: Site, output: Place) -> bool:
+    forms = (output, site.output)
+    return any((place.shape, place.strides) == (form.shape, form.strides) for form in forms)

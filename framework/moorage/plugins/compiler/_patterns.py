@@ -1,0 +1,233 @@
+"""Finds cores: single nodes, and the forms in which exporters spell out larger ones."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Literal
+
+from moorage.graph.operators.terms import FLOAT16, FLOAT32, Term
+from moorage.graph.values import Node, Tensor
+from moorage.plugins.compiler._chains import RESULT, Links, dtype_of
+from moorage.plugins.compiler._cores import (
+    AttentionCore,
+    Core,
+    NormCore,
+    ProductCore,
+    SoftmaxCore,
+    dims,
+)
+from moorage.plugins.compiler._flow import Flow, scalar
+from moorage.plugins.compiler._images import ConvolutionCore, PoolCore, TransposedCore
+
+
+def cores(node: Node, flow: Flow, *, compound: bool) -> Iterator[Core]:
+    """The cores that end in this node, the largest first."""
+    if node.domain or len(list(node.writes)) != 1 or not node.outputs[0]:
+        return
+    for table in (_COMPOUND, _SINGLE) if compound else (_SINGLE,):
+        core = table[node.op](node, flow) if node.op in table else None
+        if core and all(map(_is_plain, (*core.inputs, core.output))):
+            yield core
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return tensor.dtype in (FLOAT32, FLOAT16) and tensor.shape is not None
+
+
+def _parts(
+    nodes: tuple[Node, ...], *inputs: Tensor, finish: Callable[[Links, Term], Term] | None = None
+) -> dict[str, Any]:
+    """The fields that every core has. `finish` is what the nodes do to the task's result."""
+    links, output = Links(), next(nodes[-1].writes)
+    value = finish(links, Term(RESULT)) if finish else Term(RESULT)
+    own = links.chain(value.to(dtype_of(output)))
+    return {"nodes": nodes, "inputs": inputs, "output": output, "own": own}
+
+
+def _convolution(node: Node, flow: Flow) -> Core | None:
+    image, weights, *bias = node.reads
+    rank = len(dims(image))
+    if rank not in (3, 4) or not weights.sized or len(weights.dims) != rank or 0 in weights.dims:
+        return None
+    if not _is_sound(node, weights):
+        return None
+
+    def biased(links: Links, value: Term) -> Term:
+        return value + links.read(bias[0], rank - 2).to(FLOAT32) if bias else value
+
+    parts = _parts((node,), image, weights, finish=biased)
+    if node.op == "Conv":
+        return ConvolutionCore(**parts)
+    return TransposedCore(**parts) if _has_whole_phases(node, weights) else None
+
+
+def _is_sound(node: Node, weights: Tensor) -> bool:
+    """Whether a backend can be shown the node before `infer` has had the chance to refuse it."""
+    steps = [tuple(node.attributes.get(name, ())) for name in ("strides", "dilations")]
+    fitting = all(len(s) in (0, len(weights.dims) - 2) and min(s, default=1) > 0 for s in steps)
+    groups = node.attributes.get("group", 1)
+    return fitting and groups > 0 and weights.dims[0] % groups == 0
+
+
+def _has_whole_phases(node: Node, weights: Tensor) -> bool:
+    attributes = node.attributes
+    plain = attributes.get("group", 1) == 1 and set(attributes.get("dilations", ())) <= {1}
+    axes = zip(weights.dims[2:], attributes.get("strides", ()), strict=False)
+    return weights.constant and plain and all(taps % stride == 0 for taps, stride in axes)
+
+
+def _pool(node: Node, flow: Flow) -> Core | None:
+    (image,) = node.reads
+    function: Literal["max", "mean", "padded_mean"] = "max"
+    if "Average" in node.op:
+        function = "padded_mean" if node.attributes.get("count_include_pad") else "mean"
+    planar = len(dims(image)) in (3, 4)
+    return PoolCore(function=function, **_parts((node,), image)) if planar else None
+
+
+def _product(node: Node, flow: Flow) -> Core | None:
+    left, right, *added = node.reads
+    alpha, beta = node.attributes.get("alpha", 1.0), node.attributes.get("beta", 1.0)
+    turned = (bool(node.attributes.get("transA")), bool(node.attributes.get("transB")))
+
+    def scaled(links: Links, value: Term) -> Term:
+        if added and beta:
+            return value * alpha + links.read(added[0]).to(FLOAT32) * beta
+        return value * alpha
+
+    if min(len(dims(left)), len(dims(right))) < 2:
+        return None
+    return ProductCore(turned=turned, **_parts((node,), left, right, finish=scaled))
+
+
+def _softmax_axes(node: Node) -> tuple[int, ...]:
+    rank = len(dims(next(node.reads)))
+    axis = node.attributes.get("axis", -1 if node.opset >= 13 else 1)
+    if not -rank <= axis < rank:
+        return ()
+    return (axis % rank,) if node.opset >= 13 else tuple(range(axis % rank, rank))
+
+
+def _softmax(node: Node, flow: Flow) -> Core | None:
+    axes = _softmax_axes(node)
+    return SoftmaxCore(axes=axes, **_parts((node,), *node.reads)) if axes else None
+
+
+def _layer_norm(node: Node, flow: Flow) -> Core | None:
+    source, gain, *shift = node.reads
+
+    def scaled(links: Links, value: Term) -> Term:
+        value *= links.read(gain).to(FLOAT32)
+        return value + links.read(shift[0]).to(FLOAT32) if shift else value
+
+    if not dims(source) or node.attributes.get("axis", -1) not in (-1, len(dims(source)) - 1):
+        return None
+    epsilon = node.attributes.get("epsilon", 1e-5)
+    return NormCore(epsilon=epsilon, **_parts((node,), source, finish=scaled))
+
+
+def _row_mean(flow: Flow, tensor: Tensor | None) -> Node | None:
+    """The node that makes this tensor as the mean of each row of another."""
+    node = flow.maker(tensor, "ReduceMean")
+    if node is None or not node.attributes.get("keepdims", 1):
+        return None
+    source, *given = node.reads
+    axes = [scalar(given[0])] if given else list(node.attributes.get("axes", ()))
+    return node if dims(source) and axes in ([-1], [len(dims(source)) - 1]) else None
+
+
+def _centring(flow: Flow, tensor: Tensor | None) -> tuple[Node, Node] | None:
+    """The mean and the subtraction of `x - mean(x)`."""
+    difference = flow.maker(tensor, "Sub")
+    mean = _row_mean(flow, difference.input(1)) if difference else None
+    if difference and mean and next(mean.reads).name == next(difference.reads).name:
+        return mean, difference
+    return None
+
+
+def _with_scalar(node: Node | None) -> tuple[Tensor, float] | None:
+    """The two sides of a node that has a lone constant, which adds no axis, on one of them."""
+    if node is None:
+        return None
+    left, right = node.reads
+    for other, number in ((left, right), (right, left))[: 2 if node.op in ("Add", "Mul") else 1]:
+        if (value := scalar(number)) is not None and len(number.dims) <= len(dims(other)):
+            return other, value
+    return None
+
+
+def _squared(node: Node) -> Tensor | None:
+    left, right = node.reads
+    if node.op == "Mul":
+        return left if left.name == right.name else None
+    sides = _with_scalar(node)
+    return left if sides and sides[1] == 2 else None
+
+
+def _spelt_layer_norm(node: Node, flow: Flow) -> Core | None:
+    """`d / sqrt(mean(d ** 2) + epsilon)`, where `d` is `x - mean(x)`, made once or twice."""
+    root = flow.maker(node.input(1), "Sqrt")
+    total = flow.maker(root.input(0), "Add") if root else None
+    if not (root and total and (sides := _with_scalar(total))):
+        return None
+    variance = _row_mean(flow, sides[0])
+    square = flow.maker(variance.input(0), "Pow", "Mul") if variance else None
+    if not (variance and square):
+        return None
+    above, below = _centring(flow, node.input(0)), _centring(flow, _squared(square))
+    if not (above and below) or next(above[0].reads).name != next(below[0].reads).name:
+        return None
+    nodes = flow.in_order((*above, *below, square, variance, total, root, node))
+    if not flow.closed(nodes, next(node.writes)):
+        return None
+    return NormCore(epsilon=sides[1], **_parts(nodes, next(above[0].reads)))
+
+
+def _unscaled(flow: Flow, tensor: Tensor) -> tuple[Tensor, float, list[Node]]:
+    """What a tensor was before constants multiplied it, their product, and those nodes."""
+    scale, nodes = 1.0, []
+    while (node := flow.maker(tensor, "Mul", "Div")) and len(flow.readers[tensor.name]) == 1:
+        sides = _with_scalar(node)
+        if sides is None or not 1e-6 < sides[1] < 1e6 or tensor.name in flow.outputs:
+            break
+        tensor, scale = sides[0], scale * sides[1] ** (1 if node.op == "Mul" else -1)
+        nodes.append(node)
+    return tensor, scale, nodes
+
+
+def _attention(node: Node, flow: Flow) -> Core | None:
+    """`softmax(query @ key * scale + mask) @ value`, with the scale on any of the first three."""
+    weights, value = node.reads
+    softmax, rank = flow.maker(weights, "Softmax"), len(dims(weights))
+    if softmax is None or rank not in (3, 4) or _softmax_axes(softmax) != (rank - 1,):
+        return None
+    masking = flow.maker(softmax.input(0), "Add")
+    sides = list((masking or softmax).reads)
+    for scores, *mask in (sides, sides[::-1]):
+        scores, scale, scaling = _unscaled(flow, scores)
+        if product := flow.maker(scores, "MatMul"):
+            (query, early, left), (key, late, right) = (_unscaled(flow, t) for t in product.reads)
+            found = (*left, *right, product, *scaling, masking or softmax, softmax, node)
+            nodes, inputs = flow.in_order(found), (query, key, value, *mask)
+            made = {tensor.name for each in nodes for tensor in each.writes}
+            fed = all(t.name not in made for t in inputs)
+            ranked = all(len(dims(t)) == rank for t in (query, key, value))
+            if fed and ranked and flow.closed(nodes, next(node.writes)):
+                return AttentionCore(scale=scale * early * late, **_parts(nodes, *inputs))
+    return None
+
+
+_Matcher = Callable[[Node, Flow], Core | None]
+_COMPOUND: Mapping[str, _Matcher] = {"Div": _spelt_layer_norm, "MatMul": _attention}
+_SINGLE: Mapping[str, _Matcher] = {
+    "AveragePool": _pool,
+    "Conv": _convolution,
+    "ConvTranspose": _convolution,
+    "Gemm": _product,
+    "GlobalAveragePool": _pool,
+    "GlobalMaxPool": _pool,
+    "LayerNormalization": _layer_norm,
+    "MatMul": _product,
+    "MaxPool": _pool,
+    "Softmax": _softmax,
+}

@@ -1,0 +1,63 @@
+"""`prepare`: fuses a subgraph, settles what can be known of layouts, and declares constants."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+from moorage.graph.values import Subgraph, Tensor
+from moorage.plugins._program import Constant, Prepared
+from moorage.plugins.compiler._chains import dtype_of
+from moorage.plugins.compiler._claims import Anchor, Claim
+from moorage.plugins.compiler._fusion import Fuser
+from moorage.plugins.compiler._places import Order
+from moorage.plugins.compiler._units import Joined, Schedule, Tuned, Unit
+
+_DEEPEST_HOME = 100
+"""How many Concats may lie one inside another."""
+
+
+def prepare(
+    subgraph: Subgraph, claim: Callable[[Anchor], Claim | None], options: Mapping[str, Any]
+) -> Prepared:
+    outputs = {tensor.name: tensor for tensor in subgraph.outputs}
+    fuser = Fuser(claim)
+    units = fuser.units(subgraph.nodes, outputs)
+    read = (*(tensor for unit in units for tensor in unit.reads), *subgraph.outputs)
+    plain = {t.name: _as_it_came(t, outputs) for t in read if t.constant and t.nbytes}
+    schedule = Schedule(
+        units=units,
+        outputs=outputs,
+        constants={name: constant.name for name, constant in plain.items()},
+        wishes=_wishes(units),
+        homes=_homes(units, outputs),
+        options=options,
+    )
+    return Prepared(constants=(*plain.values(), *fuser.stored.values()), data=schedule)
+
+
+def _as_it_came(tensor: Tensor, outputs: Collection[str]) -> Constant:
+    name = f"{tensor.name}@constant" if tensor.name in outputs else tensor.name
+    return Constant(name=name, source=tensor.name, shape=tensor.dims, dtype=dtype_of(tensor))
+
+
+def _wishes(units: Sequence[Unit]) -> dict[str, Order]:
+    tuned = (unit for unit in reversed(units) if isinstance(unit, Tuned))
+    wishes = ((unit.core.inputs[0].name, unit.core.reads(unit.claim)) for unit in tuned)
+    return {name: order for name, order in wishes if order}
+
+
+def _homes(units: Sequence[Unit], outputs: Collection[str]) -> dict[str, Joined]:
+    """A part of a Concat is made in place, unless a tuned kernel would need it gathered again."""
+    tuned = (unit for unit in units if isinstance(unit, Tuned))
+    apart = {tensor.name for unit in tuned for tensor in unit.reads}.union(outputs)
+    homes: dict[str, Joined] = {}
+    depths: Counter[str] = Counter()
+    for unit in reversed(units):
+        if isinstance(unit, Joined) and depths[unit.output.name] < _DEEPEST_HOME:
+            for part in unit.reads:
+                if part.name not in apart:
+                    homes[part.name] = unit
+                    depths[part.name] = depths[unit.output.name] + 1
+    return homes

@@ -1,0 +1,193 @@
+"""`specialise`: turns a schedule's units into steps, for one set of shapes."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import cast
+
+from moorage.errors import PluginError
+from moorage.graph.formula import Const, Formula, Load
+from moorage.graph.meaning import is_view, lower
+from moorage.graph.operators.terms import FLOAT32
+from moorage.graph.values import Node, Tensor
+from moorage.plugins._program import Program
+from moorage.plugins.compiler._chains import NOTHING, RESULT, Chain, Operand, dtype_of
+from moorage.plugins.compiler._claims import Launch
+from moorage.plugins.compiler._cores import Site
+from moorage.plugins.compiler._flow import loaded
+from moorage.plugins.compiler._launching import add_launches
+from moorage.plugins.compiler._layouts import Layouts, following
+from moorage.plugins.compiler._offsets import Offset
+from moorage.plugins.compiler._places import Place
+from moorage.plugins.compiler._tasks import Extra, Task
+from moorage.plugins.compiler._units import Joined, Mapped, Schedule, Single, Tuned, Unit
+from moorage.plugins.compiler._workspace import Workspace
+
+_STRIDED = frozenset({"Expand", "Slice", "Split"})
+"""The operators whose results are their input under other strides."""
+
+
+class Specialiser:
+    def __init__(
+        self,
+        schedule: Schedule,
+        tensors: Mapping[str, Tensor],
+        launches: Callable[[Task], Sequence[Launch] | None],
+    ) -> None:
+        self._schedule = schedule
+        self._launches = functools.cache(launches)
+        self._workspace = Workspace(tensors, schedule.constants)
+        self._layouts = Layouts(schedule, self._workspace)
+        self._places = self._workspace.places
+
+    def program(self) -> Program:
+        waiting = dict(self._schedule.outputs)
+        for unit in self._schedule.units:
+            self._add(unit)
+            for tensor in unit.nodes[-1].writes:
+                if waiting.pop(tensor.name, None):
+                    self._deliver(tensor)
+        self._workspace.nodes = ()
+        for tensor in waiting.values():
+            self._deliver(tensor)
+        return self._workspace.program(self._schedule.outputs, self._schedule.options)
+
+    def _deliver(self, tensor: Tensor) -> None:
+        self._workspace.move(self._workspace.place(tensor), self._workspace.own(tensor), "output")
+
+    def _add(self, unit: Unit) -> None:
+        self._workspace.nodes = unit.nodes
+        results = list(unit.nodes[-1].writes)
+        if not any(math.prod(self._workspace.shape(tensor)) for tensor in results):
+            self._places.update((tensor.name, self._workspace.own(tensor)) for tensor in results)
+            return
+        match unit:
+            case Single():
+                self._single(unit.nodes[0], results[0])
+            case Joined():
+                self._join(unit)
+            case Mapped():
+                self._map(unit.chain, results[0], {})
+            case Tuned():
+                self._tune(unit, results[0])
+
+    def _single(self, node: Node, result: Tensor) -> None:
+        workspace = self._workspace
+        if is_view(node):
+            source, shape = workspace.place(next(node.reads)), workspace.shape(result)
+            found = source.reshaped(shape) or workspace.arranged(source).reshaped(shape)
+            self._places[result.name] = cast("Place", found)
+        elif (node.domain, node.op) == ("", "Transpose"):
+            source = workspace.place(next(node.reads))
+            axes = node.attributes.get("perm") or range(len(source.shape))[::-1]
+            self._places[result.name] = source.permuted(axes)
+        else:
+            self._lower(node)
+
+    def _lower(self, node: Node) -> None:
+        workspace = self._workspace
+        lowered = lower(node.with_tensors(workspace.tensors))
+        places = {tensor.name: workspace.place(tensor) for tensor in loaded(node)}
+        sources = list(places.values())
+        if not node.domain and node.op in _STRIDED:
+            views = {formula.tensor: _strided(formula, sources[0]) for formula in lowered.formulas}
+            self._places.update(
+                (t.name, views.get(t.name) or workspace.own(t)) for t in node.writes
+            )
+            return
+        for tensor in node.writes:
+            places[tensor.name] = self._places[tensor.name] = self._layouts.for_nest(
+                tensor, sources
+            )
+        for tensor in lowered.temporaries:
+            order = following(tensor.dims, sources)
+            places[tensor.name] = workspace.spare(tensor.name, dtype_of(tensor), tensor.dims, order)
+        for formula in lowered.formulas:
+            workspace.run(formula, places)
+
+    def _join(self, join: Joined) -> None:
+        sources = [self._workspace.place(tensor) for tensor in join.reads]
+        order = following(self._workspace.shape(join.output), sources)
+        self._places[join.output.name], parts = self._layouts.parts(join, order)
+        for source, part in zip(sources, parts, strict=True):
+            self._workspace.move(source, part)
+
+    def _map(self, chain: Chain, result: Tensor, given: Mapping[str, Place]) -> None:
+        places = {**given, **{operand.key: self._operand(operand) for operand in chain.operands}}
+        target = self._places[result.name] = self._layouts.for_nest(result, places.values())
+        self._workspace.map(target, chain.value, places)
+
+    def _operand(self, operand: Operand) -> Place:
+        place = self._workspace.place(operand.tensor)
+        for _ in range(operand.trailing):
+            place = place.unsqueezed(len(place.shape))
+        return place
+
+    def _tune(self, unit: Tuned, result: Tensor) -> None:
+        workspace, core = self._workspace, unit.core
+        if any(0 in workspace.shape(tensor) for tensor in core.inputs):
+            self._without_input(unit, result)
+            return
+        site, finished = self._site(unit, result)
+        task = core.task(site)
+        launches = self._launches(task) if task else None
+        if launches is None:
+            self._fall_back(unit)
+            return
+        add_launches(site, launches)
+        if finished:
+            self._places[result.name] = site.output
+        else:
+            self._map(unit.chain, result, {RESULT.tensor: core.result(site)})
+
+    def _site(self, unit: Tuned, result: Tensor) -> tuple[Site, bool]:
+        """Where the task runs, and whether it leaves the unit's result there."""
+        workspace, core, claim = self._workspace, unit.core, unit.claim
+        shape, order = core.raw_shape(workspace), core.writes(claim)
+        epilogue = NOTHING if unit.chain.value is RESULT else unit.epilogue
+        if epilogue is None or core.rearranges or shape != workspace.shape(result):
+            raw = workspace.spare(core.output.name, FLOAT32, shape, order)
+            return Site(workspace, claim, raw, NOTHING, unit.stored), False
+        wide = claim.wide_output and core.channel == 1 and not epilogue.residuals
+        output = self._layouts.for_task(result, order, wide=wide)
+        site = Site(workspace, claim, output, epilogue, unit.stored)
+        extras = zip(epilogue.buffers, epilogue.extras, unit.chain.operands, strict=False)
+        for role, kind, operand in extras:
+            site.view(role, self._extra(unit, site, kind, self._operand(operand)))
+        return site, True
+
+    def _extra(self, unit: Tuned, site: Site, kind: Extra, place: Place) -> Place:
+        """An operand in the form that was promised, even if its symbolic sizes turned out as 1."""
+        spread = place.broadcast(site.output.shape)
+        if kind == "full":
+            return site.dense(spread, unit.core.writes(unit.claim))
+        if kind == "channel":
+            return site.dense(spread.permuted([cast("int", unit.core.channel)]))
+        return place
+
+    def _without_input(self, unit: Tuned, result: Tensor) -> None:
+        """Only products and convolutions lack a fallback, and their sum over nothing is 0."""
+        if unit.fallback:
+            self._fall_back(unit)
+            return
+        zero = self._workspace.spare("zero", FLOAT32, ())
+        self._workspace.map(zero, Const(0.0, FLOAT32), {})
+        self._map(unit.chain, result, {RESULT.tensor: zero})
+
+    def _fall_back(self, unit: Tuned) -> None:
+        if not unit.fallback:
+            raise PluginError(
+                f"The backend packed the weights of {unit.nodes[0]}, then declined it."
+            )
+        for part in unit.fallback:
+            self._add(part)
+
+
+def _strided(formula: Formula, source: Place) -> Place:
+    """The place of a formula's result, where that is one load at an affine index."""
+    offset = Offset.of(source, cast("Load", formula.value).index)
+    shape = tuple(axis.extent for axis in formula.axes)
+    strides = tuple(offset.strides.get(axis.number, 0) for axis in formula.axes)
+    return Place(source.buffer, source.dtype, shape, strides, offset.base)

@@ -1,0 +1,92 @@
+"""A prepared subgraph: its nodes, grouped into units of work that hold for every shape."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from moorage.graph.values import Node, Tensor
+from moorage.plugins.compiler._chains import Chain
+from moorage.plugins.compiler._claims import Claim
+from moorage.plugins.compiler._cores import Core
+from moorage.plugins.compiler._flow import loaded
+from moorage.plugins.compiler._places import Order
+from moorage.plugins.compiler._tasks import Epilogue
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Single:
+    """One node, as a view or as its own formulas."""
+
+    nodes: tuple[Node]
+
+    @property
+    def reads(self) -> list[Tensor]:
+        return loaded(self.nodes[0])
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Joined:
+    """A Concat. Where an earlier one made its first parts, that result stands for them."""
+
+    nodes: tuple[Node]
+    reads: tuple[Tensor, ...]
+
+    @property
+    def output(self) -> Tensor:
+        return next(self.nodes[0].writes)
+
+    @property
+    def axis(self) -> int:
+        return int(self.nodes[0].attributes["axis"])
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Mapped:
+    """Pointwise nodes, as one nest."""
+
+    nodes: tuple[Node, ...]
+    chain: Chain
+
+    @property
+    def reads(self) -> list[Tensor]:
+        return [operand.tensor for operand in self.chain.operands]
+
+
+@dataclass(frozen=True, slots=True, eq=False, kw_only=True)
+class Tuned:
+    """A claimed core, and the pointwise nodes after it."""
+
+    nodes: tuple[Node, ...]
+    core: Core
+    claim: Claim
+    chain: Chain
+    epilogue: Epilogue | None
+    """The chain, if the kernel can do it. Otherwise a nest does."""
+    stored: str | None
+    """The constant that holds the weights, if they are not kept as they came."""
+    fallback: tuple[Unit, ...]
+    """What runs for shapes that the backend declines. Nothing can, without the plain weights."""
+
+    @property
+    def reads(self) -> list[Tensor]:
+        inputs = self.core.inputs[:1] if self.stored else self.core.inputs
+        spare = (tensor for unit in self.fallback for tensor in unit.reads if tensor.constant)
+        return [*inputs, *(operand.tensor for operand in self.chain.operands), *spare]
+
+
+Unit: TypeAlias = Single | Joined | Mapped | Tuned
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Schedule:
+    units: tuple[Unit, ...]
+    outputs: Mapping[str, Tensor]
+    constants: Mapping[str, str]
+    """The declared constant that holds each constant tensor as it came."""
+    wishes: Mapping[str, Order]
+    """The layout in which a nest should write a tensor, for the sake of its readers."""
+    homes: Mapping[str, Joined]
+    """The Concat in whose result a tensor may be made."""
+    options: Mapping[str, Any]

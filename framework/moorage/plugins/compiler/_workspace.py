@@ -1,0 +1,190 @@
+"""A program in the making: its buffers, its steps, and the place of each tensor."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from moorage.graph.formula import Axis, Const, Expr, Formula, Load
+from moorage.graph.operators.terms import Term
+from moorage.graph.values import Node, Tensor
+from moorage.plugins._program import Copy, Program, Step
+from moorage.plugins.compiler._chains import dtype_of
+from moorage.plugins.compiler._claims import Compiled, Launch, Status
+from moorage.plugins.compiler._flatten import STATUS, flatten
+from moorage.plugins.compiler._places import Order, Place, Shape, dense_strides
+
+_TARGET = "target"
+
+
+class Workspace:
+    """Steps are charged to `nodes`, which whoever adds them keeps up to date."""
+
+    def __init__(self, tensors: Mapping[str, Tensor], constants: Mapping[str, str]) -> None:
+        self.tensors = tensors
+        self.nodes: Sequence[Node] = ()
+        self.places: dict[str, Place] = {}
+        self._constants = constants
+        self._buffers: dict[str, int] = {}
+        self._steps: list[Step] = []
+        self._copies: dict[tuple[Place, Order | None, np.dtype[Any]], Place] = {}
+        self._serials = itertools.count(1)
+        self._faults: list[str] = []
+        self._status = self.spare("status", STATUS, ())
+
+    def shape(self, tensor: Tensor) -> Shape:
+        return self.tensors[tensor.name].dims
+
+    def place(self, tensor: Tensor) -> Place:
+        """Where a tensor is. One that no step has made is an input or a constant."""
+        if tensor.name not in self.places:
+            shape = self.shape(tensor)
+            if name := self._constants.get(tensor.name):
+                return Place(name, dtype_of(tensor), shape, dense_strides(shape))
+            self.places[tensor.name] = self.own(tensor)
+        return self.places[tensor.name]
+
+    def own(self, tensor: Tensor, order: Order | None = None) -> Place:
+        """A buffer that has the tensor's name."""
+        sized = self.tensors[tensor.name]
+        return self._buffer(sized.name, dtype_of(sized), sized.dims, order)
+
+    def spare(
+        self, hint: str, dtype: np.dtype[Any], shape: Shape, order: Order | None = None
+    ) -> Place:
+        """A buffer that has no tensor's name."""
+        while (name := f"{hint}#{next(self._serials)}") in self.tensors:
+            pass
+        return self._buffer(name, dtype, shape, order)
+
+    def arranged(
+        self, place: Place, order: Order | None = None, dtype: np.dtype[Any] | None = None
+    ) -> Place:
+        """The same values, dense in this layout and of this dtype; a copy only if need be."""
+        dtype = place.dtype if dtype is None else dtype
+        if dtype == place.dtype and (dense := place.dense(order)):
+            return dense
+        key = (place, order, dtype)
+        if key not in self._copies:
+            self._copies[key] = self.spare(place.buffer, dtype, place.shape, order)
+            self.move(place, self._copies[key], "reorder" if dtype == place.dtype else "cast")
+        return self._copies[key]
+
+    def move(self, source: Place, target: Place, label: str = "") -> None:
+        if not target.size or source.restrided(target.strides) == target:
+            return
+        value = Term(Load("source", (), source.dtype)).to(target.dtype).expr
+        self.map(target, value, {"source": source}, label)
+        order = target.order
+        if source.dtype == target.dtype and source.dense(order) and target.dense(order):
+            width = target.dtype.itemsize
+            copy = Copy(
+                source=source.buffer,
+                target=target.buffer,
+                size=target.size * width,
+                source_offset=source.offset * width,
+                target_offset=target.offset * width,
+            )
+            self._steps[-1] = replace(self._steps[-1], copy=copy, in_place=())
+
+    def map(self, target: Place, value: Expr, places: Mapping[str, Place], label: str = "") -> None:
+        """Fill `target` with a value whose loads have no index, and are broadcast."""
+        if target.size:
+            axes = tuple(itertools.starmap(Axis, enumerate(target.shape)))
+            spread = {key: place.broadcast(target.shape) for key, place in places.items()}
+            self.run(Formula(_TARGET, axes, axes, value), {**spread, _TARGET: target}, label)
+
+    def run(self, formula: Formula, places: Mapping[str, Place], label: str = "") -> None:
+        flat = flatten(formula, places, self._fault)
+        target, *sources = (places[tensor] for tensor in flat.tensors)
+        status = (self._status.buffer,) * (len(flat.nest.operands) - len(flat.tensors))
+        buffers = (target.buffer, *(source.buffer for source in sources), *status)
+        astray = {places[t].buffer for t in flat.tensors[1:] if t not in flat.aligned}
+        whole = math.prod(axis.extent for axis in formula.axes) == target.size
+        donors = [source for source in sources if whole and source.buffer not in astray]
+        offsets = (0,) * len(buffers)
+        launch = Launch(
+            kernel=flat.nest, buffers=buffers, arguments=flat.arguments, offsets=offsets
+        )
+        self.add(
+            Step(
+                label=label,
+                reads=buffers[1:] + buffers[:1] * formula.serial,
+                writes=(target.buffer, *status),
+                in_place=self.overlays(target, donors),
+                data=launch,
+            )
+        )
+
+    def overlays(self, target: Place, donors: Sequence[Place]) -> tuple[tuple[str, str], ...]:
+        """The pairs for `Step.in_place`: those in which both places fill their buffers alike."""
+        if not self._fills(target):
+            return ()
+        alike = (d for d in donors if d.dtype.itemsize == target.dtype.itemsize and self._fills(d))
+        return tuple(dict.fromkeys((target.buffer, donor.buffer) for donor in alike))
+
+    def add(self, step: Step) -> None:
+        """Add a step, with the names of the nodes before its label."""
+        ops = "+".join(dict.fromkeys(node.op for node in self.nodes))
+        self._steps.append(
+            replace(
+                step,
+                label=f"{ops} {step.label}".strip(),
+                nodes=tuple(node.name for node in self.nodes),
+                reads=tuple(dict.fromkeys(step.reads)),
+            )
+        )
+
+    def program(self, outputs: Collection[str], options: Mapping[str, Any]) -> Program:
+        steps = _needed(self._steps, outputs)
+        status = Status(self._status.buffer, tuple(self._faults))
+        checked = any(status.buffer in step.writes for step in steps)
+        if checked:
+            steps = self._with_status(steps)
+        named = {name for step in steps for name in step.reads + step.writes + step.scratch}
+        named.update(outputs)
+        return Program(
+            steps=tuple(steps),
+            buffers={name: size for name, size in self._buffers.items() if name in named},
+            reads_back=checked,
+            data=Compiled(options, status if checked else None),
+        )
+
+    def _with_status(self, steps: list[Step]) -> list[Step]:
+        """Clear the status word first, and keep it to the end, whichever copies are dropped."""
+        self.nodes = ()
+        self.map(self._status, Const(0, STATUS), {}, "clear status")
+        last = max(position for position, step in enumerate(steps) if not step.copy)
+        word = (self._status.buffer,)
+        ending = [
+            s if word[0] in s.reads else replace(s, reads=s.reads + word) for s in steps[last:]
+        ]
+        return [self._steps[-1], *steps[:last], *ending]
+
+    def _buffer(self, name: str, dtype: np.dtype[Any], shape: Shape, order: Order | None) -> Place:
+        self._buffers[name] = math.prod(shape) * dtype.itemsize
+        return Place(name, dtype, shape, dense_strides(shape, order))
+
+    def _fills(self, place: Place) -> bool:
+        return self._buffers.get(place.buffer) == place.footprint * place.dtype.itemsize
+
+    def _fault(self) -> int:
+        fault = f"{self.nodes[-1]} was given an index that is out of range. Check the inputs."
+        if fault not in self._faults[-1:]:
+            self._faults.append(fault)
+        return len(self._faults)
+
+
+def _needed(steps: Sequence[Step], outputs: Collection[str]) -> list[Step]:
+    """Without the steps whose results nothing reads, such as a reorder for a declined task."""
+    wanted, kept = set(outputs), []
+    for step in reversed(steps):
+        if not wanted.isdisjoint(step.writes):
+            wanted.update(step.reads)
+            kept.append(step)
+    return kept[::-1]
