@@ -20,7 +20,7 @@ _KINDS: dict[Kind, int] = {  # best first
     "accelerator": cl.device_type.ACCELERATOR,
     "cpu": cl.device_type.CPU,
 }
-_NO_MEMORY = (cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code.OUT_OF_HOST_MEMORY)
+NO_MEMORY = (cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code.OUT_OF_HOST_MEMORY)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -52,16 +52,18 @@ class Device:
     alignment: int
     """Of the start of a buffer, in bytes."""
     largest_buffer: int
+    build_options: str
 
     def new_queue(self, *, profiling: bool = False) -> cl.CommandQueue:
-        properties = cl.command_queue_properties.PROFILING_ENABLE if profiling else 0
-        return cl.CommandQueue(self.context, self.handle, properties)
+        if not profiling:
+            return cl.CommandQueue(self.context, self.handle)
+        timed = cl.command_queue_properties.PROFILING_ENABLE
+        return cl.CommandQueue(self.context, self.handle, timed)
 
 
 def open_device(wanted: str | None = None) -> Device:
     """Open the best device of those that `wanted` names: by kind, number or part of a name."""
-    if _driver_process() != os.getpid():
-        raise forked()
+    refuse_fork()
     with driver_errors("open its device"):
         handle = _choose(_devices(), wanted)
         context = cl.Context([handle])
@@ -75,7 +77,13 @@ def open_device(wanted: str | None = None) -> Device:
             limits=_limits(handle),
             alignment=handle.mem_base_addr_align // 8,
             largest_buffer=handle.max_mem_alloc_size,
+            build_options=_build_options(handle),
         )
+
+
+def refuse_fork() -> None:
+    if _driver_process() != os.getpid():
+        raise forked()
 
 
 def forked() -> BackendError:
@@ -91,7 +99,7 @@ def driver_errors(action: str) -> Iterator[None]:
     try:
         yield
     except cl.Error as error:
-        short_of_memory = getattr(error.args[0], "code", None) and error.code in _NO_MEMORY
+        short_of_memory = getattr(error.args[0], "code", None) and error.code in NO_MEMORY
         kind = OutOfMemoryError if short_of_memory else BackendError
         raise kind(f"OpenCL failed to {action}: {error}") from error
 
@@ -162,3 +170,9 @@ def _limits(device: cl.Device) -> Limits:
         vector_width=max(1, device.native_vector_width_float),
         doubles="cl_khr_fp64" in device.extensions.split(),
     )
+
+
+def _build_options(device: cl.Device) -> str:
+    # A quotient that is off in its last place moves a pixel in Resize, and a level in quantising.
+    exact = device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
+    return "-w -cl-fp32-correctly-rounded-divide-sqrt" if exact else "-w"

@@ -1,0 +1,154 @@
+"""The backend "cl". Whatever needs pyopencl is imported when the device is opened."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Hashable, Mapping, Sequence
+from pathlib import Path
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from moorage.errors import BackendError
+from moorage.memory import MemorySource, Span
+from moorage.plugins import Capabilities, Node, Option, Program, Run
+from moorage.plugins.compiler import Anchor, Claim, Compiler, Launch, Task
+from moorage_cl import _claims
+from moorage_cl._cache import default_folder
+from moorage_cl._products import Panels
+from moorage_cl._tuning_file import LEVELS
+from moorage_cl._windows import Taps
+
+if TYPE_CHECKING:
+    from moorage_cl._device import Device
+    from moorage_cl._engine import Engine
+    from moorage_cl._memory.device_memory import DeviceMemory
+
+_PRIORITIES = {"gpu": 80, "accelerator": 70, "cpu": 20}  # backend "cpu" has 50
+_INTEGERS = frozenset(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
+_OPTIONS = {
+    "device": Option(
+        type=str,
+        default=None,
+        help="gpu, cpu, a device's number or part of its name. Default: MOORAGE_CL_DEVICE",
+    ),
+    "cache_dir": Option(
+        type=str, default=None, help="The folder for compiled kernels; '' keeps none"
+    ),
+    "tuning": Option(
+        type=str,
+        default="none",
+        choices=LEVELS,
+        per_load=True,
+        help="How many tiles to time for each convolution and matrix product",
+    ),
+    "tuning_file": Option(
+        type=str, default=None, per_load=True, help="Where tuned tiles are read from and added to"
+    ),
+    "winograd": Option(
+        type=bool,
+        default=True,
+        per_load=True,
+        help="Use Winograd for large 3x3 convolutions on a GPU",
+    ),
+}
+
+
+class OpenCLBackend(Compiler):
+    id = "cl"
+    options = MappingProxyType(_OPTIONS)
+
+    device: Device
+    memory: DeviceMemory
+    engine: Engine
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._networks = 0
+        self._counting = threading.Lock()
+
+    def open(self, options: Mapping[str, Any]) -> None:
+        try:
+            from moorage_cl._device import open_device
+        except ImportError as error:
+            raise BackendError(f"pyopencl cannot be imported ({error}). Reinstall it.") from error
+        from moorage_cl._engine import Engine
+        from moorage_cl._memory.device_memory import DeviceMemory
+
+        self.device = open_device(options.get("device") or os.environ.get("MOORAGE_CL_DEVICE"))
+        self.memory = DeviceMemory(self.device)
+        self.engine = Engine(self.device, _cache_folder(options.get("cache_dir")))
+
+    def close(self) -> None:
+        if hasattr(self, "engine"):
+            self.engine.release()
+
+    def capabilities(self) -> Capabilities:
+        limits = self.device.limits
+        doubles = {"float64"} if limits.doubles else set()
+        return Capabilities(
+            dtypes=_INTEGERS | {"bool", "float16", "float32"} | doubles,
+            async_execution=True,
+            non_const_weights=True,
+            priority=_PRIORITIES[limits.kind],
+            extras={
+                "device": self.device.name,
+                "device_kind": limits.kind,
+                "driver": self.device.driver,
+                "compute_units": limits.compute_units,
+            },
+        )
+
+    def why_not(self, node: Node) -> str | None:
+        dtypes = (
+            tensor.dtype for tensor in (*node.reads, *node.writes) if tensor.dtype is not None
+        )
+        if not self.device.limits.doubles and np.dtype(np.float64) in dtypes:
+            return f"{self.device.name} has no float64"
+        return super().why_not(node)
+
+    def claim(self, anchor: Anchor, options: Mapping[str, Any]) -> Claim | None:
+        return _claims.claim(anchor, self.device.limits)
+
+    def pack_weights(self, note: Hashable, weights: NDArray[Any]) -> NDArray[Any]:
+        assert isinstance(note, Panels | Taps)
+        return note.pack(weights)
+
+    def launches(self, task: Task, options: Mapping[str, Any]) -> Sequence[Launch] | None:
+        return _claims.launches(task, self.device.limits, winograd=options["winograd"])
+
+    def bind(self, program: Program, memory: Mapping[str, Span]) -> Run:
+        return self.engine.bind(program, memory)
+
+    def profile(self, program: Program, memory: Mapping[str, Span]) -> Sequence[float] | None:
+        sources = {span.region.block.source for span in memory.values()}
+        if MemorySource.DMA_BUF_PROTECTED in sources:  # Arm forbids it on a profiling queue
+            return None
+        return self.engine.profile(program, memory)
+
+    def loaded(self) -> None:
+        with self._counting:
+            self._networks += 1
+
+    def unloaded(self) -> None:
+        with self._counting:
+            self._networks -= 1
+            if self._networks == 0:
+                self.engine.release()
+
+    def synchronise(self) -> None:
+        self.engine.queues.finish()
+
+    def after_fork(self) -> None:
+        from moorage_cl._device import forked
+
+        raise forked()
+
+
+def _cache_folder(option: str | None) -> Path | None:
+    if option is None:
+        return default_folder()
+    return Path(option).expanduser().absolute() if option else None

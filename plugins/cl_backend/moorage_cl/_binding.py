@@ -1,0 +1,126 @@
+"""Jobs with their memory, as kernels that are ready to launch; and a whole program of them."""
+
+import math
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import pyopencl as cl
+
+from moorage.errors import BackendError
+from moorage.memory import MemorySource, Span
+from moorage.plugins.compiler import Status
+from moorage_cl._device import Device, Limits, driver_errors, refuse_fork
+from moorage_cl._dispatch import NARROW_INDICES, Dispatch, Job
+from moorage_cl._driver import Kernel, launch_all
+from moorage_cl._library import Library
+from moorage_cl._memory.regions import locate
+
+_VECTOR_BYTES = 16
+
+
+class Operand(NamedTuple):
+    buffer: cl.Buffer
+    offset: int
+    size: int
+    aligned: bool
+
+    @classmethod
+    def of(cls, span: Span) -> "Operand":
+        buffer, offset = locate(span)
+        in_host = span.region.zero_copy and span.region.block.source is MemorySource.HOST
+        start = span.address if in_host else 0  # any other buffer starts on a wide boundary
+        return cls(buffer, offset, span.size, start % _VECTOR_BYTES == offset % _VECTOR_BYTES == 0)
+
+
+class Work(NamedTuple):
+    job: Job
+    operands: Sequence[Operand]
+
+
+def bind_kernels(works: Sequence[Work], library: Library, limits: Limits) -> list[Kernel]:
+    """New kernel objects, which nothing else shares."""
+    dispatches = [work.job.dispatch(limits) for work in works]
+    executables = library.build(list(map(_source, dispatches, works)))
+    kernels = []
+    for work, dispatch, executable in zip(works, dispatches, executables, strict=True):
+        places = (part for operand in work.operands for part in (operand.buffer, operand.offset))
+        arguments = [*places, *dispatch.numbers.values()]
+        kernel = Kernel(executable, arguments, dispatch.groups, dispatch.group_size)
+        if not kernel.fits():
+            (kernel,) = bind_kernels([work], library, _tighter(limits, dispatch))
+        kernels.append(kernel)
+    return kernels
+
+
+def _source(dispatch: Dispatch, work: Work) -> str:
+    items = math.prod(dispatch.groups) * dispatch.group_size
+    sizes = (operand.size for operand in work.operands)
+    largest = max(items, *sizes, dispatch.reach)
+    aligned = all(operand.aligned for operand in work.operands)
+    return dispatch.source(aligned=aligned, wide=largest >= NARROW_INDICES)
+
+
+def _tighter(limits: Limits, refused: Dispatch) -> Limits:
+    if refused.group_size == 1:
+        raise BackendError("The OpenCL device cannot run a kernel even with one work-item a group.")
+    return replace(limits, group_size=refused.group_size // 2)
+
+
+class Queues:
+    """Lends each run a queue of its own, so that runs overlap and wait only for themselves."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._all: list[cl.CommandQueue] = []
+        self._idle: deque[cl.CommandQueue] = deque()
+
+    def run(self, kernels: Sequence[Kernel]) -> None:
+        refuse_fork()
+        with driver_errors("run a network"):
+            queue = self._borrow()
+            try:
+                launch_all(queue, kernels)
+            finally:  # after an interrupt too: the caller may free the memory next
+                queue.finish()
+                self._idle.append(queue)
+
+    def finish(self) -> None:
+        with driver_errors("finish its work"):
+            for queue in tuple(self._all):
+                queue.finish()
+
+    def _borrow(self) -> cl.CommandQueue:
+        try:
+            return self._idle.pop()
+        except IndexError:
+            self._all.append(queue := self._device.new_queue())
+            return queue
+
+
+class BoundProgram:
+    def __init__(
+        self, kernels: Sequence[Kernel], queues: Queues, status: tuple[Status, Span] | None
+    ) -> None:
+        self._kernels, self._queues, self._status = kernels, queues, status
+
+    def __call__(self) -> None:
+        self._queues.run(self._kernels)
+        if self._status:
+            status, span = self._status
+            word = np.zeros(1, np.int32)
+            span.region.read(span.offset, word.view(np.uint8))
+            status.check(int(word[0]))
+
+
+def time_kernels(kernels: Sequence[Kernel], device: Device) -> list[float]:
+    """Run the kernels in order, and return the seconds of each by the device's clock."""
+    with driver_errors("time kernels"):
+        queue = device.new_queue(profiling=True)
+        try:
+            events = [kernel.timed(queue) for kernel in kernels]
+        finally:
+            queue.finish()
+        return [(event.profile.end - event.profile.start) * 1e-9 for event in events]

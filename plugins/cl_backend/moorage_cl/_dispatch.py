@@ -1,0 +1,114 @@
+"""One launch of one kernel, described as plain data, and the source text that it stands for.
+
+Every kernel starts with `const Task task = TASK`. That struct holds its buffers and its numbers by
+name, so its code reads the same whether a number is compiled in or arrives as an argument.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from importlib import resources
+from typing import TYPE_CHECKING, Protocol
+
+if TYPE_CHECKING:
+    from moorage_cl._device import Limits
+
+WIDEST_GROUP = 256
+"""Larger groups gain nothing, and NVIDIA's driver reports this limit for every kernel."""
+NARROW_INDICES = 1 << 29
+"""Below this, 32-bit indices have room to overshoot at the edges of tiles."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Dispatch:
+    code: str
+    operands: Mapping[str, str]
+    """The element type of each of the launch's buffers, by the kernel's name for it."""
+    groups: tuple[int, ...]
+    group_size: int
+    macros: Mapping[str, int] = field(default_factory=dict)
+    fixed: Mapping[str, int] = field(default_factory=dict)
+    """Numbers that are compiled in."""
+    numbers: Mapping[str, int] = field(default_factory=dict)
+    """Numbers that are arguments, so that other shapes use the same code."""
+    number_type: str = "index"
+    whole_vectors: bool = False
+    """Whether all vectors are whole and aligned, provided that the buffers are aligned."""
+
+    @property
+    def reach(self) -> int:
+        """The largest of its numbers, apart from those that hold the bits of a float."""
+        sizes = (value for name, value in self.numbers.items() if not name.endswith("_bits"))
+        return max(map(abs, (*sizes, *self.fixed.values())), default=0)
+
+    def source(self, *, aligned: bool, wide: bool) -> str:
+        macros = {**self.macros, "GROUP": self.group_size}
+        macros["ALIGNED"] = aligned and self.whole_vectors
+        index = "long" if wide else "int"
+        lines = [f"#define {name} {int(value)}" for name, value in macros.items()]
+        lines += [f"typedef {index} index;", f"typedef u{index} uindex;", *self._task()]
+        return "\n".join([*lines, kernel_file("prelude"), self.code])
+
+    def _task(self) -> list[str]:
+        fields, values, parameters = [], [], []
+        for name, kind in self.operands.items():
+            fields.append(f"global {kind} *{name};")
+            values.append(f"(global {kind} *)({name}_buffer + {name}_offset)")
+            parameters += [f"global uchar *{name}_buffer", f"long {name}_offset"]
+        fields += [f"{self.number_type} {name};" for name in self.numbers]
+        values += [f"{name}_" for name in self.numbers]
+        parameters += [f"long {name}_" for name in self.numbers]
+        fields += [f"index {name};" for name in self.fixed]
+        values += map(str, self.fixed.values())
+        return [
+            f"typedef struct {{ {' '.join(fields)} }} Task;",
+            f"#define TASK {{ {', '.join(values)} }}",
+            f"#define PARAMETERS {', '.join(parameters)}",
+        ]
+
+
+class Job(Protocol):
+    """The `kernel` of a launch that is not a nest."""
+
+    def dispatch(self, limits: Limits) -> Dispatch: ...
+
+
+@functools.cache
+def kernel_file(name: str) -> str:
+    return (resources.files("moorage_cl") / "_kernels" / f"{name}.cl").read_text("utf-8")
+
+
+def parts(size: int, part: int) -> int:
+    """How many parts cover `size`."""
+    return -(-size // part)
+
+
+def power_below(value: int) -> int:
+    return 1 << (max(value, 1).bit_length() - 1)
+
+
+def power_above(value: int) -> int:
+    return 1 << (max(value, 1) - 1).bit_length()
+
+
+def group_size(limits: Limits, wanted: int) -> int:
+    """A power of two, near `wanted`. CPU drivers compile again for each size, so there it is 1."""
+    if limits.kind == "cpu":
+        return 1
+    return min(power_above(wanted), power_below(limits.group_size), WIDEST_GROUP)
+
+
+def vector_width(limits: Limits) -> int:
+    return min(max(power_below(limits.vector_width), 4), 16) if limits.kind == "cpu" else 4
+
+
+def split_numbers(
+    limits: Limits, steady: Mapping[str, int], varying: Mapping[str, int]
+) -> tuple[Mapping[str, int], Mapping[str, int]]:
+    """A dispatch's `fixed` and `numbers`. `steady` ones come from weights, not from the input.
+
+    A GPU gains much from knowing them. A CPU gains little, and its driver compiles slowly.
+    """
+    return ({}, {**steady, **varying}) if limits.kind == "cpu" else (steady, varying)

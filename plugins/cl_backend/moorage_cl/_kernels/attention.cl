@@ -1,0 +1,91 @@
+// Attention without its matrix of scores. A work-group takes QUERIES queries of one head past all
+// keys, KEYS at a time, and rescales what it has summed whenever a larger score turns up.
+// Each query has LANES work-items. They share first the keys, and then the output's columns.
+
+#define LANES (GROUP / QUERIES)
+#define OWN_KEYS (KEYS / LANES)
+#define OWN_QUADS ((VALUE_QUADS + LANES - 1) / LANES)
+
+// Copy `count` lines into local memory. Those from `present` on become zero.
+INLINE void stash(
+    local float4 *to, int pitch, int count, int quads,
+    global const float *from, index stride, index present
+) {
+    UNROLL for (int first = 0; first < count * quads; first += GROUP) {
+        const uint at = first + get_local_id(0);
+        const int line = at / quads, quad = at % quads;
+        if (line < count)
+            to[line * pitch + quad] = line < present ? load(from + line * stride + quad * 4) : 0;
+    }
+}
+
+INLINE float add_lanes(float4 v) { return (v.x + v.y) + (v.z + v.w); }
+
+KERNEL {
+    const Task task = TASK, *t = &task;
+    // Lines that are read side by side are one longer, to spread them over the banks.
+    local float4 queries[QUERIES][KEY_QUADS + 1], keys[KEYS][KEY_QUADS + 1];
+    local float4 values[KEYS][VALUE_QUADS], shares[QUERIES][KEYS / 4 + 1];
+    local float peaks[QUERIES][LANES];
+
+    const int lane = get_local_id(0) % LANES, own = get_local_id(0) / LANES;
+    const uindex blocks = (t->queries + QUERIES - 1) / QUERIES, group = get_group_id(0);
+    const index top = group % blocks * QUERIES, row = min(top + own, t->queries - 1);
+    const index head = group / blocks % t->heads, batch = group / blocks / t->heads;
+#define LINE(name, line) \
+    (t->name + batch * t->name##_batch + head * t->name##_head + (line) * t->name##_line)
+
+    stash(queries[0], KEY_QUADS + 1, QUERIES, KEY_QUADS,
+          LINE(query, top), t->query_line, t->queries - top);
+    float peak = -INFINITY, total = 0;
+    float4 sums[OWN_QUADS];
+    UNROLL for (int q = 0; q < OWN_QUADS; q++) sums[q] = 0;
+
+    for (index first = 0; first < t->keys; first += KEYS) {
+        const index left = t->keys - first;
+        stash(keys[0], KEY_QUADS + 1, KEYS, KEY_QUADS, LINE(key, first), t->key_line, left);
+        stash(values[0], VALUE_QUADS, KEYS, VALUE_QUADS, LINE(value, first), t->value_line, left);
+        barrier(CLK_LOCAL_MEM_FENCE);
+
+        float scores[OWN_KEYS], own_peak = peak;
+        UNROLL for (int k = 0; k < OWN_KEYS; k++) {
+            const int key = k * LANES + lane;
+            float4 products = 0;
+            UNROLL for (int q = 0; q < KEY_QUADS; q++) products += queries[own][q] * keys[key][q];
+            scores[k] = add_lanes(products) * as_float((int)t->scale_bits);
+#if MASKED
+            if (key < left) scores[k] += LINE(mask, row)[first + key];
+#endif
+            if (key >= left) scores[k] = -INFINITY;
+            own_peak = fmax(own_peak, scores[k]);
+        }
+        peaks[own][lane] = own_peak;
+        barrier(CLK_LOCAL_MEM_FENCE);
+
+        const float old_peak = peak;
+        UNROLL for (int i = 0; i < LANES; i++) peak = fmax(peak, peaks[own][i]);
+        const float centre = peak == -INFINITY ? 0 : peak;  // all keys so far may be masked
+        UNROLL for (int k = 0; k < OWN_KEYS; k++)
+            ((local float *)shares[own])[k * LANES + lane] = exp(scores[k] - centre);
+        barrier(CLK_LOCAL_MEM_FENCE);
+
+        const float fade = exp(old_peak - centre);
+        total *= fade;
+        UNROLL for (int q = 0; q < OWN_QUADS; q++) sums[q] *= fade;
+        _Pragma("unroll 4") for (int k = 0; k < KEYS; k += 4) {
+            const Lanes share = {shares[own][k / 4]};
+            total += add_lanes(share.whole);
+            UNROLL for (int q = 0; q < OWN_QUADS; q++) {
+                const int quad = min(q * LANES + lane, VALUE_QUADS - 1);
+                UNROLL for (int i = 0; i < 4; i++) sums[q] += share.lane[i] * values[k + i][quad];
+            }
+        }
+        barrier(CLK_LOCAL_MEM_FENCE);
+    }
+
+    UNROLL for (int q = 0; q < OWN_QUADS; q++) {
+        const int quad = q * LANES + lane;
+        if (top + own < t->queries && quad < VALUE_QUADS)
+            store_some(LINE(output, row) + quad * 4, 4, sums[q] / total);
+    }
+}

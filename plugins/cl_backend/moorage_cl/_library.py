@@ -1,0 +1,79 @@
+"""The programs that one backend has built, in memory and on disk."""
+
+import os
+import threading
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+from moorage.errors import BackendError
+from moorage.plugins import progress
+from moorage_cl._cache import KernelCache
+from moorage_cl._device import Device
+from moorage_cl._driver import Executable
+
+_MOST_PROGRAMS = 512
+
+
+class Library:
+    """It keeps the programs last used. One that a bound kernel needs lives as long as that does."""
+
+    def __init__(self, device: Device, folder: Path | None) -> None:
+        self.device = device
+        identity = f"{device.name}\0{device.driver}\0{device.build_options}"
+        self._cache = KernelCache(folder, identity) if folder else None
+        self._programs: OrderedDict[str, Executable] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def __len__(self) -> int:
+        return len(self._programs)
+
+    def build(self, sources: Sequence[str]) -> list[Executable]:
+        with self._lock:
+            found = {source: self._programs.get(source) for source in sources}
+        ready = {source: known or self._stored(source) for source, known in found.items()}
+        built = {source: executable for source, executable in ready.items() if executable}
+        built.update(self._compile_all([source for source in ready if source not in built]))
+        self._remember(built)
+        return [built[source] for source in sources]
+
+    def clear(self) -> None:
+        with self._lock:
+            self._programs.clear()
+
+    def _remember(self, built: dict[str, Executable]) -> None:
+        with self._lock:
+            for source, executable in built.items():
+                self._programs[source] = executable
+                self._programs.move_to_end(source)
+            while len(self._programs) > _MOST_PROGRAMS:
+                self._programs.popitem(last=False)
+
+    def _stored(self, source: str) -> Executable | None:
+        if self._cache and (binary := self._cache.read(source)):
+            with suppress(BackendError):
+                return Executable(self.device, binary, self.device.build_options)
+        return None
+
+    def _compile_all(self, sources: list[str]) -> Iterator[tuple[str, Executable]]:
+        if not sources:
+            return
+        task = "Compiling OpenCL kernels"
+        progress(task, 0, len(sources))
+        # The CPU drivers compile under one lock, and not all of them safely without it.
+        workers = 1 if self.device.limits.kind == "cpu" else min(os.cpu_count() or 1, 16)
+        with ThreadPoolExecutor(workers, "moorage-cl-compiler") as pool:
+            for done, executable in enumerate(pool.map(self._compile, sources), 1):
+                progress(task, done, len(sources))
+                yield sources[done - 1], executable
+        if self._cache:
+            self._cache.trim()
+
+    def _compile(self, source: str) -> Executable:
+        executable = Executable(self.device, source, self.device.build_options)
+        if self._cache and self._cache.writable():
+            with suppress(BackendError):
+                self._cache.write(source, executable.binary())
+        return executable

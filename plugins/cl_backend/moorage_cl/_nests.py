@@ -1,0 +1,223 @@
+"""Loop nests, which run every operator that has no kernel of its own."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, assert_never
+
+import numpy as np
+
+from moorage.plugins.compiler import (
+    Address,
+    Apply,
+    Argument,
+    Counter,
+    Fold,
+    Given,
+    Guard,
+    Instruction,
+    Nest,
+    Number,
+    Read,
+)
+from moorage_cl._dispatch import NARROW_INDICES, Dispatch, group_size, kernel_file, parts
+from moorage_cl._expressions import call, cast, element_type, literal, value_type
+
+if TYPE_CHECKING:
+    from moorage_cl._device import Limits
+
+_LONG_FOLD = 64
+"""From this many terms on, a fold may be worth a work-group."""
+_BLOCK_TERMS = 4096
+"""The least work for a CPU's work-item: starting one costs as much as hundreds of terms."""
+
+
+class Walk(enum.IntEnum):
+    """How the points are dealt out. `nest.cl` knows these numbers."""
+
+    ITEMS = 0
+    GROUPS = 1
+    BLOCKS = 2
+
+
+@dataclass(frozen=True, slots=True)
+class NestJob:
+    nest: Nest
+    arguments: tuple[int, ...]
+
+    def dispatch(self, limits: Limits) -> Dispatch:
+        *outer, columns = self.arguments[: self.nest.rank]
+        rows, terms = math.prod(outer), self._terms()
+        numbers = {f"a{position}": value for position, value in enumerate(self.arguments)}
+        numbers |= {"rows": rows, "columns": columns}
+        groups: tuple[int, ...]
+        if self.nest.serial or limits.kind == "cpu":
+            height, width = self._block(rows, columns, terms, limits)
+            numbers |= {"block_rows": height, "block_columns": width}
+            walk, size, groups = Walk.BLOCKS, 1, (parts(columns, width), parts(rows, height))
+        elif self._worth_groups(rows * columns, terms, limits):
+            walk, size = Walk.GROUPS, group_size(limits, 32 if terms < 1024 else 256)
+            groups = (rows * columns,)
+        else:
+            walk, size = Walk.ITEMS, group_size(limits, 128)
+            groups = (parts(rows * columns, size),)
+        return Dispatch(
+            code=_code(self.nest, walk),
+            operands={f"b{n}": element_type(dtype) for n, dtype in enumerate(self.nest.operands)},
+            groups=groups,
+            group_size=size,
+            macros={"WALK": walk, "DOUBLES": limits.doubles},
+            numbers=numbers,
+            number_type="long",
+        )
+
+    def _terms(self) -> int:
+        """Of the longest fold."""
+        folds = (item for item in self.nest.body if isinstance(item, Fold))
+        return max((math.prod(self.arguments[k] for k in fold.loops) for fold in folds), default=1)
+
+    def _block(self, rows: int, columns: int, terms: int, limits: Limits) -> tuple[int, int]:
+        if self.nest.serial:
+            return rows, columns
+        share = parts(rows * columns, 16 * limits.compute_units)
+        points = max(share, parts(_BLOCK_TERMS, max(terms, 1)))
+        return max(points // columns, 1), min(points, columns)
+
+    def _worth_groups(self, points: int, terms: int, limits: Limits) -> bool:
+        if not _LONG_FOLD <= terms < NARROW_INDICES:
+            return False
+        return points < 128 * limits.compute_units or _folds_along_rows(self.nest)
+
+
+def _folds_along_rows(nest: Nest) -> bool:
+    """Whether neighbouring terms, and not neighbouring points, lie side by side in memory."""
+    for fold in (item for item in nest.body if isinstance(item, Fold) and item.loops):
+        strides = [item.address.strides for item in fold.body if isinstance(item, Read)]
+        if strides and all((fold.loops[-1], None) in pairs for pairs in strides):
+            return True
+    return False
+
+
+@functools.lru_cache(maxsize=512)
+def _code(nest: Nest, walk: Walk) -> str:
+    point = "\n".join(_Writer(nest, together=walk is Walk.GROUPS).point())
+    return "\n".join([kernel_file("scalars"), point, kernel_file("nest")])
+
+
+class _Writer:
+    """Writes the function `point`, in which `i3` is the counter of loop 3 and `v3` is value 3."""
+
+    def __init__(self, nest: Nest, *, together: bool) -> None:
+        self._nest = nest
+        self._together = together
+        self._dtypes: dict[int, np.dtype[Any]] = {}
+
+    def point(self) -> Iterator[str]:
+        nest = self._nest
+        yield "INLINE void point(const Task *t, local ulong *shared, uindex row, index column) {"
+        yield from _counters(range(nest.rank - 1), "row")
+        yield f"const index i{nest.rank - 1} = column;"
+        yield from self._body(nest.body, together=self._together)
+        if self._together:  # the store may land on what the others read
+            yield "barrier(CLK_GLOBAL_MEM_FENCE);"
+            yield "if (get_local_id(0) == 0)"
+        if nest.operands[0] == np.float16:
+            yield f"vstore_half(v{nest.result}, {_offset(nest.store)}, t->b0);"
+        else:
+            yield f"t->b0[{_offset(nest.store)}] = v{nest.result};"
+        yield "}"
+
+    def _body(self, body: Sequence[Instruction], *, together: bool) -> Iterator[str]:
+        for item in body:
+            self._dtypes[item.id] = item.dtype
+            if isinstance(item, Fold):
+                yield from self._fold(item, together=together)
+                continue
+            yield f"const {value_type(item.dtype)} v{item.id} = {self._value(item)};"
+            if isinstance(item, Guard):
+                yield f"if (!{_in_range(item)})"
+                yield f"atomic_xchg(t->b{item.status}, (int)t->a{item.code});"
+
+    def _value(self, item: Number | Argument | Counter | Read | Apply | Guard | Given) -> str:
+        match item:
+            case Number():
+                return literal(item.value, item.dtype)
+            case Argument():
+                return f"t->a{item.position}"
+            case Counter():
+                return f"i{item.loop}"
+            case Read():
+                return _read(item)
+            case Apply(function="cast"):
+                return cast(f"v{item.args[0]}", self._dtypes[item.args[0]], item.dtype)
+            case Apply():
+                args = [f"v{arg}" for arg in item.args]
+                return call(item.function, args, self._dtypes[item.args[-1]])
+            case Guard():
+                return f"{_in_range(item)} ? v{item.index} : 0"
+            case Given():
+                raise AssertionError("Only an epilogue is given values.")
+        assert_never(item)
+
+    def _fold(self, fold: Fold, *, together: bool) -> Iterator[str]:
+        kind, total = value_type(fold.dtype), f"v{fold.id}"
+        yield f"{kind} {total} = {literal(_identity(fold), fold.dtype)};"
+        if together:
+            terms = " * ".join([f"(index)t->a{loop}" for loop in fold.loops] or ["1"])
+            yield f"for (index term = get_local_id(0); term < {terms}; term += GROUP) {{"
+            yield "uindex rest = term;"
+            yield from _counters(fold.loops, "rest")
+        else:
+            yield from (f"for (index i{k} = 0; i{k} < (index)t->a{k}; i{k}++)" for k in fold.loops)
+            yield "{"
+        yield from self._body(fold.body, together=False)
+        yield f"{total} = {call(fold.function, [total, f'v{fold.result}'], fold.dtype)};"
+        yield "}"
+        if together:
+            combined = call(fold.function, [total, "other"], fold.dtype)
+            yield f"OVER_GROUP({kind}, {total}, other, ({combined}))"
+
+
+def _counters(loops: Sequence[int], number: str) -> Iterator[str]:
+    """Take the variable `number` apart, into the counters of these loops."""
+    for loop in reversed(loops[1:]):
+        yield f"const index i{loop} = {number} % (uindex)t->a{loop};"
+        yield f"{number} /= (uindex)t->a{loop};"
+    if loops:
+        yield f"const index i{loops[0]} = {number};"
+
+
+def _offset(address: Address) -> str:
+    terms = [f"i{k}" if at is None else f"i{k} * (index)t->a{at}" for k, at in address.strides]
+    if address.base is not None:
+        terms.append(f"(index)t->a{address.base}")
+    if address.computed is not None:
+        terms.append(f"(index)v{address.computed}")
+    return " + ".join(terms) or "0"
+
+
+def _read(read: Read) -> str:
+    if read.dtype == np.float16:
+        return f"vload_half({_offset(read.address)}, t->b{read.operand})"
+    element = f"t->b{read.operand}[{_offset(read.address)}]"
+    return f"{element} != 0" if read.dtype.kind == "b" else element
+
+
+def _in_range(guard: Guard) -> str:
+    return f"(0 <= v{guard.index} && v{guard.index} < v{guard.bound})"
+
+
+def _identity(fold: Fold) -> int | float:
+    if fold.function in ("add", "mul"):
+        return int(fold.function == "mul")
+    lowest: int | float
+    highest: int | float
+    if fold.dtype.kind in "iu":
+        lowest, highest = np.iinfo(fold.dtype).min, np.iinfo(fold.dtype).max
+    else:
+        lowest, highest = (0, 1) if fold.dtype.kind == "b" else (-math.inf, math.inf)
+    return highest if fold.function == "min" else lowest

@@ -1,0 +1,104 @@
+"""The ways to cut a matrix product into work-groups, and a rule that ranks them."""
+
+from __future__ import annotations
+
+import functools
+from typing import TYPE_CHECKING, NamedTuple
+
+from moorage_cl._dispatch import parts
+
+if TYPE_CHECKING:
+    from moorage_cl._device import Limits
+
+
+class Sizes(NamedTuple):
+    """Of a product: `batch` times, [rows, depth] by [depth, columns]."""
+
+    batch: int
+    rows: int
+    columns: int
+    depth: int
+
+
+class Tile(NamedTuple):
+    """The parameters of `product_tiled.cl`, which explains them."""
+
+    rows: int
+    columns: int
+    depth: int
+    item_rows: int
+    item_columns: int
+    slices: int = 1
+    stages: int = 1
+    transposed: bool = False
+
+    @property
+    def group_size(self) -> int:
+        return self.rows // self.item_rows * (self.columns // self.item_columns) * self.slices
+
+    @property
+    def local_bytes(self) -> int:
+        padding = 4 * (self.depth if self.transposed else self.rows)
+        stage = (self.rows + self.columns) * self.depth + padding
+        sums = self.slices * self.rows * self.columns if self.slices > 1 else 0
+        return 4 * max(self.stages * stage, sums)
+
+    def groups(self, sizes: Sizes) -> int:
+        """For each entry of the batch."""
+        return parts(sizes.rows, self.rows) * parts(sizes.columns, self.columns)
+
+    def fits(self, limits: Limits) -> bool:
+        return self.group_size <= limits.group_size and self.local_bytes <= limits.local_bytes
+
+
+class Strip(NamedTuple):
+    """The parameter of `product_direct.cl`."""
+
+    rows: int
+
+
+TILES = (
+    # Large products
+    Tile(128, 64, 16, 8, 8, stages=2, transposed=True),
+    Tile(64, 128, 16, 8, 8, stages=2, transposed=True),
+    Tile(64, 64, 16, 8, 8, stages=2, transposed=True),
+    Tile(64, 64, 32, 8, 8, slices=2, stages=2),
+    Tile(64, 64, 16, 8, 4, stages=2),
+    Tile(128, 32, 16, 8, 4, stages=2),
+    # Few results, and many terms in each
+    Tile(64, 32, 64, 8, 4, slices=4),
+    Tile(32, 64, 64, 8, 4, slices=4),
+    Tile(32, 32, 128, 8, 4, slices=8),
+    Tile(32, 32, 32, 4, 4, slices=2, stages=2),
+    Tile(16, 32, 128, 8, 4, slices=16),
+    Tile(32, 16, 128, 4, 4, slices=8),
+    Tile(16, 16, 64, 4, 4, slices=8, stages=2),
+    Tile(16, 16, 256, 4, 4, slices=16),
+    Tile(8, 16, 256, 4, 4, slices=32),
+    Tile(1, 8, 512, 1, 4, slices=128),
+    # Small devices, down to the least that OpenCL's embedded profile allows
+    Tile(32, 32, 8, 4, 4),
+    Tile(1, 16, 64, 1, 4, slices=16),
+    Tile(16, 16, 4, 4, 4),
+    Tile(4, 4, 4, 4, 4),
+)
+
+
+@functools.lru_cache(maxsize=1024)
+def ranked(sizes: Sizes, limits: Limits) -> tuple[Tile | Strip, ...]:
+    """The tiles that the device can run, the most promising first."""
+    if limits.kind == "cpu":  # a row takes two registers, of 32 with AVX-512 and else often of 16
+        return tuple(map(Strip, (8, 12, 6, 4) if limits.vector_width >= 16 else (6, 4, 8, 12)))
+    usable = (tile for tile in TILES if tile.fits(limits))
+    return tuple(sorted(usable, key=lambda tile: _cycles(tile, sizes, limits)))
+
+
+def _cycles(tile: Tile, sizes: Sizes, limits: Limits) -> float:
+    """An estimate for the busiest compute unit. The factors are fitted to timings on an H200."""
+    groups = parts(sizes.batch * tile.groups(sizes), limits.compute_units)
+    rounds = parts(sizes.depth, tile.depth)
+    results = tile.rows * tile.columns
+    each_term = results / 180 + (tile.rows + tile.columns) / 7
+    each_group = rounds * tile.depth * each_term + tile.slices * results / 12
+    starved = 1 + 40 / (groups * tile.group_size)  # too few work-items to hide each other's waits
+    return groups * each_group * starved + 460 * rounds

@@ -1,0 +1,103 @@
+"""The fused kernels of transformers: softmax, layer normalisation and attention."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from moorage.plugins.compiler import Attention, LayerNorm, Softmax, View
+from moorage_cl._dispatch import Dispatch, group_size, kernel_file, parts, vector_width
+from moorage_cl._expressions import epilogue_function
+
+if TYPE_CHECKING:
+    from moorage_cl._device import Limits
+
+_LANES = 8
+_LARGEST_HEAD = 256
+
+
+@dataclass(frozen=True, slots=True)
+class Rows:
+    """Its buffers are the output, the input and the epilogue's extras."""
+
+    task: Softmax | LayerNorm
+
+    def dispatch(self, limits: Limits) -> Dispatch:
+        task = self.task
+        rows, columns = task.input.shape
+        numbers = {"columns": columns}
+        if isinstance(task, LayerNorm):
+            numbers["epsilon_bits"] = _bits(task.epsilon)
+        sources = (kernel_file("vectors"), epilogue_function(task.epilogue), kernel_file("rows"))
+        return Dispatch(
+            code="\n".join(sources),
+            operands=dict.fromkeys(("output", "input", *task.epilogue.buffers), "float"),
+            groups=(rows,),
+            group_size=group_size(limits, 32 if columns <= 256 else 128),
+            macros={"WIDTH": vector_width(limits), "SOFTMAX": isinstance(task, Softmax)},
+            numbers=numbers,
+            whole_vectors=limits.kind != "cpu" and columns % 4 == 0,
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Attending:
+    task: Attention
+
+    @property
+    def views(self) -> dict[str, View]:
+        """Its buffers, by the kernel's names for them."""
+        task = self.task
+        views = {"output": task.output, "query": task.query, "key": task.key, "value": task.value}
+        return views | ({"mask": task.mask} if task.mask else {})
+
+    def dispatch(self, limits: Limits) -> Dispatch:
+        task, size = self.task, group_size(limits, 128)
+        batch, heads, queries, key_width = task.query.shape
+        *_, keys, value_width = task.value.shape
+        lanes = min(_LANES, size)
+        numbers = {
+            "heads": heads,
+            "queries": queries,
+            "keys": keys,
+            "scale_bits": _bits(task.scale),
+        }
+        for name, view in self.views.items():
+            axes = (f"{name}_batch", f"{name}_head", f"{name}_line")
+            numbers |= zip(axes, view.strides[:3], strict=True)
+        vectors = (task.output, task.query, task.key, task.value)
+        return Dispatch(
+            code=kernel_file("vectors") + kernel_file("attention"),
+            operands=dict.fromkeys(self.views, "float"),
+            groups=(batch * heads * parts(queries, size // lanes),),
+            group_size=size,
+            macros={
+                "WIDTH": 4,
+                "QUERIES": size // lanes,
+                "KEYS": keys_at_once(key_width, value_width, limits),
+                "KEY_QUADS": key_width // 4,
+                "VALUE_QUADS": value_width // 4,
+                "MASKED": task.mask is not None,
+            },
+            numbers=numbers,
+            whole_vectors=all(step % 4 == 0 for view in vectors for step in view.strides[:3]),
+        )
+
+
+def keys_at_once(key_width: int, value_width: int, limits: Limits) -> int:
+    """How many keys fit in local memory; 0 if the kernel cannot take heads of these widths."""
+    if key_width % 4 or value_width % 4 or max(key_width, value_width) > _LARGEST_HEAD:
+        return 0
+    queries = parts(group_size(limits, 128), _LANES)
+    for keys in (64, 32, 16, 8):
+        floats = queries * (key_width + keys + 8 + _LANES) + keys * (key_width + value_width + 4)
+        if 4 * floats <= limits.local_bytes:
+            return keys
+    return 0
+
+
+def _bits(value: float) -> int:
+    """A float, as one of a kernel's numbers."""
+    return int(np.float32(value).view(np.int32))

@@ -1,0 +1,86 @@
+"""Depthwise convolutions and pools: a window slides over each channel by itself."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from moorage.plugins.compiler import Anchor, Convolution, Packing, Pool
+from moorage_cl._dispatch import (
+    Dispatch,
+    group_size,
+    kernel_file,
+    parts,
+    split_numbers,
+    vector_width,
+)
+from moorage_cl._expressions import epilogue_function
+from moorage_cl._products import window_numbers
+
+if TYPE_CHECKING:
+    from moorage_cl._device import Limits
+
+_FUNCTIONS = {"max": 1, "mean": 2, "padded_mean": 3}  # as in window.cl
+
+
+class Taps(NamedTuple):
+    """Depthwise weights packed as [height, width, channels]."""
+
+    channels: int
+
+    @classmethod
+    def packing(cls, anchor: Anchor) -> Packing:
+        channels, _, height, width = (dim for dim in anchor.weights if isinstance(dim, int))
+        return Packing((height, width, channels), cls(channels))
+
+    def pack(self, weights: NDArray[Any]) -> NDArray[np.float32]:
+        return np.ascontiguousarray(weights[:, 0].transpose(1, 2, 0))
+
+
+@dataclass(frozen=True, slots=True)
+class Sliding:
+    """Its buffers are the output, the input, a convolution's weights and the epilogue's extras."""
+
+    task: Convolution | Pool
+
+    def dispatch(self, limits: Limits) -> Dispatch:
+        task, width, size = self.task, vector_width(limits), group_size(limits, 128)
+        images, channels, out_height, out_width = task.output.shape
+        run = out_width if limits.kind == "cpu" else 1
+        items = images * out_height * parts(out_width, run) * parts(channels, width)
+        pixel = task.output.strides[3] or channels
+        steady = {"channels": channels, "output_x": pixel, "run": run}
+        fixed, numbers = split_numbers(
+            limits, steady | window_numbers(task.window), self._extents()
+        )
+        weights = () if isinstance(task, Pool) else ("weights",)
+        sources = (kernel_file("vectors"), epilogue_function(task.epilogue), kernel_file("window"))
+        return Dispatch(
+            code="\n".join(sources),
+            operands=dict.fromkeys(("output", "input", *weights, *task.epilogue.buffers), "float"),
+            groups=(parts(items, size),),
+            group_size=size,
+            macros={
+                "WIDTH": width,
+                "FUNCTION": _FUNCTIONS[task.function] if isinstance(task, Pool) else 0,
+            },
+            fixed=fixed,
+            numbers=numbers,
+            whole_vectors=limits.kind != "cpu" and channels % 4 == pixel % 4 == 0,
+        )
+
+    def _extents(self) -> dict[str, int]:
+        images, _, height, width = self.task.input.shape
+        window = self.task.window
+        return {
+            "height": height,
+            "width": width,
+            "padded_height": height + window.after[0] - window.overhang[0],
+            "padded_width": width + window.after[1] - window.overhang[1],
+            "out_height": window.output[0],
+            "out_width": window.output[1],
+            "lines": images * window.output[0],
+        }

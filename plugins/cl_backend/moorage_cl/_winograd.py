@@ -1,0 +1,136 @@
+"""Large 3 by 3 convolutions with a quarter of the multiplications: Winograd's F(4x4, 3x3).
+
+The weights are transformed in every run, into scratch. That costs little beside the products that
+are worth it, and so a network keeps one copy of its weights, at their own size, for all shapes.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from moorage.plugins.compiler import Convolution, Epilogue, Given, Launch
+from moorage_cl._dispatch import Dispatch, group_size, kernel_file, parts
+from moorage_cl._expressions import epilogue_function
+from moorage_cl._products import Panels, Product, Strides
+from moorage_cl._tiles import Sizes
+
+if TYPE_CHECKING:
+    from moorage_cl._device import Limits
+
+_PLANES = 36
+_PLAIN = Epilogue(
+    extras=(), body=(Given(id=0, dtype=np.dtype(np.float32), operand=None),), result=0
+)
+
+
+class Stage(enum.IntEnum):
+    """`winograd.cl` knows these numbers."""
+
+    WEIGHTS = 0
+    INPUT = 1
+    OUTPUT = 2
+
+
+@dataclass(frozen=True, slots=True)
+class Transform:
+    stage: Stage
+    plane: int
+    numbers: Mapping[str, int]
+    panel: int = 0
+    epilogue: Epilogue = _PLAIN
+
+    def dispatch(self, limits: Limits) -> Dispatch:
+        size = group_size(limits, 64)
+        sources = (
+            kernel_file("vectors"),
+            epilogue_function(self.epilogue),
+            kernel_file("winograd"),
+        )
+        return Dispatch(
+            code="\n".join(sources),
+            operands=dict.fromkeys(("output", "input", *self.epilogue.buffers), "float"),
+            groups=(parts(self.plane // 4, size),),
+            group_size=size,
+            macros={"WIDTH": 4, "STAGE": self.stage, "PANEL": self.panel},
+            numbers={"plane": self.plane, **self.numbers},
+            whole_vectors=True,
+        )
+
+
+def applies(task: Convolution) -> bool:
+    window, channels = task.window, task.input.shape[1]
+    plain = window.kernel == (3, 3) and window.strides == window.dilations == (1, 1)
+    quads = channels % 4 == task.output.shape[1] % 4 == task.output.strides[3] % 4 == 0
+    packed = isinstance(task.packing, Panels) and task.groups == 1
+    return plain and quads and packed and task.input.strides[1::2] == (1, channels)
+
+
+def pays(task: Convolution, limits: Limits) -> bool:
+    """Whether the multiplications saved outweigh three more launches and their traffic."""
+    _, tiles, columns, channels = _sizes(task)
+    images, _, height, width = task.output.shape
+    filled = images * height * width / (16 * tiles)
+    busy = tiles * columns * channels >= 20_000 * limits.compute_units
+    return limits.kind != "cpu" and busy and filled > 0.6 and min(tiles, columns, channels) >= 64
+
+
+def launches(task: Convolution) -> list[Launch]:
+    assert isinstance(task.packing, Panels)
+    sizes, panel = _sizes(task), task.packing.width
+    _, tiles, columns, channels = sizes
+    weights = Transform(
+        Stage.WEIGHTS, parts(columns, panel) * panel * channels, {"channels": channels}, panel
+    )
+    spread = Transform(Stage.INPUT, tiles * channels, _image(task, Stage.INPUT))
+    collect = Transform(Stage.OUTPUT, tiles * columns, _image(task, Stage.OUTPUT), 0, task.epilogue)
+    product = Product(
+        sizes=sizes,
+        input=Strides(spread.plane, channels, 1),
+        weights=Panels(_PLANES, panel),
+        output=Strides(collect.plane, columns, 1),
+        epilogue=_PLAIN,
+    )
+    return [
+        _into("tiles", spread.plane, spread, task.input.buffer),
+        _into("filters", weights.plane, weights, task.weights.buffer),
+        _into("products", collect.plane, product, "tiles", "filters"),
+        Launch(
+            kernel=collect,
+            buffers=(task.output.buffer, "products", *task.epilogue.buffers),
+            in_place=task.epilogue.residuals,
+            label="winograd output",
+        ),
+    ]
+
+
+def _into(temporary: str, plane: int, job: Transform | Product, *sources: str) -> Launch:
+    return Launch(
+        kernel=job,
+        buffers=(temporary, *sources),
+        temporaries={temporary: _PLANES * plane * 4},
+        label=f"winograd {temporary}",
+    )
+
+
+def _sizes(task: Convolution) -> Sizes:
+    images, columns, height, width = task.output.shape
+    return Sizes(_PLANES, images * parts(height, 4) * parts(width, 4), columns, task.input.shape[1])
+
+
+def _image(task: Convolution, stage: Stage) -> dict[str, int]:
+    view, pads = (task.input, task.window.before) if stage is Stage.INPUT else (task.output, (0, 0))
+    return {
+        "channels": view.shape[1],
+        "height": view.shape[2],
+        "width": view.shape[3],
+        "pixel": view.strides[3] or view.shape[1],
+        "pad_y": pads[0],
+        "pad_x": pads[1],
+        "tiles_down": parts(task.output.shape[2], 4),
+        "tiles_across": parts(task.output.shape[3], 4),
+    }
