@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 
-from moorage.graph.operators.arithmetic import log1p
 from moorage.graph.operators.builder import Builder
 from moorage.graph.operators.elementwise import elementwise
 from moorage.graph.operators.terms import (
@@ -12,6 +11,7 @@ from moorage.graph.operators.terms import (
     call,
     clamp,
     exp,
+    log1p,
     maximum,
     minimum,
     real,
@@ -20,6 +20,8 @@ from moorage.graph.operators.terms import (
     where,
 )
 from moorage.graph.values import Node
+
+_GELUS = {"approximate": ("none", "tanh")}
 
 
 def softplus(x: Term) -> Term:
@@ -41,6 +43,10 @@ def _gelu(op: Builder, x: Term) -> Term:
     if op.text("approximate", "none") == "tanh":
         return 0.5 * x * (1 + tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
     return 0.5 * x * (1 + call("erf", x * math.sqrt(0.5)))
+
+
+def _swish(op: Builder, x: Term) -> Term:
+    return x * sigmoid(x * op.number("alpha", 1.0))
 
 
 def _hard_sigmoid(op: Builder, x: Term) -> Term:
@@ -74,8 +80,10 @@ TABLE = (
     elementwise("Sigmoid", "F", lambda op, x: sigmoid(x)),
     elementwise("HardSigmoid", "F", _hard_sigmoid),
     elementwise("HardSwish", "F", lambda op, x: x * clamp(x * (1 / 6) + 0.5, 0, 1)),
-    elementwise("Swish", "F", lambda op, x: x * sigmoid(x * op.number("alpha", 1.0))),
-    elementwise("Gelu", "F", _gelu, choices={"approximate": ("none", "tanh")}),
+    elementwise("Swish", "F", _swish),
+    elementwise("SwiGLU", "F F", lambda op, gate, x: _swish(op, gate) * x),
+    elementwise("Gelu", "F", _gelu, choices=_GELUS),
+    elementwise("GeGLU", "F F", lambda op, gate, x: _gelu(op, gate) * x, choices=_GELUS),
     elementwise("Elu", "F", lambda op, x: elu(x, op.number("alpha", 1.0))),
     elementwise("Selu", "F", _selu),
     elementwise("Celu", "F", _celu),

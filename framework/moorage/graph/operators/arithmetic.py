@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,10 +21,11 @@ from moorage.graph.operators.terms import (
     call,
     const,
     exp,
+    expm1,
     log,
+    log1p,
     real,
     sqrt,
-    total,
     where,
 )
 from moorage.graph.values import Array, Node
@@ -47,15 +48,21 @@ def _test(name: str, signature: str, function: Callable[..., Term], numpy: Any =
     return elementwise(name, signature, function, numpy, lambda op, _: BOOL, choices=choices)
 
 
-def _folding(name: str, function: Function, numpy: Any) -> Operator:
-    def fold(op: Builder, *args: Term) -> Term:
-        # In halves, so that a thousand inputs do not nest a thousand deep.
-        if len(args) == 1:
-            return args[0]
-        half = (len(args) + 1) // 2
-        return call(function, fold(op, *args[:half]), fold(op, *args[half:]))
+def _fold(function: Function, args: Sequence[Term]) -> Term:
+    """In halves, so that a thousand inputs do not nest a thousand deep."""
+    if len(args) == 1:
+        return args[0]
+    half = (len(args) + 1) // 2
+    return call(function, _fold(function, args[:half]), _fold(function, args[half:]))
 
-    return elementwise(name, "N*", fold, lambda *arrays: functools.reduce(numpy, arrays))
+
+def _folding(name: str, function: Function, numpy: Any) -> Operator:
+    return elementwise(
+        name,
+        "N*",
+        lambda op, *args: _fold(function, args),
+        lambda *arrays: functools.reduce(numpy, arrays),
+    )
 
 
 def _divide(left: Array, right: Array) -> Any:
@@ -88,12 +95,6 @@ def _pow(op: Builder, x: Term, y: Term) -> Term:
 
 def _sign(op: Builder, x: Term) -> Term:
     return where(x > 0, 1, x if x.dtype.kind == "u" else where(x < 0, -1, x))
-
-
-def log1p(x: Term) -> Term:
-    """log(1 + x), with the rounding of the sum divided out again."""
-    grown = 1 + x
-    return where(grown.eq(1) | x.eq(math.inf), x, log(grown) * (x / (grown - 1)))
 
 
 def _sinh(op: Builder, x: Term) -> Term:
@@ -192,11 +193,13 @@ TABLE = (
     _test("GreaterOrEqual", "N N", lambda op, x, y: x >= y, np.greater_equal),
     _test("IsNaN", "F", lambda op, x: x.ne(x)),
     _test("IsInf", "F", _is_inf),
-    elementwise("Mean", "F*", lambda op, *args: total(args) / len(args)),
+    elementwise("Mean", "F*", lambda op, *args: _fold("add", args) / len(args)),
     elementwise("Mod", "N N", _mod),
     elementwise("Pow", "N N2", _pow, choices={"broadcast": (0,)}),
     elementwise("Reciprocal", "F", lambda op, x: 1 / x, np.reciprocal),
     elementwise("Erf", "N", lambda op, x: call("erf", x.to(real(x.dtype)))),
+    elementwise("Log1p", "F", lambda op, x: log1p(x)),
+    elementwise("Expm1", "F", lambda op, x: expm1(x)),
     elementwise("Sign", "N", _sign),
     elementwise("Sinh", "F", _sinh),
     elementwise("Cosh", "F", _cosh),

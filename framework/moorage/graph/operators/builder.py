@@ -22,6 +22,7 @@ MAX_ELEMENTS = 2**46
 
 Shape: TypeAlias = tuple[int, ...]
 Element: TypeAlias = Callable[[Index], Value]
+Reader: TypeAlias = Callable[[Index], Term]
 Assignment: TypeAlias = Callable[[Index], tuple[Sequence[Term | int], Value]]
 Combiner: TypeAlias = Literal["add", "mul", "min", "max"]
 T = TypeVar("T")
@@ -41,6 +42,10 @@ class Operand:
         parts = index if isinstance(index, Sequence) else (index,)
         exprs = tuple(term(part).expr for part, _ in zip(parts, self.shape, strict=True))
         return Term(Load(self.name, exprs, self.dtype)).to(wide(self.dtype))
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.shape)
 
     def broadcast(self, index: Index, shape: Shape) -> Term:
         """The element that NumPy's broadcasting to `shape` puts at `index`."""
@@ -112,7 +117,7 @@ class Builder:
 
     def scalar(self, position: int) -> Operand | None:
         operand = self.optional(position)
-        if operand and math.prod(operand.shape) != 1:
+        if operand and operand.count != 1:
             self.refuse(f"input {position} must have one element")
         return operand
 
@@ -220,12 +225,12 @@ class Builder:
         """Put off writes and temporaries whose number grows with the shapes."""
         self._stages.append(declare)
 
-    def reduce(self, function: Combiner, extents: Shape, body: Callable[[Index], Term]) -> Term:
+    def reduce(self, function: Combiner, extents: Shape, body: Reader) -> Term:
         axes = self._new_axes(extents)
         value = body(tuple(map(Term, axes)))
         return Term(Reduce(function, axes, value.expr, value.dtype)) if axes else value
 
-    def sum(self, extents: Shape, body: Callable[[Index], Term]) -> Term:
+    def sum(self, extents: Shape, body: Reader) -> Term:
         return self.reduce("add", extents, body)
 
     def formulas(self) -> tuple[Formula, ...]:

@@ -2,14 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
-from moorage.graph.operators.builder import Builder, Operand, Shape
+from moorage.graph.operators.builder import Builder, Operand, Reader, Shape
 from moorage.graph.operators.definition import operator
 from moorage.graph.operators.terms import Index, Term, every, inside, nearest, size, where
 from moorage.graph.operators.windows import AUTO_PADS, window_of
-
-Reader = Callable[[Index], Term]
 
 
 def convolved(

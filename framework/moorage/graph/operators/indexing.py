@@ -108,6 +108,23 @@ def _scatter_nd(op: Builder) -> None:
     _scatter(op, *_by_rows(op, 0))
 
 
+@operator("TensorScatter", "T T X?", choices={"mode": ("linear", "circular")})
+def tensor_scatter(op: Builder) -> None:
+    x = op.input(0)
+    update, axis = op.input(1, x.rank), op.axis(op.integer("axis", -2), x.rank)
+    length, starts = x.shape[axis], op.optional(2) and op.shaped(2, x.shape[:1])
+    fits = replaced(update.shape, axis, length) == x.shape and update.shape[axis] <= length
+    op.require(axis and fits, "its update does not fit its cache")
+
+    def assign(index: Index) -> tuple[Index, Term]:
+        position = index[axis] + (starts[index[0]].to(INDEX) if starts else 0)
+        if op.text("mode", "linear") == "circular":
+            position = (position % size(length) + size(length)) % size(length)
+        return replaced(index, axis, checked(position, length, wrap=False)), update[index]
+
+    op.write(op.output(x.dtype, x.shape, x.__getitem__), update.shape, assign)
+
+
 @operator("OneHot", "N N2! T")
 def one_hot(op: Builder) -> None:
     indices, depth, values = op.input(0), op.static_scalar(1), op.shaped(2, (2,))

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable
 
-from moorage.graph.operators.builder import Builder, Operand, Shape, narrowed
+from moorage.graph.operators.builder import Builder, Operand, Reader, Shape, T, narrowed
 from moorage.graph.operators.definition import operator
 from moorage.graph.operators.terms import Index, Term, const, real
 from moorage.graph.values import Node
 
-Reader = Callable[[Index], Term]
 _MAX_FACTORS = 3
 
 
@@ -46,20 +44,26 @@ def _scaled(value: Term, factor: float) -> Term:
 
 @operator("Gemm", "N N N?")
 def gemm(op: Builder) -> None:
-    a, b, c = op.input(0, rank=2), op.input(1, rank=2), op.optional(2)
+    a, b, c = op.input(0, 2 if op.node.opset < 29 else None), op.input(1, rank=2), op.optional(2)
     alpha, beta = op.number("alpha", 1.0), op.number("beta", 1.0)
-    turn_a, turn_b = (-1 if op.integer(name, 0) else 1 for name in ("transA", "transB"))
-    (rows, depth), (other, columns) = a.shape[::turn_a], b.shape[::turn_b]
-    op.require(depth == other, "the inner dimensions differ")
-    op.require_broadcast(c, (rows, columns))
+    turn_a, turn_b = op.integer("transA", 0), op.integer("transB", 0)
+    left, (depth, columns) = _turned(a.shape, turn_a), _turned(b.shape, turn_b)
+    op.require(left[-1:] == (depth,), "the inner dimensions differ")
+    shape = (*left[:-1], columns)
+    op.require_broadcast(c, shape)
 
     def element(index: Index) -> Term:
-        row, column = index
-        dot = op.sum((depth,), lambda k: a[(row, *k)[::turn_a]] * b[(*k, column)[::turn_b]])
-        added = _scaled(c.broadcast(index, (rows, columns)), beta) if c and beta else 0
-        return _scaled(dot, alpha) + added
+        def product(k: Index) -> Term:
+            return a[_turned(index[:-1] + k, turn_a)] * b[_turned(k + index[-1:], turn_b)]
 
-    op.output(a.dtype, (rows, columns), element)
+        added = _scaled(c.broadcast(index, shape), beta) if c and beta else 0
+        return _scaled(op.sum((depth,), product), alpha) + added
+
+    op.output(a.dtype, shape, element)
+
+
+def _turned(items: tuple[T, ...], turn: int) -> tuple[T, ...]:
+    return items[:-2] + items[-2:][::-1] if turn else items
 
 
 def _labels(op: Builder, word: str, spare: int) -> list[str]:

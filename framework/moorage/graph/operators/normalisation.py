@@ -1,13 +1,9 @@
-"""Normalisations, and the softmax family."""
+"""Normalisations."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
-from moorage.graph.formula import INDEX
-from moorage.graph.operators.builder import Builder, Operand, replaced
+from moorage.graph.operators.builder import Builder, Operand, Reader, replaced
 from moorage.graph.operators.definition import DTYPES, operator
-from moorage.graph.operators.reductions import position_of
 from moorage.graph.operators.slices import Slices
 from moorage.graph.operators.terms import (
     FLOAT32,
@@ -15,9 +11,7 @@ from moorage.graph.operators.terms import (
     Index,
     Term,
     call,
-    exp,
     inside,
-    log,
     nearest,
     size,
     sqrt,
@@ -26,7 +20,6 @@ from moorage.graph.operators.terms import (
 )
 from moorage.graph.values import Node
 
-Reader = Callable[[Index], Term]
 _STASH = {"stash_type": (1, 10, 11)}
 
 
@@ -181,10 +174,11 @@ def rms_normalisation(op: Builder) -> None:
 
 @operator("MeanVarianceNormalization", "F")
 def mean_variance_normalisation(op: Builder) -> None:
-    x = op.input(0)
-    slices = Slices(op, x.shape, op.axes(op.ints("axes", (0, 2, 3)), x.rank))
+    x, epsilon = op.input(0), op.number("epsilon", 1e-9)
+    named = op.ints("axes") if "axes" in op.node.attributes else (0, 2, 3)
+    slices = Slices(op, x.shape, op.axes(named or range(x.rank), x.rank))
     mean, variance = _moments(slices, wide(x.dtype), x.__getitem__)
-    spread = slices.each("spread", wide(x.dtype), lambda key: sqrt(variance(key)) + 1e-9)
+    spread = slices.each("spread", wide(x.dtype), lambda key: sqrt(variance(key)) + epsilon)
     op.output(x.dtype, x.shape, lambda i: (x[i] - mean[slices.key(i)]) / spread[slices.key(i)])
 
 
@@ -221,49 +215,3 @@ def local_response_normalisation(op: Builder) -> None:
         return x[index] * call("pow", op.sum((width,), square) * (alpha / width) + bias, -beta)
 
     op.output(x.dtype, x.shape, element)
-
-
-def _rows(op: Builder, x: Operand) -> Slices:
-    """Before opset 13, the softmax family works on all the axes from `axis` on."""
-    if op.node.opset >= 13:
-        return Slices(op, x.shape, [op.axis(op.integer("axis", -1), x.rank)])
-    return Slices(op, x.shape, range(op.axis(op.integer("axis", 1), x.rank), x.rank))
-
-
-def exponentials(
-    slices: Slices, x: Operand, finish: Callable[[Term], Term]
-) -> tuple[Reader, Reader]:
-    """Each element less its slice's peak, and `finish` of the sum of those exponentiated."""
-    dtype = wide(x.dtype)
-    peak = slices.each("peak", dtype, lambda key: slices.reduce("max", key, x.__getitem__))
-
-    def shifted(index: Index) -> Term:
-        return x[index] - peak[slices.key(index)]
-
-    def total(key: Index) -> Term:
-        return finish(slices.reduce("add", key, lambda index: exp(shifted(index))))
-
-    totals = slices.each("total", dtype, total)
-    return shifted, lambda index: totals[slices.key(index)]
-
-
-@operator("Softmax", "F")
-def softmax(op: Builder) -> None:
-    x = op.input(0)
-    shifted, inverse = exponentials(_rows(op, x), x, lambda total: 1 / total)
-    op.output(x.dtype, x.shape, lambda index: exp(shifted(index)) * inverse(index))
-
-
-@operator("LogSoftmax", "F")
-def log_softmax(op: Builder) -> None:
-    x = op.input(0)
-    shifted, logarithm = exponentials(_rows(op, x), x, log)
-    op.output(x.dtype, x.shape, lambda index: shifted(index) - logarithm(index))
-
-
-@operator("Hardmax", "F")
-def hardmax(op: Builder) -> None:
-    x = op.input(0)
-    slices = _rows(op, x)
-    winners = slices.each("winner", INDEX, position_of(slices, x, "max"))
-    op.output(x.dtype, x.shape, lambda i: winners[slices.key(i)].eq(slices.offset(i)))

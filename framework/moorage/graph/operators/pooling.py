@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 
 from moorage.graph.formula import INDEX
-from moorage.graph.operators.builder import Builder, Combiner
+from moorage.graph.operators.builder import Builder, Combiner, Reader
 from moorage.graph.operators.definition import Operator, operator
 from moorage.graph.operators.terms import (
     Index,
@@ -25,6 +24,7 @@ from moorage.graph.operators.terms import (
     wide,
 )
 from moorage.graph.operators.windows import AUTO_PADS, window_of
+from moorage.graph.values import Node
 
 
 class _Pool:
@@ -32,9 +32,7 @@ class _Pool:
         self.op, self.x, self.window = op, op.input(0), window_of(op)
         self.shape = (*self.x.shape[:2], *self.window.output)
 
-    def over(
-        self, function: Combiner, index: Index, value: Callable[[Index], Term], padding: Number
-    ) -> Term:
+    def over(self, function: Combiner, index: Index, value: Reader, padding: Number) -> Term:
         """Combine `value` over the places in the input that the window at `index` covers."""
 
         def body(tap: Index) -> Term:
@@ -121,18 +119,27 @@ def max_unpool(op: Builder) -> None:
     axes = zip(x.shape[2:], strides, kernel, pads, pads[rank:], strict=False)
     natural = (*x.shape[:2], *((n - 1) * step + taps - a - b for n, step, taps, a, b in axes))
     shape = op.static(2) or natural
-    fits = len(shape) == x.rank and all(map(int.__le__, natural, shape))
-    op.require(fits and (min(natural) > 0 or 0 in x.shape), "its output shape is too small")
+    op.require(len(shape) == x.rank and (0 not in shape or not x.count), "its output is empty")
 
     def assign(index: Index) -> tuple[Index, Term]:
-        return unravel(checked(indices[index], math.prod(natural), wrap=False), natural), x[index]
+        return unravel(checked(indices[index], math.prod(shape), wrap=False), shape), x[index]
 
-    op.write(op.output(x.dtype, shape, lambda index: 0), x.shape, assign, serial=True)
+    op.write(op.output(x.dtype, shape, lambda index: 0), x.shape, assign)
+
+
+def _disputed(node: Node) -> str | None:
+    # ONNX's reference counts the part of a window that hangs over the end; ONNX Runtime does not.
+    # Without dilations PyTorch, which such models come from, settles it in favour of the latter.
+    given = node.attributes
+    dilated = any(gap != 1 for gap in given.get("dilations", ()))
+    if dilated and given.get("ceil_mode") and given.get("count_include_pad"):
+        return "AveragePool is not defined for dilations with both ceil_mode and count_include_pad"
+    return None
 
 
 TABLE = (
     Operator("MaxPool", "N", _max_pool, outputs=2, choices=AUTO_PADS),
-    Operator("AveragePool", "F", _average_pool, choices=AUTO_PADS),
+    Operator("AveragePool", "F", _average_pool, choices=AUTO_PADS, refusal=_disputed),
     Operator("LpPool", "F", _lp_pool, choices=AUTO_PADS),
     Operator("GlobalMaxPool", "F", _max_pool),
     Operator("GlobalAveragePool", "F", _average_pool),

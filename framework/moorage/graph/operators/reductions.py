@@ -1,4 +1,4 @@
-"""Reductions, running totals and ranks along an axis."""
+"""Reductions over some of the axes."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 
 from moorage.graph.formula import INDEX
-from moorage.graph.operators.builder import Builder, Combiner, Operand, replaced
+from moorage.graph.operators.builder import Builder, Combiner, Operand, Reader
 from moorage.graph.operators.definition import Operator
 from moorage.graph.operators.slices import Slices
 from moorage.graph.operators.terms import (
@@ -15,10 +15,10 @@ from moorage.graph.operators.terms import (
     DType,
     Index,
     Term,
-    call,
     const,
     exp,
     log,
+    log1p,
     real,
     size,
     sqrt,
@@ -26,7 +26,6 @@ from moorage.graph.operators.terms import (
     wide,
 )
 
-Reader = Callable[[Index], Term]
 Reduction = Callable[[Slices, Operand], Reader]
 """Makes the function from a slice's key to its result."""
 
@@ -65,18 +64,30 @@ def _mean(slices: Slices, x: Operand) -> Reader:
     return lambda key: slices.mean(key, x.__getitem__)
 
 
+def log_of_powers(slices: Slices, key: Index, shifted: Reader) -> Term:
+    """log(sum(exp(shifted))), where the peak of `shifted` is 0.
+
+    The peak's 1 is kept out of the sum, where it would swallow small terms.
+    """
+
+    def smaller(index: Index) -> Term:
+        value = shifted(index)
+        return where(value.eq(0), 0, exp(value))
+
+    rest = slices.reduce("add", key, smaller)
+    peaks = slices.reduce("add", key, lambda index: shifted(index).eq(0).to(rest.dtype))
+    return log1p(rest + (peaks - 1))
+
+
 def _log_sum_exp(slices: Slices, x: Operand) -> Reader:
     dtype = real(x.dtype)
 
-    def finite_peak(key: Index) -> Term:
-        peak = slices.reduce("max", key, lambda index: x[index].to(dtype))
-        return where(abs(peak) < math.inf, peak, 0)
-
     def result(key: Index) -> Term:
-        powers = slices.reduce("add", key, lambda index: exp(x[index].to(dtype) - peaks[key]))
-        return log(powers) + peaks[key]
+        peak = peaks[key]
+        logarithm = log_of_powers(slices, key, lambda index: x[index].to(dtype) - peak)
+        return where(abs(peak) < math.inf, peak + logarithm, peak)
 
-    peaks = slices.each("peak", dtype, finite_peak)
+    peaks = slices.each("peak", dtype, lambda k: slices.reduce("max", k, lambda i: x[i].to(dtype)))
     return result
 
 
@@ -107,64 +118,6 @@ def _arg(name: str, function: Combiner) -> Operator:
     return Operator(name, "N", define)
 
 
-def _running(name: str, function: Combiner, neutral: int) -> Operator:
-    def define(op: Builder) -> None:
-        x = op.input(0)
-        axis = op.axis(op.static_scalar(1), x.rank)
-        length, lag = x.shape[axis], int(bool(op.integer("exclusive", 0)))
-        reverse = op.integer("reverse", 0)
-        narrow = wide(x.dtype) != x.dtype
-        totals = op.temporary("totals", wide(x.dtype), x.shape) if narrow else None
-        running = totals or op.output(x.dtype, x.shape)
-
-        def at(index: Index, offset: int) -> Index:
-            step = index[axis] + offset
-            return replaced(index, axis, size(length - 1) - step if reverse else step)
-
-        def first(index: Index) -> tuple[Index, Term | int]:
-            return at(index, 0), neutral if lag else x[at(index, 0)]
-
-        def following(index: Index) -> tuple[Index, Term]:
-            return at(index, 1), call(function, running[at(index, 0)], x[at(index, 1 - lag)])
-
-        op.write(running, replaced(x.shape, axis, 1), first)
-        op.write(running, replaced(x.shape, axis, max(length - 1, 0)), following, serial=True)
-        if totals:
-            op.output(x.dtype, x.shape, totals.__getitem__)
-
-    return Operator(name, "N X!", define)
-
-
-def _top_k(op: Builder) -> None:
-    x = op.input(0)
-    axis, largest = op.axis(op.integer("axis", -1), x.rank), op.integer("largest", 1)
-    count = op.static_scalar(1) if op.optional(1) else op.integer("k")
-    op.require(0 <= count <= x.shape[axis], "k is out of range")
-    shape, slices = replaced(x.shape, axis, count), Slices(op, x.shape, [axis])
-
-    def rank(index: Index) -> tuple[Index, Term]:
-        """An element goes to the place of its rank; those past k all go to one spare place."""
-
-        def ahead(other: Index) -> Term:
-            own, rival = x[index], x[other]
-            high, low = (rival, own) if largest else (own, rival)
-            beats = (high > low) | (high.ne(high) & low.eq(low))
-            ties = high.eq(low) | (high.ne(high) & low.ne(low))
-            return (beats | (ties & (other[axis] < index[axis]))).to(INDEX)
-
-        return index, slices.reduce("add", slices.key(index), ahead)
-
-    def place(index: Index) -> tuple[Index, Term]:
-        return replaced(index, axis, call("min", ranks[index], size(count))), index[axis]
-
-    ranks = op.temporary("ranks", INDEX, x.shape)
-    order = op.temporary("order", INDEX, replaced(x.shape, axis, count + 1), lambda index: 0)
-    op.write(ranks, x.shape, rank)
-    op.write(order, x.shape, place)
-    op.output(x.dtype, shape, lambda index: x[replaced(index, axis, order[index])])
-    op.output(INDEX, shape, order.__getitem__, position=1)
-
-
 TABLE = (
     _reducing("ReduceSum", "N", _simple("add")),
     _reducing("ReduceProd", "N", _simple("mul")),
@@ -178,7 +131,4 @@ TABLE = (
     _reducing("ReduceLogSumExp", "N", _log_sum_exp),
     _arg("ArgMax", "max"),
     _arg("ArgMin", "min"),
-    _running("CumSum", "add", 0),
-    _running("CumProd", "mul", 1),
-    Operator("TopK", "N X!?", _top_k, outputs=2),
 )

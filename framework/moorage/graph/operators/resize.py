@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from moorage.graph.formula import INDEX
-from moorage.graph.operators.builder import Builder, Operand, replaced
+from moorage.graph.operators.builder import Builder, Operand, Reader, replaced
 from moorage.graph.operators.definition import Operator
 from moorage.graph.operators.terms import (
     FLOAT32,
@@ -28,8 +28,6 @@ from moorage.graph.operators.terms import (
     wide,
 )
 from moorage.graph.values import Node
-
-Reader = Callable[[Index], Term]
 
 
 @dataclass(frozen=True, slots=True)

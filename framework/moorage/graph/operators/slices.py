@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
-from moorage.graph.operators.builder import Builder, Combiner, Operand, Shape
+from moorage.graph.operators.builder import Builder, Combiner, Operand, Reader, Shape
 from moorage.graph.operators.terms import DType, Index, Term, ravel, size
 
 
@@ -35,13 +35,13 @@ class Slices:
         parts = dict(zip(self._others + self.axes, key + point, strict=True))
         return tuple(parts[axis] for axis in range(len(parts)))
 
-    def reduce(self, function: Combiner, key: Index, value: Callable[[Index], Term]) -> Term:
+    def reduce(self, function: Combiner, key: Index, value: Reader) -> Term:
         return self._op.reduce(function, self.extents, lambda point: value(self.index(key, point)))
 
-    def mean(self, key: Index, value: Callable[[Index], Term]) -> Term:
+    def mean(self, key: Index, value: Reader) -> Term:
         result = self.reduce("add", key, value)
         return result / size(math.prod(self.extents), result.dtype)
 
-    def each(self, label: str, dtype: DType, element: Callable[[Index], Term]) -> Operand:
+    def each(self, label: str, dtype: DType, element: Reader) -> Operand:
         """A temporary with one number for each slice."""
         return self._op.temporary(label, dtype, self.keys, element)

@@ -216,6 +216,23 @@ def floor(value: Term) -> Term:
     return call("floor", value)
 
 
+def log1p(value: Term) -> Term:
+    """log(1 + value), with the rounding of the sum divided out again."""
+    grown = 1 + value
+    return where(grown.eq(1) | value.eq(math.inf), value, log(grown) * (value / (grown - 1)))
+
+
+def expm1(value: Term) -> Term:
+    """exp(value) - 1, without the cancellation near 0."""
+    half = tanh(value * 0.5)
+    return where(abs(value) < 1, 2 * half / (1 - half), exp(value) - 1)
+
+
+def saturated(value: Term, dtype: DType) -> Term:
+    """A whole float as the nearest integer of `dtype`."""
+    return clamp(value, np.iinfo(dtype).min, np.iinfo(dtype).max).to(dtype)
+
+
 def sigmoid(value: Term) -> Term:
     return 1 / (1 + exp(-value))
 

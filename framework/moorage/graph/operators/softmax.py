@@ -1,0 +1,55 @@
+"""The softmax family."""
+
+from __future__ import annotations
+
+from moorage.graph.formula import INDEX
+from moorage.graph.operators.builder import Builder, Operand, Reader
+from moorage.graph.operators.definition import operator
+from moorage.graph.operators.reductions import log_of_powers, position_of
+from moorage.graph.operators.slices import Slices
+from moorage.graph.operators.terms import Index, Term, exp, wide
+
+
+def _rows(op: Builder, x: Operand) -> Slices:
+    """Before opset 13, these operators work on all the axes from `axis` on."""
+    if op.node.opset >= 13:
+        return Slices(op, x.shape, [op.axis(op.integer("axis", -1), x.rank)])
+    return Slices(op, x.shape, range(op.axis(op.integer("axis", 1), x.rank), x.rank))
+
+
+def _below_peak(slices: Slices, x: Operand) -> Reader:
+    peak = slices.each("peak", wide(x.dtype), lambda key: slices.reduce("max", key, x.__getitem__))
+    return lambda index: x[index] - peak[slices.key(index)]
+
+
+def log_probabilities(slices: Slices, x: Operand) -> Reader:
+    shifted = _below_peak(slices, x)
+    logs = slices.each("log", wide(x.dtype), lambda key: log_of_powers(slices, key, shifted))
+    return lambda index: shifted(index) - logs[slices.key(index)]
+
+
+@operator("Softmax", "F")
+def softmax(op: Builder) -> None:
+    x = op.input(0)
+    slices = _rows(op, x)
+    shifted = _below_peak(slices, x)
+
+    def power(index: Index) -> Term:
+        return exp(shifted(index))
+
+    inverse = slices.each("inverse", wide(x.dtype), lambda k: 1 / slices.reduce("add", k, power))
+    op.output(x.dtype, x.shape, lambda index: power(index) * inverse[slices.key(index)])
+
+
+@operator("LogSoftmax", "F")
+def log_softmax(op: Builder) -> None:
+    x = op.input(0)
+    op.output(x.dtype, x.shape, log_probabilities(_rows(op, x), x))
+
+
+@operator("Hardmax", "F")
+def hardmax(op: Builder) -> None:
+    x = op.input(0)
+    slices = _rows(op, x)
+    winners = slices.each("winner", INDEX, position_of(slices, x, "max"))
+    op.output(x.dtype, x.shape, lambda i: winners[slices.key(i)].eq(slices.offset(i)))
