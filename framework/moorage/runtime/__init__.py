@@ -1,0 +1,1 @@
+"""Runtimes, placement, networks and bindings. Private: users reach it through `moorage`."""

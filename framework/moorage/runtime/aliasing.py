@@ -1,0 +1,178 @@
+"""Lifetimes, and which buffers can lie inside one another: views, in-place steps and concats."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence, Set
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import NamedTuple
+
+from moorage.memory._sizes import round_up
+from moorage.planning import Buffer
+
+
+class Place(NamedTuple):
+    """A buffer of one stage. `call` is set for one that is private to a program."""
+
+    backend: str
+    name: str
+    call: int | None = None
+
+
+class Move(NamedTuple):
+    """A step that is only a copy."""
+
+    source: Place
+    target: Place
+    size: int
+    source_offset: int
+    target_offset: int
+
+
+class Use(NamedTuple):
+    """What one moment of a run touches."""
+
+    reads: tuple[Place, ...] = ()
+    writes: tuple[Place, ...] = ()
+    in_place: tuple[tuple[Place, Place], ...] = ()
+    move: Move | None = None
+
+
+@dataclass(frozen=True)
+class Needs:
+    """A stage's buffers over time."""
+
+    uses: Sequence[Use]
+    sizes: Mapping[Place, int]
+    pinned: Set[Place]
+    """Never laid inside another, nor overwritten: a caller or a second backend may hold them."""
+    ties: Mapping[Place, Place]
+    """Outputs that the graph's author has put into the memory of an input."""
+    alignment: int
+
+
+class Aliases:
+    """Merges buffers in one pass through time. Each ends up at an offset in some root buffer."""
+
+    def __init__(self, needs: Needs, *, pieces: bool) -> None:
+        """With `pieces`, a buffer may also be a part of a larger one, not just all of it."""
+        self._needs, self._pieces = needs, pieces
+        self._parent: dict[Place, tuple[Place, int]] = {}
+        self._life: dict[Place, tuple[int, int]] = {}
+        self._writers: dict[Place, list[int]] = defaultdict(list)
+        self.dropped: set[int] = set()
+        """The moments whose copy is needless."""
+        self._measure()
+        for output, source in needs.ties.items():
+            self._lay(output, source, 0)
+        for moment, use in enumerate(needs.uses):
+            if use.move and (self._view(moment, use.move) or self._gather(moment, use.move)):
+                self.dropped.add(moment)
+                continue
+            for written, read in use.in_place:
+                self._overwrite(moment, use, written, read)
+
+    def locate(self, place: Place) -> tuple[Place, int]:
+        """The root that a buffer lies in, and its offset there."""
+        trail, offset = [], 0
+        while (link := self._parent.get(place)) is not None:
+            trail.append((place, offset))
+            place, offset = link[0], offset + link[1]
+        for passed, before in trail:
+            self._parent[passed] = place, offset - before
+        return place, offset
+
+    def roots(self) -> Iterator[tuple[Place, Buffer]]:
+        alignment = self._needs.alignment
+        for place, (first, last) in self._life.items():
+            size = round_up(self._needs.sizes[place], alignment)
+            yield place, Buffer(place, first, last + 1, size, alignment)
+
+    def peak(self) -> int:
+        change: dict[int, int] = defaultdict(int)
+        for _, buffer in self.roots():
+            change[buffer.lower] += buffer.size
+            change[buffer.upper] -= buffer.size
+        return max(accumulate(change[moment] for moment in sorted(change)), default=0)
+
+    def _measure(self) -> None:
+        for moment, use in enumerate(self._needs.uses):
+            for place in (*use.reads, *use.writes):
+                self._life[place] = self._life.get(place, (moment,))[0], moment
+            for place in use.writes:
+                self._writers[place].append(moment)
+
+    def _view(self, moment: int, move: Move) -> bool:
+        """Lay a copy's target inside its source: a reshape, or a slice."""
+        sizes, (root, offset) = self._needs.sizes, self.locate(move.source)
+        if move.size != sizes[move.target] or not self._movable(move.target):
+            return False
+        if self._writers[move.target] != [moment] or not self._settled(move.source, moment):
+            return False
+        if root in self._needs.ties.values() and self._outlives_tie(move.target, root):
+            return False
+        whole = move.size == sizes[move.source]
+        if not (whole or self._pieces) or (offset + move.source_offset) % self._needs.alignment:
+            return False
+        self._lay(move.target, root, offset + move.source_offset)
+        return True
+
+    def _gather(self, moment: int, move: Move) -> bool:
+        """Lay a copy's source inside its target: a piece of a concat, or a reshaped output."""
+        sizes, (root, _) = self._needs.sizes, self.locate(move.source)
+        if move.size != sizes[root] or not self._movable(root):
+            return False
+        if root.backend != move.target.backend or move.target in self._parent:
+            return False
+        if not self._settled(move.source, moment) or not self._only_copy_into(moment, move):
+            return False
+        whole = move.size == sizes[move.target]
+        if not (whole or self._pieces) or move.target_offset % self._needs.alignment:
+            return False
+        self._lay(root, move.target, move.target_offset)
+        return True
+
+    def _overwrite(self, moment: int, use: Use, written: Place, read: Place) -> None:
+        """Let a step write over a buffer that nothing needs afterwards."""
+        sizes, (root, _) = self._needs.sizes, self.locate(read)
+        if written in self._parent or self._life[written][0] != moment:
+            return
+        if not self._movable(root) or root == written or root.backend != written.backend:
+            return
+        if self._life[root][1] != moment or not sizes[root] == sizes[read] == sizes[written]:
+            return
+        others = (p for p in (*use.reads, *use.writes) if (written, p) not in use.in_place)
+        if all(self.locate(place)[0] != root for place in others):
+            self._lay(root, written, 0)
+
+    def _movable(self, place: Place) -> bool:
+        return place not in self._needs.pinned and place not in self._parent
+
+    def _settled(self, place: Place, moment: int) -> bool:
+        return all(writer < moment for writer in self._writers[place])
+
+    def _outlives_tie(self, view: Place, source: Place) -> bool:
+        outputs = (output for output, tied in self._needs.ties.items() if tied == source)
+        return any(self._life[view][1] >= self._writers[output][0] for output in outputs)
+
+    def _only_copy_into(self, moment: int, move: Move) -> bool:
+        """Whether no other step writes the bytes of the target that this copy writes."""
+        start, end = move.target_offset, move.target_offset + move.size
+        others = (self._needs.uses[at].move for at in self._writers[move.target] if at != moment)
+        return all(
+            other and (other.target_offset >= end or other.target_offset + other.size <= start)
+            for other in others
+        )
+
+    def _lay(self, root: Place, inside: Place, offset: int) -> None:
+        self._parent[root] = inside, offset
+        (first, last), (other_first, other_last) = self._life.pop(root), self._life[inside]
+        self._life[inside] = min(first, other_first), max(last, other_last)
+
+
+def alias(needs: Needs) -> Aliases:
+    """Pieces save copies, but keep the whole alive for longer: use them unless the peak rises."""
+    merged = Aliases(needs, pieces=True)
+    moves = (use.move for use in needs.uses if use.move)
+    if all(needs.sizes[move.source] == needs.sizes[move.target] for move in moves):
+        return merged
+    return min(merged, Aliases(needs, pieces=False), key=Aliases.peak)

@@ -1,0 +1,125 @@
+"""Changes to loaded networks' memory. Each is built beside the old state, and then committed."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
+
+from moorage.errors import ProtectedError, UnsupportedError
+from moorage.memory._supply import Supply
+from moorage.runtime.engine import Engine, Household
+from moorage.runtime.footing import Footing
+from moorage.runtime.layout import ArenaKey
+from moorage.runtime.slots import Slot
+from moorage.runtime.stages import Stage
+from moorage.runtime.workspaces import Workspace, release_all
+
+
+def move_in(engine: Engine, footing: Footing, stages: Sequence[Stage], undo: ExitStack) -> None:
+    """Reserve the arenas that `stages` need, bind the last of them, and join the household."""
+    household = engine.household
+    engine.reserved, engine.last = _sizes(footing, stages), (tuple(stages[-1:]), ())
+    with household.workspaces.exclusively() as workspaces, ExitStack() as retire:
+        drafts = _drafts(workspaces, {engine: footing}, None, retire)
+        for workspace, draft in drafts:
+            workspace.become(draft)
+        engine.footing = footing
+        household.members.add(engine)
+        undo.pop_all()
+
+
+def move_out(engine: Engine) -> None:
+    """Free a network's memory, unless one of its devices may still be using it."""
+    household = engine.household
+    with household.workspaces.exclusively() as workspaces, ExitStack() as retire:
+        for slot in engine.slots.values():
+            if slot.available:
+                with slot.blamed(f"finish its work, so network {engine.name!r} stays loaded"):
+                    slot.backend.synchronise()
+        retire.callback(release_all, list(engine.loaded().leases))
+        engine.footing, engine.last = None, ((), ())
+        household.members.discard(engine)
+        staying = {backend for member in household.members for backend in member.slots}
+        for workspace in workspaces:
+            retire.callback(workspace.empty, [k for k in workspace.arenas if k.backend in staying])
+
+
+def swap(slot: Slot, supply: Supply, engines: Iterable[Engine]) -> None:
+    """Move the networks that follow a backend's allocator to a new one, all or none."""
+    households: dict[Household, list[Engine]] = {}
+    for engine in engines:
+        if slot.id in engine.slots and engine.household.own is None:
+            _check_movable(engine, slot, supply)
+            households.setdefault(engine.household, []).append(engine)
+    with ExitStack() as gates, ExitStack() as retire:
+        taken = [gates.enter_context(each.workspaces.exclusively()) for each in households]
+        with ExitStack() as undo:
+            footings: dict[Engine, Footing] = {}
+            drafts = []
+            for workspaces, members in zip(taken, households.values(), strict=True):
+                moved = {engine: _moved(engine, slot, supply, undo) for engine in members}
+                drafts += _drafts(workspaces, moved, slot.id, retire)
+                footings |= moved
+            undo.pop_all()
+        for engine, footing in footings.items():
+            retire.callback(release_all, engine.loaded().weights[slot.id].leases)
+            engine.footing = footing
+        for workspace, draft in drafts:
+            workspace.become(draft)
+            retire.callback(draft.bound.clear)  # programs go before the weights that they point to
+        slot.supply = supply
+
+
+def _check_movable(engine: Engine, slot: Slot, supply: Supply) -> None:
+    if engine.protected != supply.protected:
+        state = "protected" if engine.protected else "not protected"
+        raise ProtectedError(
+            f"Network {engine.name!r} is {state}, and a swap to {supply.ledger.name} would change "
+            "that. Unload it first."
+        )
+    if slot.id in engine.rooted:
+        raise UnsupportedError(
+            f"Backend {slot.id!r} cannot move network {engine.name!r} to other memory. "
+            "Unload it first."
+        )
+
+
+def _moved(engine: Engine, slot: Slot, supply: Supply, undo: ExitStack) -> Footing:
+    old = engine.loaded()
+    weights = old.weights[slot.id].moved(slot, supply, engine.name, undo)
+    return old.with_backend(slot.id, supply, weights)
+
+
+def _drafts(
+    workspaces: Sequence[Workspace],
+    footings: Mapping[Engine, Footing],
+    renew: str | None,
+    retire: ExitStack,
+) -> list[tuple[Workspace, Workspace]]:
+    """For each workspace, its successor, with each network's latest stage bound in it."""
+    supplies = {k: v for footing in footings.values() for k, v in footing.supplies.items()}
+    latest = [(engine, footing, s) for engine, footing in footings.items() for s in engine.last[0]]
+    alignment = max((footing.layout(stage).alignment for _, footing, stage in latest), default=1)
+    sizes = _largest(
+        [engine.reserved for engine in footings]
+        + [footing.layout(stage).arenas for _, footing, stage in latest]
+    )
+    owner = next(iter(footings)).name
+    pairs = []
+    for workspace in workspaces:
+        if renew and not workspace.arenas:  # released memory stays released
+            pairs.append((workspace, Workspace()))
+            continue
+        draft = workspace.draft(sizes, supplies, alignment, owner, retire, renew)
+        for engine, footing, stage in latest:
+            if not footing.arrangement.variables:
+                engine.bind(stage, footing, draft, engine.plain)
+        pairs.append((workspace, draft))
+    return pairs
+
+
+def _sizes(footing: Footing, stages: Sequence[Stage]) -> dict[ArenaKey, int]:
+    return _largest([footing.layout(stage).arenas for stage in stages])
+
+
+def _largest(needs: Sequence[Mapping[ArenaKey, int]]) -> dict[ArenaKey, int]:
+    keys = dict.fromkeys(key for need in needs for key in need)
+    return {key: max(need.get(key, 0) for need in needs) for key in keys}

@@ -1,0 +1,138 @@
+"""Which nodes are arithmetic on shapes, and so are evaluated once for each specialisation."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from moorage.graph import meaning
+from moorage.graph.values import Node, Subgraph, Tensor
+
+SMALL_BYTES = 4096
+"""Constants up to this size can still be read after a load."""
+_SMALL_INPUT_ELEMENTS = 64
+
+
+def is_if(node: Node) -> bool:
+    return node.op == "If" and not node.domain
+
+
+def branches(node: Node) -> tuple[Subgraph, Subgraph]:
+    return node.attributes["then_branch"], node.attributes["else_branch"]
+
+
+def measures(node: Node) -> bool:
+    """Whether the node reads nothing of its input but the shape."""
+    return node.op in ("Shape", "Size") and not node.domain
+
+
+def units(graph: Subgraph) -> list[tuple[Node, ...]]:
+    """The nodes, grouped so that a value that is not an array never leaves its group."""
+    last_use = {t.name: at for at, node in enumerate(graph.nodes) for t in node.reads}
+    groups: list[list[Node]] = []
+    reach = -1
+    for at, node in enumerate(graph.nodes):
+        if at > reach:
+            groups.append([])
+        groups[-1].append(node)
+        opaque = (last_use.get(t.name, at) for t in node.writes if t.dtype is None)
+        reach = max([reach, *opaque])
+    return [tuple(group) for group in groups]
+
+
+@dataclass(frozen=True)
+class Hosting:
+    """What the runtime itself must know about a graph, its branches included."""
+
+    host: frozenset[Node]
+    deciding: dict[Node, tuple[Tensor, ...]]
+    """For each node with formulas, and each `If`: the inputs whose values it needs beforehand."""
+    keys: tuple[str, ...]
+    """The graph's inputs whose values decide shapes or branches."""
+    pauses: tuple[str, ...]
+    """Why a run may have to stop and look at its data before it can go on."""
+
+
+def hosting(graph: Subgraph) -> Hosting:
+    nodes = list(_transparent(graph))
+    deciding = {node: _deciding(node) for node in nodes}
+    computable = _computable(graph, nodes)
+    needed = {tensor.name for tensors in deciding.values() for tensor in tensors}
+    host = set()
+    for node in reversed(nodes):
+        if is_if(node):
+            for branch in branches(node):
+                pairs = zip(node.outputs, branch.outputs, strict=True)
+                needed.update(
+                    inner.name for outer, inner in pairs if outer and outer.name in needed
+                )
+        elif measures(node):
+            host.add(node)
+        elif node in computable and any(tensor.name in needed for tensor in node.writes):
+            host.add(node)
+            needed.update(tensor.name for tensor in node.reads)
+    keys = tuple(tensor.name for tensor in graph.inputs if tensor.name in needed)
+    return Hosting(
+        frozenset(host), deciding, keys, tuple(_pauses(graph, host, deciding, set(keys)))
+    )
+
+
+def _pauses(
+    graph: Subgraph, host: set[Node], deciding: dict[Node, tuple[Tensor, ...]], known: set[str]
+) -> Iterator[str]:
+    for node in graph.nodes:
+        for tensor in deciding.get(node, ()):
+            if not tensor.constant and tensor.name not in known:
+                yield f"{node} needs the value of {tensor.name!r}, which depends on the data"
+        if node in host:
+            known.update(tensor.name for tensor in node.writes)
+        elif node not in deciding:
+            unsized = (t for t in node.writes if not t.sized and t.dtype is not None)
+            yield from (
+                f"the size of {t.name!r}, from {node}, may depend on the data" for t in unsized
+            )
+        elif is_if(node):
+            for branch in branches(node):
+                yield from _pauses(branch, host, deciding, known)
+            for outer, *inner in zip(
+                node.outputs, *(b.outputs for b in branches(node)), strict=True
+            ):
+                if outer and all(tensor and tensor.name in known for tensor in inner):
+                    known.add(outer.name)
+
+
+def _transparent(graph: Subgraph) -> Iterator[Node]:
+    """The nodes whose meaning the framework knows; an `If` comes after the nodes it holds."""
+    for node, *others in units(graph):
+        if others or any(tensor.dtype is None for tensor in (*node.reads, *node.writes)):
+            continue
+        if is_if(node):
+            for branch in branches(node):
+                yield from _transparent(branch)
+            yield node
+        elif measures(node) or meaning.undefined(node) is None:
+            yield node
+
+
+def _deciding(node: Node) -> tuple[Tensor, ...]:
+    if measures(node):
+        return ()
+    positions = (0,) if is_if(node) else meaning.static_inputs(node)
+    return tuple(filter(None, map(node.input, positions)))
+
+
+def _computable(graph: Subgraph, nodes: list[Node]) -> set[Node]:
+    """Nodes that follow from shapes, small constants and small integer inputs alone."""
+    known = {tensor.name for tensor in graph.inputs if _is_setting(tensor)}
+    found = set()
+    for node in nodes:
+        ready = (t.name in known or (t.constant and t.nbytes <= SMALL_BYTES) for t in node.reads)
+        if not is_if(node) and (measures(node) or all(ready)):
+            found.add(node)
+            known.update(tensor.name for tensor in node.writes)
+    return found
+
+
+def _is_setting(tensor: Tensor) -> bool:
+    if tensor.dtype is None or tensor.dtype.kind not in "biu" or not tensor.sized:
+        return False
+    return math.prod(tensor.dims) <= _SMALL_INPUT_ELEMENTS

@@ -1,0 +1,197 @@
+"""A backend's place in one runtime: opened on first use, with the allocator that it now has."""
+
+from __future__ import annotations
+
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from moorage._fork import watch_forks
+from moorage.errors import BackendError, InputError, MoorageError, OutOfMemoryError
+from moorage.memory import Allocator
+from moorage.memory._ledger import Ledger
+from moorage.memory._supply import Opener, Supply
+from moorage.plugins import Backend, Capabilities
+from moorage.plugins._options import checked, defaults
+from moorage.plugins._registry import Registry
+
+
+@dataclass(frozen=True)
+class BackendInfo:
+    """One backend of a runtime. If it is unavailable, `reason` says why and it can do nothing."""
+
+    id: str
+    plugin: str
+    available: bool
+    reason: str | None
+    capabilities: Capabilities
+    backend: Backend = field(repr=False)
+    """The plugin's own object."""
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "id": self.id,
+            "plugin": self.plugin,
+            "available": self.available,
+            "reason": self.reason,
+            "capabilities": self.capabilities.to_dict() if self.available else None,
+        }
+
+
+_NOTHING = Capabilities(sources=frozenset(), dtypes=frozenset())
+
+
+class Slot:
+    """Everything that arrives and leaves with one backend."""
+
+    opener: Opener
+    supply: Supply
+    """Where new networks and tensors take their memory."""
+
+    def __init__(self, backend: Backend, registry: Registry, options: Mapping[str, Any]) -> None:
+        self.id = backend.id
+        self.backend = backend
+        self.plugin = registry.owner(backend.id)
+        self.options = defaults(backend.options)
+        self.options |= checked(self.id, backend.options, options, at_load=False)
+        self.capabilities = _NOTHING
+        self.reason: str | None = None
+        self.turn: AbstractContextManager[object] = nullcontext()
+        """Held around each run of a backend that cannot overlap them."""
+        self._registry = registry
+        self._lock = threading.RLock()
+        self._closer: Callable[[], object] | None = None
+        watch_forks(self)
+
+    @property
+    def available(self) -> bool:
+        with self._lock:
+            if self._closer is None and self.reason is None:
+                self._open()
+            return self.reason is None
+
+    def info(self) -> BackendInfo:
+        available = self.available
+        capabilities = self.capabilities if available else _NOTHING
+        return BackendInfo(self.id, self.plugin, available, self.reason, capabilities, self.backend)
+
+    def require(self) -> Slot:
+        if not self.available:
+            raise BackendError(f"Backend {self.id!r} is unavailable: {self.reason}")
+        return self
+
+    def supply_of(self, allocator: Allocator | None) -> Supply:
+        """Ask the hooks how this backend would use an allocator; None is a fresh default one."""
+        with self.blamed("take an allocator"):
+            if allocator is None:
+                allocator = self._registry.default_allocator(self.backend)
+            ledger = Ledger.of(allocator)
+            adapted = self._registry.use_allocator(self.backend, allocator, self.capabilities)
+            manager = self._registry.memory_manager(self.backend, adapted)
+        return Supply(ledger, adapted, manager, self.opener, self.capabilities.alignment)
+
+    def load_options(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        return self.options | checked(self.id, self.backend.options, given, at_load=True)
+
+    @contextmanager
+    def blamed(self, action: str) -> Iterator[None]:
+        """Turn the backend's stray exceptions into errors that name it."""
+        try:
+            yield
+        except MoorageError:
+            raise
+        except (Exception, SystemExit) as error:
+            raise self.failure(action, error) from error
+
+    def failure(self, action: str, error: BaseException) -> MoorageError:
+        kind = OutOfMemoryError if isinstance(error, MemoryError) else BackendError
+        return kind(f"Backend {self.id!r} (plugin {self.plugin!r}) failed to {action}: {error!r}.")
+
+    def close(self) -> None:
+        with self._lock:
+            self.reason = self.reason or "its plugin was deregistered, or its runtime closed."
+            vars(self).pop("supply", None)
+            if self._closer is not None:
+                self._closer()
+
+    def _open(self) -> None:
+        try:
+            with self.blamed("open"):
+                self.backend.open(dict(self.options))
+        except MoorageError as error:
+            self.reason = str(error)
+            return
+        closer = weakref.finalize(self, _close, self.backend, os.getpid())
+        closer.atexit = False
+        try:
+            self.capabilities = self._registry.capabilities(self.backend)
+            self.opener = Opener(self.id, self._registry.factories(self.backend))
+            self.supply = self.supply_of(None)
+            self._renew_turn()
+            self._closer = closer
+        except MoorageError as error:
+            self.reason = str(error)
+        finally:
+            if self._closer is None:
+                closer()
+
+    def _renew_turn(self) -> None:
+        if not self.capabilities.async_execution:
+            self.turn = threading.RLock()
+
+    def _after_fork(self) -> None:
+        self._lock = threading.RLock()
+        if self._closer is None or self.reason is not None:
+            return
+        self._renew_turn()
+        try:
+            with self.blamed("continue after a fork"):
+                self.backend.after_fork()
+        except MoorageError as error:
+            self.reason = str(error)
+            self._closer = None  # the device is the parent's to close
+        else:
+            self._closer = self.backend.close
+
+
+def _close(backend: Backend, process: int) -> None:
+    # Nothing uses the backend any more, and its failure must not leave a runtime half closed.
+    if process == os.getpid():
+        with suppress(Exception):
+            backend.close()
+
+
+class _UnknownBackend(InputError, KeyError):
+    __str__ = InputError.__str__
+
+
+class _UnavailableBackend(BackendError, KeyError):
+    __str__ = BackendError.__str__
+
+
+class Backends(Mapping[str, BackendInfo]):
+    """The available backends, by id. Looking one up opens no other."""
+
+    def __init__(self, slots: Callable[[], Mapping[str, Slot]], find: Callable[[str], Slot]):
+        self._slots, self._find = slots, find
+
+    def __getitem__(self, backend: str) -> BackendInfo:
+        try:
+            return self._find(backend).require().info()
+        except InputError as error:
+            raise _UnknownBackend(str(error)) from None
+        except BackendError as error:
+            raise _UnavailableBackend(str(error)) from None
+
+    def __iter__(self) -> Iterator[str]:
+        return iter([slot.id for slot in self._slots().values() if slot.available])
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def __repr__(self) -> str:
+        return f"<backends {list(self)}>"
