@@ -7,7 +7,7 @@ from moorage._progress import progress
 from moorage.graph.values import Node, Subgraph, Tensor
 from moorage.plugins._backend import Backend, Rejected, Run
 from moorage.plugins._capabilities import Capabilities
-from moorage.plugins._hooks import API_VERSION
+from moorage.plugins._hooks import API_VERSION, NetworkInfo
 from moorage.plugins._numpy_backend import NumPyBackend
 from moorage.plugins._options import Option
 from moorage.plugins._program import Constant, Copy, Prepared, Program, Step
@@ -21,6 +21,7 @@ __all__ = [
     "Capabilities",
     "Constant",
     "Copy",
+    "NetworkInfo",
     "Node",
     "NumPyBackend",
     "Option",
