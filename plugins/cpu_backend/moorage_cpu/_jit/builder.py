@@ -6,6 +6,7 @@ It writes text, so that describing a kernel never loads LLVM.
 from __future__ import annotations
 
 import itertools
+import re
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -41,12 +42,14 @@ class Variable(Generic[Held]):
 
     @property
     def value(self) -> Held:
-        name = self._like.k.define(f"load {self._like.type}, ptr {self._slot}")
+        name = self._like.k.define(
+            f"load {self._like.type}, ptr {self._slot}, align 8", self._like.type
+        )
         return replace(self._like, name=name)
 
     @value.setter
     def value(self, value: Held) -> None:
-        value.k.do(f"store {value}, ptr {self._slot}")
+        value.k.do(f"store {value}, ptr {self._slot}, align 8")
 
 
 class Builder:
@@ -60,30 +63,54 @@ class Builder:
         self.item = Value(self, "%item", INT64)
         self.thread = Value(self, "%thread", INT64)
         self._numbers = itertools.count()
+        self._types = {"%buffers": "ptr", "%arguments": "ptr", "%item": "i64", "%thread": "i64"}
         self._globals: dict[str, str] = {}
         self._slots: list[str] = []
         self._lines: list[str] = []
 
     def text(self) -> str:
         parameters = f"{self.buffers}, {self.arguments}, {self.item}, {self.thread}"
+        return "\n".join((*self._globals.values(), self._function(f"void @{ENTRY}({parameters})")))
+
+    def _function(self, signature: str) -> str:
         width = 32 * self.lanes
-        traits = f'nounwind "min-legal-vector-width"="{width}" "prefer-vector-width"="{width}"'
-        head = f"define void @{ENTRY}({parameters}) {traits} {{"
-        body = (*self._slots, *self._lines, "ret void")
-        return "\n".join((*self._globals.values(), head, *body, "}"))
+        traits = f'"min-legal-vector-width"="{width}" "prefer-vector-width"="{width}"'
+        head = f"define {signature} noinline nounwind {traits} {{"
+        return "\n".join((head, *self._slots, *self._lines, "ret void", "}"))
+
+    @contextmanager
+    def apart(self) -> Iterator[None]:
+        """Write the block as a function of its own, so that its loops have all the registers.
+
+        It may use earlier values, but what it defines is gone after it.
+        """
+        outer, known = (self._slots, self._lines), set(self._types)
+        self._slots, self._lines = [], []
+        yield
+        used = dict.fromkeys(re.findall(r"%\w+", "\n".join(self._lines)))
+        captured = ", ".join(f"{self._types[name]} {name}" for name in used if name in known)
+        name = f"@part{next(self._numbers)}"
+        self._globals[name] = self._function(f"internal fastcc void {name}({captured})")
+        self._slots, self._lines = outer
+        self.do(f"call fastcc void {name}({captured})")
 
     # Instructions
 
     def do(self, instruction: str) -> None:
         self._lines.append(instruction)
 
-    def define(self, instruction: str) -> str:
-        name = f"%v{next(self._numbers)}"
+    def define(self, instruction: str, kind: str) -> str:
+        name = self._name(kind)
         self.do(f"{name} = {instruction}")
         return name
 
+    def _name(self, kind: str) -> str:
+        name = f"%v{next(self._numbers)}"
+        self._types[name] = kind
+        return name
+
     def emit(self, instruction: str, dtype: DType, lanes: int = 1) -> Value:
-        return Value(self, self.define(instruction), dtype, lanes)
+        return Value(self, self.define(instruction, type_name(dtype, lanes)), dtype, lanes)
 
     def call(self, function: str, like: Value, *arguments: Value | Pointer) -> Value:
         """Call an intrinsic or a C function whose result has the type of `like`."""
@@ -96,6 +123,18 @@ class Builder:
         types = ", ".join(argument.type for argument in arguments)
         self._globals[function] = f"declare {result} @{function}({types})"
         return f"call {result} @{function}({', '.join(map(str, arguments))})"
+
+    def settle(self, vectors: Sequence[Value]) -> None:
+        """Have these ready before the next load. LLVM would else load early, and then spill."""
+        register = "w" if self.target.machine == "aarch64" else "v"
+        terms = ",".join([register] * len(vectors))
+        operands = ", ".join(map(str, vectors))
+        self.do(f'call void asm sideeffect "", "{terms},~{{memory}}"({operands})')
+
+    def opaque(self, held: Held) -> Held:
+        """The same scalar, in a register of its own: LLVM cannot derive it from its neighbours."""
+        name = self.define(f'call {held.type} asm "", "=r,0"({held})', held.type)
+        return replace(held, name=name)
 
     # Values
 
@@ -125,7 +164,7 @@ class Builder:
         return self.emit(f"select {condition}, {a.splat(lanes)}, {b.splat(lanes)}", a.dtype, lanes)
 
     def either(self, condition: Value, yes: Pointer, no: Pointer) -> Pointer:
-        return Pointer(self, self.define(f"select {condition}, {yes}, {no}"), yes.dtype)
+        return Pointer(self, self.define(f"select {condition}, {yes}, {no}", "ptr"), yes.dtype)
 
     def min(self, a: Value, b: Operand) -> Value:
         """One instruction, which gives `a` if either is NaN."""
@@ -150,18 +189,18 @@ class Builder:
     # Memory
 
     def pointer(self, address: Value, dtype: DType = FLOAT) -> Pointer:
-        return Pointer(self, self.define(f"inttoptr {address} to ptr"), dtype)
+        return Pointer(self, self.define(f"inttoptr {address} to ptr", "ptr"), dtype)
 
     def buffer(self, position: int, dtype: DType = FLOAT) -> Pointer:
-        return Pointer(self, self.define(f"load ptr, {self.buffers + position}"), dtype)
+        return Pointer(self, self.define(f"load ptr, {self.buffers + position}", "ptr"), dtype)
 
-    def reserve(self, kind: str) -> str:
-        name = f"%v{next(self._numbers)}"
-        self._slots.append(f"{name} = alloca {kind}, align 64")
+    def reserve(self, kind: str, alignment: int = 8) -> str:
+        name = self._name("ptr")
+        self._slots.append(f"{name} = alloca {kind}, align {alignment}")
         return name
 
     def stack(self, count: int, dtype: DType = FLOAT) -> Pointer:
-        return Pointer(self, self.reserve(f"[{count} x {type_name(dtype)}]"), dtype)
+        return Pointer(self, self.reserve(f"[{count} x {type_name(dtype)}]", 64), dtype)
 
     def table(self, number: float, count: int) -> Pointer:
         """Read-only float32 that are all equal to `number`."""

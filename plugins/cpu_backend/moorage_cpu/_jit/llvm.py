@@ -7,8 +7,9 @@ from moorage_cpu._jit.targets import Target
 
 def assemble(text: str, target: Target) -> bytes:
     """An ELF object file for a module of LLVM's assembly language."""
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    llvm.initialize_native_asmparser()
     # Atomics are inlined because the C library does not export the out-of-line ones.
     features = "+neon,-outline-atomics" if target.machine == "aarch64" else ""
     family = llvm.Target.from_triple(target.triple)

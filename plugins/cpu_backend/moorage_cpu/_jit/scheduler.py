@@ -60,7 +60,7 @@ class Leader:
 
 @dataclass(frozen=True, slots=True)
 class Helper:
-    """The life of a helper thread. Its one argument points at the board's address and its number."""
+    """A helper thread's life. Its one argument points at the board's address and its number."""
 
     def emit(self, k: Builder) -> None:
         board, thread = k.buffer(0, INT64), k.buffers[1]
@@ -173,9 +173,9 @@ def _publish(word: Pointer, value: Value) -> None:
 
 
 def _add(word: Pointer, value: Value) -> None:
-    word.k.define(f"atomicrmw add {word}, {value} seq_cst")
+    word.k.emit(f"atomicrmw add {word}, {value} seq_cst", INT64)
 
 
 def _swap_if(word: Pointer, old: Value, new: Value) -> Value:
-    pair = word.k.define(f"cmpxchg {word}, {old}, {new} seq_cst seq_cst")
+    pair = word.k.define(f"cmpxchg {word}, {old}, {new} seq_cst seq_cst", "{i64, i1}")
     return word.k.emit(f"extractvalue {{i64, i1}} {pair}, 1", BOOL)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -181,8 +181,9 @@ class Pointer:
 
     def __add__(self, offset: Value | int) -> Pointer:
         step = offset if isinstance(offset, Value) else self.k.number(offset)
-        name = self.k.define(f"getelementptr i{8 * self.dtype.itemsize}, {self}, {step}")
-        return Pointer(self.k, name, self.dtype, max(self.lanes, step.lanes))
+        like = replace(self, lanes=max(self.lanes, step.lanes))
+        text = f"getelementptr i{8 * self.dtype.itemsize}, {self}, {step}"
+        return replace(like, name=self.k.define(text, like.type))
 
     def __getitem__(self, offset: Value | int) -> Value:
         return (self + offset).load()

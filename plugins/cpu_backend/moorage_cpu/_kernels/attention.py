@@ -15,7 +15,7 @@ from moorage.plugins.compiler import Attention, Launch
 from moorage_cpu._jit import maths
 from moorage_cpu._jit.builder import Builder, Variable
 from moorage_cpu._jit.values import BOOL, INT64, Pointer, Value
-from moorage_cpu._kernels.tiles import Block, Strided, Tile
+from moorage_cpu._kernels.tiles import Block, Panel, Strided, Tile
 from moorage_cpu._kernels.work import Machine, arguments, ceil_div, launch, unravel
 
 _SCRATCH = "scores"
@@ -91,9 +91,9 @@ class Attend:
         self, k: Builder, left: Strided, rows: Value, right: Pointer, out: Pointer
     ) -> None:
         block, afresh = Block(k, self.tile, rows), k.number(False, BOOL)
-        panel = block.panel(right, left.steps, fetch=False)
-        for first, count in block.tiles():
-            block.multiply(left, panel, (first, count), out + first * self.tile.columns, afresh)
+        panel = Panel(right, left.steps, fetch_stride=None)
+        for some in block.tiles():
+            block.multiply(left, panel, some, out + some.first * self.tile.columns, afresh)
 
     def _add_mask(
         self, k: Builder, a: Any, scores: Pointer, mask: _Head | None, first: Value, live: Value

@@ -70,13 +70,13 @@ class Product:
             right = group * a.right_group + column * a.depth + done * self.tile.columns
             left, panel = factor.steps(done, steps), block.panel(k.buffer(1) + right, steps)
             last = (done + steps).equals(a.depth)
-            for first, count in block.tiles():
-                corner = group * a.out_group + (top + first) * a.out_pitch + column
-                ending = _Ending(k, a, self.tile, output, corner, count)
+            for rows in block.tiles():
+                corner = group * a.out_group + (top + rows.first) * a.out_pitch + column
+                ending = _Ending(k, a, self.tile, output, corner, rows.count)
                 with k.when(last):
                     ending.prefetch()
-                place = sums + first * sums_pitch
-                block.multiply(left, panel, (first, count), place, resume=done > 0)
+                place = sums + rows.first * sums_pitch
+                block.multiply(left, panel, rows, place, resume=done > 0)
                 with k.when(last):
                     ending.store(place, group * a.channel_group + column, a.columns - column)
 

@@ -59,6 +59,11 @@ class Tile:
         """Those with code of their own. Rows are dealt evenly, so most tiles have the first two."""
         return sorted({self.rows, self.rows - 1, ceil_div(self.rows, 2), 1}, reverse=True)
 
+    @property
+    def fetches(self) -> int:
+        """How many lines an unrolled step asks for: four tiles then fetch a whole pass."""
+        return ceil_div(_UNROLL * self.columns, 4 * LINE)
+
     def depth(self, whole: int) -> int:
         """How many of a product's steps each pass takes."""
         passes = ceil_div(whole, min(MOST_DEPTH, _PASS_FLOATS // self.columns))
@@ -86,32 +91,27 @@ class Strided:
         sums.add(starts, self.steps, lambda step: step * self.step_stride)
 
 
+@dataclass(frozen=True, slots=True)
 class Panel:
-    """One pass over a panel. While tiles use it, they fetch as much again from behind it."""
+    """One pass over a panel. While tiles use it, they may fetch as much again from behind it."""
 
-    def __init__(self, start: Pointer, steps: Value, tile: Tile, tiles: Value | None) -> None:
-        self.start, self._fetches = start, 0
-        if tiles is None:
-            return
-        self._ahead = Variable(start + steps * tile.columns)
-        self._fetches = ceil_div(_UNROLL * tile.columns, 4 * LINE)
-        per_fetch = _UNROLL * tile.columns // self._fetches
-        self._stride = start.k.min((tiles + (per_fetch - 1)) // tiles, LINE)
-
-    def fetch_ahead(self, step: int) -> None:
-        if step < self._fetches:
-            self._ahead.value.prefetch(level=2)
-            self._ahead.value += self._stride
+    start: Pointer
+    steps: Value
+    fetch_stride: Value | None
+    """How far each fetch lies from the one before."""
 
 
 class Sums:
     """The registers of one tile."""
 
-    def __init__(self, k: Builder, tile: Tile, height: int, panel: Panel) -> None:
+    def __init__(self, k: Builder, tile: Tile, height: int, panel: Panel, number: Value) -> None:
         self._k, self._tile, self._panel = k, tile, panel
         self._unrolled = height >= tile.rows - 1
         self._right = Variable(panel.start)
         self._sums = [[Variable(k.filled(0)) for _ in range(tile.vectors)] for _ in range(height)]
+        if panel.fetch_stride is not None:
+            fetched = number * (panel.steps // _UNROLL * tile.fetches) * panel.fetch_stride
+            self._ahead = Variable(panel.start + (panel.steps * tile.columns + fetched))
 
     def load(self, rows: Sequence[Pointer]) -> None:
         for place, total in self._places(rows):
@@ -123,14 +123,20 @@ class Sums:
 
     def add(self, rows: Sequence[Pointer], steps: Value, offset: Callable[[Value], Value]) -> None:
         """Take some steps. Each finds its values `offset(step)` elements into the rows."""
+        rows = [self._k.opaque(row) for row in rows]
         whole = steps & -_UNROLL if self._unrolled else self._k.number(0)
         if self._unrolled:
             with self._k.loop(0, whole, _UNROLL) as step:
                 for ahead in range(_UNROLL):
-                    self._panel.fetch_ahead(ahead)
+                    self._fetch(ahead)
                     self._step(rows, offset(step + ahead))
         with self._k.loop(whole, steps) as step:
             self._step(rows, offset(step))
+
+    def _fetch(self, step: int) -> None:
+        if self._panel.fetch_stride is not None and step < self._tile.fetches:
+            self._ahead.value.prefetch(level=2)
+            self._ahead.value += self._panel.fetch_stride
 
     def _step(self, rows: Sequence[Pointer], offset: Value) -> None:
         k, right = self._k, self._right.value
@@ -139,12 +145,22 @@ class Sums:
             left = row[offset].splat(k.lanes)
             for vector, total in zip(vectors, sums, strict=True):
                 total.value = k.fma(left, vector, total.value)
+            k.settle([total.value for total in sums])
         self._right.value = right + self._tile.columns
 
     def _places(self, rows: Sequence[Pointer]) -> Iterator[tuple[Pointer, Variable[Value]]]:
         for row, sums in zip(rows, self._sums, strict=True):
             for at, total in enumerate(sums):
                 yield row + at * self._k.lanes, total
+
+
+@dataclass(frozen=True, slots=True)
+class Rows:
+    """Those of one tile, within its block."""
+
+    number: Value
+    first: Value
+    count: Value
 
 
 class Block:
@@ -155,31 +171,31 @@ class Block:
         self._tiles = (rows + (tile.rows - 1)) // tile.rows
         self._height, self._taller = rows // self._tiles, rows % self._tiles
 
-    def panel(self, start: Pointer, steps: Value, *, fetch: bool = True) -> Panel:
-        return Panel(start, steps, self._tile, self._tiles if fetch else None)
+    def panel(self, start: Pointer, steps: Value) -> Panel:
+        """A panel that comes from memory, and is followed by the next."""
+        floats = _UNROLL * self._tile.columns // self._tile.fetches
+        return Panel(start, steps, self._k.min((self._tiles + (floats - 1)) // self._tiles, LINE))
 
-    def tiles(self) -> Iterator[tuple[Value, Value]]:
-        """Loop over the tiles: the first row of each, and how many it has."""
+    def tiles(self) -> Iterator[Rows]:
         k = self._k
         with k.busy_loop(0, self._tiles) as number:
             first = number * self._height + k.min(number, self._taller)
-            yield first, self._height + k.select(number < self._taller, 1, 0)
+            yield Rows(number, first, self._height + k.select(number < self._taller, 1, 0))
 
-    def multiply(
-        self, left: Left, panel: Panel, rows: tuple[Value, Value], place: Pointer, resume: Value
-    ) -> None:
+    def multiply(self, left: Left, panel: Panel, rows: Rows, place: Pointer, resume: Value) -> None:
         """One tile's pass. It leaves its sums at `place`, and starts from there if `resume`.
 
         A tile without code for its height repeats its last row.
         """
         k, heights = self._k, self._tile.heights
-        first, count = rows
-        for case in k.cases([count > lower for lower in heights[1:]]):
+        for case in k.cases([rows.count > lower for lower in heights[1:]]):
             height, sure = heights[case], [*heights, 0][case + 1] + 1
-            offsets = [k.number(at) if at < sure else k.min(count - 1, at) for at in range(height)]
-            places = [place + offset * self._tile.columns for offset in offsets]
-            sums = Sums(k, self._tile, height, panel)
-            with k.when(resume):
-                sums.load(places)
-            left.feed(sums, [first + offset for offset in offsets])
-            sums.store(places)
+            with k.apart():
+                offsets = [k.number(at) for at in range(sure)]
+                offsets += [k.min(rows.count - 1, at) for at in range(sure, height)]
+                places = [place + offset * self._tile.columns for offset in offsets]
+                sums = Sums(k, self._tile, height, panel, rows.number)
+                with k.when(resume):
+                    sums.load(places)
+                left.feed(sums, [rows.first + offset for offset in offsets])
+                sums.store(places)

@@ -140,9 +140,9 @@ class Winograd:
                 left = Strided(inputs + (at * a.channels + done), a.patch_pitch, steps)
                 right = k.buffer(2) + ((number * positions + at) * a.channels + done) * width
                 panel = block.panel(right, steps)
-                for row, count in block.tiles():
-                    place = sums + (at * a.position_pitch + row * width)
-                    block.multiply(left, panel, (row, count), place, resume=done > 0)
+                for rows in block.tiles():
+                    place = sums + (at * a.position_pitch + rows.first * width)
+                    block.multiply(left, panel, rows, place, resume=done > 0)
             self._finish(k, a, (first, end), sums, number * width)
 
     def _finish(
