@@ -117,6 +117,9 @@ class Stats:
 class Track(Adaptor):
     """Counts what passes through it."""
 
+    _allocations: int
+    _peak: int
+
     @property
     def stats(self) -> Stats:
         live = self._live()

@@ -77,7 +77,7 @@ class UdmabufAllocator(_FdAllocator):
             )
         with _closing(_sealed_memfd(size)) as memfd, _closing(_open(_UDMABUF)) as device:
             request = bytearray(_UDMABUF_REQUEST.pack(memfd, _UDMABUF_CLOEXEC, 0, size))
-            return fcntl.ioctl(device, _UDMABUF_CREATE, request)
+            return int(fcntl.ioctl(device, _UDMABUF_CREATE, request))
 
 
 class DmaHeapAllocator(_FdAllocator):

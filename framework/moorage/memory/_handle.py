@@ -44,6 +44,7 @@ class TensorHandle:
         self._opener = opener
         self._lease: Lease | None = lease
         self._mapped: _Map | None = None
+        self._parting: Lease | None = None
         self._place: Extent | None = None
         self._after_fork()
         watch_forks(self)
@@ -194,7 +195,7 @@ class TensorHandle:
     def _after_fork(self) -> None:
         self._lock = threading.RLock()  # a user's finaliser may release this very handle
         self._runs = 0
-        self._parting: Lease | None = None
+        self._parting = None
 
 
 class _Map:

@@ -4,7 +4,7 @@ import ctypes
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import pyopencl as cl
@@ -61,16 +61,19 @@ class Buffers:
 
     def pin(self, size: int, alignment: int) -> Bytes:
         """Page-locked host memory. After `drop` it lasts as long as any view of it."""
-        padded, access = size + alignment, cl.map_flags.READ | cl.map_flags.WRITE
         with self.calling(f"pin {size} bytes"):
-            buffer = self._new(cl.mem_flags.READ_WRITE | cl.mem_flags.ALLOC_HOST_PTR, padded)
-            mapped, _ = cl.enqueue_map_buffer(
-                self.device.queue, buffer, access, 0, (padded,), np.dtype(np.uint8)
-            )
+            flags = cl.mem_flags.READ_WRITE | cl.mem_flags.ALLOC_HOST_PTR
+            buffer = self._new(flags, size + alignment)
+            mapped = self.map(buffer, cl.map_flags.READ | cl.map_flags.WRITE)
         lead = -mapped.ctypes.data % alignment
         pinned: Bytes = mapped[lead : lead + size]
         self._pinned[id(pinned)] = range(pinned.ctypes.data, pinned.ctypes.data + size)
         return self.hold(pinned)
+
+    def map(self, buffer: cl.Buffer, flags: Any) -> Any:
+        """An array of a buffer's bytes, whose base is the map."""
+        shape, dtype = (buffer.size,), np.dtype(np.uint8)
+        return cl.enqueue_map_buffer(self.device.queue, buffer, flags, 0, shape, dtype)[0]
 
     def drop(self, memory: cl.Buffer | Bytes) -> None:
         """Let go of what a user was given, and may still hold."""

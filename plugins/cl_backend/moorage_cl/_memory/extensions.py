@@ -21,7 +21,8 @@ _ARM_EXTENSIONS = {
         "cl_arm_import_memory_protected",
     },
 }
-_ARM_PROPERTIES = {  # to try in turn: older drivers always keep consistency, and lack its property
+# To try in turn: older drivers always keep consistency, and lack its property.
+_ARM_PROPERTIES: dict[MemorySource, list[tuple[int, ...]]] = {
     MemorySource.HOST: [(_ARM_TYPE, _ARM_HOST)],
     MemorySource.DMA_BUF: [
         (_ARM_TYPE, _ARM_DMA_BUF, _ARM_CONSISTENT_WITH_HOST, 1),

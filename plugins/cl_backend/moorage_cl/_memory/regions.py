@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Literal, NoReturn, TypeAlias
 
-import numpy as np
 import pyopencl as cl
 
 from moorage.errors import ProtectedError, StateError, UnsupportedError
@@ -216,10 +215,8 @@ class UnifiedRegion(SharedRegion):
             self._map_and_unmap(cl.map_flags.READ)
 
     def _map_and_unmap(self, flags: int) -> None:
-        queue, shape = self._buffers.device.queue, (self.block.size,)
         with self._buffers.calling("synchronise host memory"):
-            mapped, _ = cl.enqueue_map_buffer(queue, self.buffer, flags, 0, shape, np.uint8)
-            mapped.base.release(queue).wait()
+            self._buffers.map(self.buffer, flags).base.release().wait()
 
 
 class MirroredRegion(SharedRegion):
