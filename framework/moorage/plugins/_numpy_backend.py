@@ -30,9 +30,9 @@ class NumPyBackend(Backend):
     dtypes: Collection[str] = ("float32",)
     """The element types that a node's tensors may have. Constant shapes and axes are exempt."""
 
-    def scratch(self, node: Node) -> int:
-        """The bytes of working room for a sized node. Any are passed as the uint8 `scratch=`."""
-        return 0
+    def scratch(self, node: Node) -> int | None:
+        """The bytes that a sized node's function gets as the uint8 array `scratch=`, if any."""
+        return None
 
     def why_not(self, node: Node) -> str | None:
         if _key(node) not in self.operators:
@@ -54,7 +54,8 @@ class NumPyBackend(Backend):
         steps, buffers = [], {}
         for node in (node.with_tensors(tensors) for node in prepared.data):
             buffers |= _sizes(self.id, node)
-            scratch = {f"{node.name} (scratch)": size} if (size := self.scratch(node)) else {}
+            size = self.scratch(node)
+            scratch = {} if size is None else {f"{node.name} (scratch)": size}
             buffers |= scratch
             steps.append(
                 Step(

@@ -1,0 +1,53 @@
+"""ONNX's own operator tests, as cases."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+from onnx.backend.test.loader import load_model_tests
+
+from moorage.testing._case import Case
+
+_RANDOM = ("Random", "Bernoulli", "Multinomial")
+
+
+@cache
+def by_operator() -> Mapping[str, Sequence[Case]]:
+    """The cases of one node on plain arrays. For each operator, large float32 ones come first."""
+    cases: dict[str, list[Case]] = {}
+    for case in filter(None, map(_case, _generate())):
+        cases.setdefault(case.model.graph.node[0].op_type, []).append(case)
+    return {op: tuple(sorted(cases[op], key=_rank)) for op in sorted(cases)}
+
+
+def _generate() -> Sequence[Any]:
+    state = np.random.get_state()  # onnx seeds the global generator, which is the caller's
+    try:
+        with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
+            return load_model_tests(kind="node")
+    finally:
+        np.random.set_state(state)
+
+
+def _case(test: Any) -> Case | None:
+    graph = test.model.graph
+    if len(graph.node) != 1 or graph.node[0].op_type.startswith(_RANDOM):
+        return None
+    inputs, outputs = test.data_sets[0]
+    if "training_dropout" in test.name or not inputs or not all(map(_plain, (*inputs, *outputs))):
+        return None
+    feeds = {value.name: np.asarray(x) for value, x in zip(graph.input, inputs, strict=True)}
+    return Case(test.name, test.model, feeds, tuple(map(np.asarray, outputs)))
+
+
+def _plain(value: object) -> bool:
+    if not isinstance(value, np.ndarray | np.generic):
+        return False
+    return value.dtype.isbuiltin == 1 and value.dtype.kind in "biuf"
+
+
+def _rank(case: Case) -> tuple[bool, int, str]:
+    first = next(iter(case.inputs.values()))
+    return first.dtype != np.float32, -min(first.size, 60), case.name

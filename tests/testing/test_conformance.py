@@ -1,0 +1,48 @@
+"""The built-in backends, the examples and the test backends pass the kit."""
+
+import runpy
+from types import SimpleNamespace
+
+import pytest
+
+import moorage
+from moorage.testing import BackendSuite, check_backend
+from tests.support import ROOT, require
+from tests.support.backends import device_plugin
+
+
+def example(path):
+    return SimpleNamespace(**runpy.run_path(str(ROOT / "examples" / path)))
+
+
+class TestTheFirstExample(BackendSuite):
+    backend = "dinghy"
+    plugin = example("plugin/moorage_dinghy.py")
+    full = True
+
+
+def assert_passes(verdict, *, skipping):
+    assert verdict.passed, str(verdict)
+    assert {result.check for result in verdict.results if result.state == "skipped"} == skipping
+
+
+UNMANAGED = {"protected_content", "managed_memory"}
+
+
+def test_a_device_that_the_host_cannot_address_passes():
+    plugin = device_plugin(rejects=["Softmax"])
+    assert_passes(check_backend("vault", plugin=plugin), skipping=UNMANAGED)
+
+
+def test_an_engine_that_is_not_ours_passes():
+    plugin = example("plugin-onnxruntime/moorage_onnxruntime.py")
+    assert_passes(check_backend("onnxruntime", plugin=plugin), skipping=UNMANAGED)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference", "cl"])
+@pytest.mark.parametrize("full", [False, pytest.param(True, marks=pytest.mark.full)])
+def test_a_built_in_backend_passes(backend, full):
+    with moorage.Runtime() as runtime:
+        require(backend in runtime.backends, f"a device for {backend}")
+    skipping = UNMANAGED if backend == "reference" else {"protected_content"}
+    assert_passes(check_backend(backend, full=full), skipping=skipping)

@@ -1,0 +1,90 @@
+"""The kit finds each planted fault, and says what it is."""
+
+import pytest
+
+from moorage.memory import Guard, Limit, MemfdAllocator, Pool, Track
+from moorage.testing import ConformanceError, check_allocator, check_backend
+from tests.support.backends import PageAllocator, VaultAllocator
+from tests.testing import faulty
+from tests.testing.faulty import Plugin, adding
+
+BACKENDS = {
+    "wrong result": (Plugin(adding(faulty.subtracts)), "operators", "differs from onnx.reference"),
+    "overrun": (Plugin(adding(faulty.overruns)), "bounds", "wrote past the end of buffer"),
+    "relies on zeros": (Plugin(adding(faulty.accumulates)), "bounds", "it is nan"),
+    "writes its input": (Plugin(adding(faulty.clobbers)), "bounds", "is an input or a constant"),
+    "writes at bind": (Plugin(faulty.ClearsAtBind), "bounds", "`bind` wrote to its memory"),
+    "steps out of order": (Plugin(faulty.RunsBackwards), "bounds", "before any step writes it"),
+    "hidden memory": (Plugin(adding(faulty.allocates)), "managed_memory", "no allocator sees"),
+    "race": (Plugin(faulty.SharesScratch), "threads", "as `async_execution` claims"),
+    "stale weights": (Plugin(faulty.KeepsItsFirstWeights), "swaps", "still relies on the first"),
+    "stale shapes": (Plugin(faulty.KeepsItsFirstShapes), "shapes", "batches of (3, 1, 37)"),
+    "false dtype": (Plugin(dtypes={"float32", "float16"}), "dtypes", "claims float16"),
+    "false protection": (Plugin(protected_content=True), "protected_content", "`sources` lacks"),
+    "false weights": (Plugin(faulty.NeedsStoredWeights), "non_const_weights", "must be stored"),
+    "false sharing": (Plugin(faulty.SecretlyShadows), "sources", "`shared_sources` claims HOST"),
+    "needs alignment": (Plugin(faulty.NeedsAlignedInputs), "imports", "1 elements into a page"),
+    "thread left": (Plugin(faulty.LeavesItsThread), "leaks", "left 6 threads behind"),
+    "offset ignored": (Plugin(region=faulty.IgnoresOffsets), "handles", "write of 1 bytes at off"),
+    "map is lost": (Plugin(region=faulty.ForgetsToUnmap), "handles", "map and unmap of 64 bytes"),
+}
+ALLOCATORS = {
+    faulty.Misaligns: "not aligned to the 64 bytes",
+    faulty.Skimps: "too small",
+    faulty.RepeatsItself: "already live",
+    faulty.ScrubsTooMuch: "lost its contents when other blocks were freed",
+    faulty.FailsToFree: "failed to free",
+    faulty.KeepsItsDescriptors: "50 file descriptors stayed open",
+}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def stop_the_leaked_threads():
+    yield
+    faulty.LeavesItsThread.done.set()
+
+
+def test_the_backend_that_the_faults_are_planted_in_passes():
+    verdict = check_backend("suspect", plugin=Plugin())
+    assert verdict.passed, str(verdict)
+
+
+@pytest.mark.parametrize("fault", BACKENDS)
+def test_a_faulty_backend_fails_with_the_cause(fault):
+    plugin, check, cause = BACKENDS[fault]
+    verdict = check_backend("suspect", plugin=plugin, only=[check])
+    assert not verdict
+    assert cause in verdict.failures[0].detail
+
+
+def test_a_backend_that_does_not_claim_to_overlap_runs_may_share_its_scratch():
+    plugin = Plugin(faulty.SharesScratch, async_execution=False)
+    (result,) = check_backend("suspect", plugin=plugin, only=["threads"]).results
+    assert result.state == "passed", result.detail
+
+
+@pytest.mark.parametrize("kind", [*ALLOCATORS, faulty.Mislabels])
+def test_a_faulty_allocator_fails_with_its_name_and_the_cause(kind):
+    cause = ALLOCATORS.get(kind, "though its source is DMA_BUF")
+    with pytest.raises(ConformanceError, match=f"{kind.__name__}.*{cause}"):
+        check_allocator(kind())
+
+
+@pytest.mark.parametrize("kind", ALLOCATORS)
+def test_a_faulty_default_allocator_fails_its_backend(kind):
+    verdict = check_backend("suspect", plugin=Plugin(allocator=kind), only=["allocators"])
+    assert ALLOCATORS[kind] in verdict.failures[0].detail
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        MemfdAllocator,
+        lambda: VaultAllocator(None),
+        lambda: Limit(Pool(Guard(PageAllocator())), "64MiB"),
+    ],
+)
+def test_a_sound_allocator_passes_and_gets_every_block_back(make):
+    tracked = Track(make())
+    check_allocator(tracked)
+    assert tracked.stats.allocations == tracked.stats.frees > 0
