@@ -8,9 +8,9 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from moorage._files import atomic_write
+from moorage._text import printable
 from moorage.graph.values import Array
 from moorage.memory import Span
-from moorage.runtime.report import printable
 from moorage.runtime.stages import Call
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from moorage._text import printable
 from moorage.memory._sizes import format_size
 from moorage.planning import Buffer, Plan
 
@@ -139,8 +140,3 @@ def _section(title: str, lines: tuple[object, ...]) -> list[str]:
     more = [f"and {len(lines) - _LISTED} more"] if len(lines) > _LISTED else []
     heading = f"{title}: {len(lines) or 'none'}"
     return [heading, *(f"  {line}" for line in (*lines[:_LISTED], *more))]
-
-
-def printable(line: str) -> str:
-    """Names come from the model's file, and must not steer a terminal."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in line)

@@ -70,7 +70,7 @@ def allocate(supply: Supply, shape: Any, dtype: DTypeLike | None) -> TensorHandl
     dims, element, size = tensor_type(shape, dtype)
     if not element.isnative:
         raise InputError(f"A backend cannot hold the byte-swapped dtype {element.str!r}.")
-    lease = supply.lease(size, f"a tensor {element}{list(dims)}")
+    lease = supply.lease(size, f"a tensor {element}{list(dims)}", public=True)
     return TensorHandle(supply.opener.backend, lease, dims, element, supply.opener)
 
 
@@ -132,7 +132,7 @@ def _adopt_block(
         obstacle = f"it is not aligned to its {element.itemsize}-byte elements"
     else:
         try:
-            lease = slot.opener.adopt(block, shadow=copy is not False)
+            lease = slot.opener.adopt(block, shadow=copy is not False, used=size)
             return TensorHandle(slot.id, lease, dims, element, slot.opener)
         except UnsupportedError as refusal:
             obstacle = str(refusal)

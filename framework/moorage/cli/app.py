@@ -1,0 +1,64 @@
+"""The commands, and the one place where an error becomes a message.
+
+Each command imports what it needs when it runs, so that `--help` is instant.
+"""
+
+import os
+import sys
+import warnings
+from typing import Annotated
+
+import typer
+
+from moorage.cli import bench, demo, listing, run
+from moorage.cli.console import complain, progress_bars
+from moorage.errors import MoorageError
+
+app = typer.Typer(
+    name="moorage",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command()(demo.demo)
+app.command()(listing.plugins)
+app.command()(listing.backends)
+app.command()(run.run)
+app.command()(bench.bench)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        typer.echo(f"moorage {version('moorage')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Print the version."
+        ),
+    ] = False,
+) -> None:
+    """Run ONNX models on backends that are plugins, in memory that you own."""
+
+
+def main(arguments: list[str] | None = None) -> None:
+    try:
+        with warnings.catch_warnings(), progress_bars():
+            warnings.showwarning = lambda message, *_, **__: complain("Warning", message)
+            app(arguments, prog_name="moorage")
+    except MoorageError as error:
+        complain("Error", error)
+        sys.exit(1)
+    except MemoryError:
+        complain("Error", "This machine ran out of memory.")
+        sys.exit(1)
+    except BrokenPipeError:  # the reader left early, as `head` does
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
