@@ -68,6 +68,16 @@ def generator_plugin(**settings):
     return HostPlugin(lambda: NumPyGenerator(**settings))
 
 
+def nests(program):
+    """The steps that are nests."""
+    return [step for step in program.steps if isinstance(step.data.kernel, c.Nest)]
+
+
+def tasks(program):
+    kernels = (step.data.kernel for step in program.steps)
+    return [kernel[1] for kernel in kernels if isinstance(kernel, tuple) and kernel[0] is compute]
+
+
 def launch(call, spans):
     if isinstance(call.kernel, c.Nest):
         pairs = zip(spans, call.kernel.operands, strict=True)
@@ -142,7 +152,9 @@ class Frame:
     def address(self, address):
         offset = np.int64(0 if address.base is None else self.arguments[address.base])
         for loop, stride in address.strides:
-            offset = offset + self.counters[loop] * (1 if stride is None else self.arguments[stride])
+            offset = offset + self.counters[loop] * (
+                1 if stride is None else self.arguments[stride]
+            )
         if address.computed is not None:
             offset = offset + self.values[address.computed]
         assert offset.min() >= 0
@@ -177,7 +189,11 @@ def check_promises(task, claim):
         case c.Convolution() | c.Pool():
             layouts = ("row_major", "channels_last") if claim.reads == "any" else (claim.reads,)
             assert task.input.strides in [dense(task.input.shape, each) for each in layouts]
-            if claim.wide_output and claim.writes == "channels_last" and not task.epilogue.residuals:
+            if (
+                claim.wide_output
+                and claim.writes == "channels_last"
+                and not task.epilogue.residuals
+            ):
                 output = replace(output, shape=(1, output.strides[3], *output.shape[2:]))
             assert output.strides == dense(output.shape, claim.writes)
         case c.MatMul():

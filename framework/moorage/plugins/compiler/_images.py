@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
-from typing import Literal, TypeVar, cast
+from typing import ClassVar, Literal, TypeVar, cast
 
 from moorage.graph.formula import Axis, Formula, Load
 from moorage.graph.meaning import Window, window
@@ -40,7 +40,7 @@ def _image(place: Place) -> Place:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class _ImageCore(Core):
-    channel = 1
+    channel: ClassVar[int | None] = 1
 
     def reads(self, claim: Claim) -> Order | None:
         return None if claim.reads == "any" else self._order(claim.reads)

@@ -87,7 +87,7 @@ def _pool(node: Node, flow: Flow) -> Core | None:
 
 def _product(node: Node, flow: Flow) -> Core | None:
     left, right, *added = node.reads
-    alpha, beta = node.attributes.get("alpha", 1.0), node.attributes.get("beta", 1.0)
+    alpha, beta = (float(node.attributes.get(name, 1)) for name in ("alpha", "beta"))
     turned = (bool(node.attributes.get("transA")), bool(node.attributes.get("transB")))
 
     def scaled(links: Links, value: Term) -> Term:
@@ -95,7 +95,7 @@ def _product(node: Node, flow: Flow) -> Core | None:
             return value * alpha + links.read(added[0]).to(FLOAT32) * beta
         return value * alpha
 
-    if min(len(dims(left)), len(dims(right))) < 2:
+    if min(len(dims(left)), len(dims(right))) < 2 or (turned[0] and len(dims(left)) > 2):
         return None
     return ProductCore(turned=turned, **_parts((node,), left, right, finish=scaled))
 

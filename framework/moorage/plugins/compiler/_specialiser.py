@@ -8,8 +8,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import cast
 
 from moorage.errors import PluginError
-from moorage.graph.formula import Const, Formula, Load
-from moorage.graph.meaning import is_view, lower
+from moorage.graph.formula import Const
+from moorage.graph.meaning import lower
 from moorage.graph.operators.terms import FLOAT32
 from moorage.graph.values import Node, Tensor
 from moorage.plugins._program import Program
@@ -19,14 +19,11 @@ from moorage.plugins.compiler._cores import Site
 from moorage.plugins.compiler._flow import loaded
 from moorage.plugins.compiler._launching import add_launches
 from moorage.plugins.compiler._layouts import Layouts, following
-from moorage.plugins.compiler._offsets import Offset
 from moorage.plugins.compiler._places import Place
 from moorage.plugins.compiler._tasks import Extra, Task
 from moorage.plugins.compiler._units import Joined, Mapped, Schedule, Single, Tuned, Unit
+from moorage.plugins.compiler._views import viewed
 from moorage.plugins.compiler._workspace import Workspace
-
-_STRIDED = frozenset({"Expand", "Slice", "Split"})
-"""The operators whose results are their input under other strides."""
 
 
 class Specialiser:
@@ -65,7 +62,7 @@ class Specialiser:
             return
         match unit:
             case Single():
-                self._single(unit.nodes[0], results[0])
+                self._single(unit.nodes[0])
             case Joined():
                 self._join(unit)
             case Mapped():
@@ -73,34 +70,20 @@ class Specialiser:
             case Tuned():
                 self._tune(unit, results[0])
 
-    def _single(self, node: Node, result: Tensor) -> None:
-        workspace = self._workspace
-        if is_view(node):
-            source, shape = workspace.place(next(node.reads)), workspace.shape(result)
-            found = source.reshaped(shape) or workspace.arranged(source).reshaped(shape)
-            self._places[result.name] = cast("Place", found)
-        elif (node.domain, node.op) == ("", "Transpose"):
-            source = workspace.place(next(node.reads))
-            axes = node.attributes.get("perm") or range(len(source.shape))[::-1]
-            self._places[result.name] = source.permuted(axes)
-        else:
+    def _single(self, node: Node) -> None:
+        if (views := viewed(node, self._workspace)) is None:
             self._lower(node)
+        else:
+            self._places.update(views)
 
     def _lower(self, node: Node) -> None:
         workspace = self._workspace
         lowered = lower(node.with_tensors(workspace.tensors))
         places = {tensor.name: workspace.place(tensor) for tensor in loaded(node)}
         sources = list(places.values())
-        if not node.domain and node.op in _STRIDED:
-            views = {formula.tensor: _strided(formula, sources[0]) for formula in lowered.formulas}
-            self._places.update(
-                (t.name, views.get(t.name) or workspace.own(t)) for t in node.writes
-            )
-            return
-        for tensor in node.writes:
-            places[tensor.name] = self._places[tensor.name] = self._layouts.for_nest(
-                tensor, sources
-            )
+        results = {tensor.name: self._layouts.for_nest(tensor, sources) for tensor in node.writes}
+        self._places.update(results)
+        places.update(results)
         for tensor in lowered.temporaries:
             order = following(tensor.dims, sources)
             places[tensor.name] = workspace.spare(tensor.name, dtype_of(tensor), tensor.dims, order)
@@ -183,11 +166,3 @@ class Specialiser:
             )
         for part in unit.fallback:
             self._add(part)
-
-
-def _strided(formula: Formula, source: Place) -> Place:
-    """The place of a formula's result, where that is one load at an affine index."""
-    offset = Offset.of(source, cast("Load", formula.value).index)
-    shape = tuple(axis.extent for axis in formula.axes)
-    strides = tuple(offset.strides.get(axis.number, 0) for axis in formula.axes)
-    return Place(source.buffer, source.dtype, shape, strides, offset.base)
