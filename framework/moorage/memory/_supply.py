@@ -1,12 +1,12 @@
 """One allocator, as one backend uses it."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 
 from moorage.errors import AllocatorError, BackendError, MoorageError, UnsupportedError
-from moorage.memory._block import Block, MemorySource
+from moorage.memory._block import HOST_ADDRESSABLE, Block, MemorySource
 from moorage.memory._lease import Lease
 from moorage.memory._ledger import Giver, Ledger
 from moorage.memory._manager import MemoryManager
@@ -51,8 +51,12 @@ class Opener:
         in_place = partial(self.open, imported=True, shadow=False)
         return Lease.open(lease.region.block, in_place, lease.share().release)
 
-    def adopt(self, block: Block, *, shadow: bool) -> Lease:
-        """A caller's memory."""
+    def adopt(self, block: Block, *, shadow: bool, used: int | None = None) -> Lease:
+        """A caller's memory. A shadow copy ends at `used`, as the rest may be another tensor's."""
+        if shadow and used is not None and used < block.size and block.source in HOST_ADDRESSABLE:
+            with suppress(UnsupportedError):
+                return self.adopt(block, shadow=False)
+            block = block._part(0, used)
         own = block._duplicate()
         return Lease.open(own, partial(self.open, imported=True, shadow=shadow), own.close)
 
@@ -90,13 +94,16 @@ class Supply:
     def padded(self, size: int) -> int:
         return round_up(max(size, 1), self.alignment)
 
-    def lease(self, size: int, why: str, *, alignment: int = 1, arena: bool = False) -> Lease:
+    def lease(
+        self, size: int, why: str, *, alignment: int = 1, arena: bool = False, public: bool = False
+    ) -> Lease:
+        """Memory is `public` if a caller gets it, and so may pass its fd on to others."""
         via = self.manager if arena else self.adapted
         why = f"{why} on {self.opener.backend!r}"
         alignment = max(alignment, self.alignment)
         block = self.ledger.allocate(round_up(max(size, 1), alignment), alignment, why, via)
         try:
-            opener = partial(self.opener.open, imported=False)
+            opener = partial(self.opener.open, imported=public and block.fd is not None)
             return Lease.open(block, opener, partial(self.ledger.free, block))
         except UnsupportedError as refusal:
             raise AllocatorError(

@@ -12,6 +12,7 @@ from numpy.typing import DTypeLike
 from moorage.errors import InputError, ProtectedError, UnsupportedError
 from moorage.graph.values import Array
 from moorage.memory import Block, HostFactory, MemorySource, Region, TensorHandle
+from moorage.memory._aliases import true_extent
 from moorage.memory._block import HOST_ADDRESSABLE, Extent
 from moorage.memory._handle import bytes_of
 from moorage.memory._lease import Lease
@@ -194,7 +195,8 @@ class _StagedHandle(TensorHandle):
 
     def _extent(self) -> Extent:
         region = self._held("bind").region
-        return region.block._extent() if isinstance(region, _StridedRegion) else super()._extent()
+        strided = isinstance(region, _StridedRegion)
+        return true_extent(region.block) if strided else super()._extent()
 
 
 class _StridedRegion(Region):

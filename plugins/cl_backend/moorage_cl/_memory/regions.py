@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Literal, NoReturn, TypeAlias
 
 import pyopencl as cl
@@ -111,6 +112,26 @@ class ResidentRegion(DeviceRegion):
         self._host.close()
 
 
+class _Uses:
+    """Counts the uses of a region that overlap, so that it changes hands once for them all."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._lock = threading.Lock()
+
+    def enter(self, if_first: Callable[[], None]) -> None:
+        with self._lock:
+            if self.count == 0:
+                if_first()
+            self.count += 1
+
+    def leave(self, if_last: Callable[[], None]) -> None:
+        with self._lock:
+            self.count -= 1
+            if self.count == 0:
+                if_last()
+
+
 class ExternalRegion(DeviceRegion):
     """Another API's memory, which the device must acquire before each use."""
 
@@ -121,20 +142,15 @@ class ExternalRegion(DeviceRegion):
     ) -> None:
         super().__init__(block, transfers, buffer, block.offset)
         self._ownership = ownership
-        self._users = 0
-        self._lock = threading.Lock()
+        self._uses = _Uses()
 
     def begin(self, mode: Mode) -> None:
-        with self._buffers.calling("acquire external memory"), self._lock:
-            if self._users == 0:
-                self._ownership.acquire(self.buffer)
-            self._users += 1
+        with self._buffers.calling("acquire external memory"):
+            self._uses.enter(if_first=partial(self._ownership.acquire, self.buffer))
 
     def end(self, mode: Mode) -> None:
-        with self._buffers.calling("release external memory"), self._lock:
-            self._users -= 1
-            if self._users == 0:
-                self._ownership.release(self.buffer)
+        with self._buffers.calling("release external memory"):
+            self._uses.leave(if_last=partial(self._ownership.release, self.buffer))
 
     def map(self, offset: int, size: int, mode: Mode) -> Bytes:
         if self.block.source in MAPPABLE:
@@ -207,16 +223,29 @@ class UnifiedRegion(SharedRegion):
 
     bracketed = True
 
+    def __init__(self, host: HostRegion, transfers: Transfers, buffer: cl.Buffer) -> None:
+        super().__init__(host, transfers, buffer)
+        self._uses = _Uses()
+
     def begin(self, mode: Mode) -> None:
-        self._map_and_unmap(cl.map_flags.WRITE_INVALIDATE_REGION)
+        with self._buffers.calling("hand host memory to the device"):
+            self._uses.enter(if_first=self._to_device)
 
     def end(self, mode: Mode) -> None:
-        if mode != "r":
-            self._map_and_unmap(cl.map_flags.READ)
+        with self._buffers.calling("hand memory back to the host"):
+            self._uses.leave(if_last=lambda: None if mode == "r" else self._to_host())
 
-    def _map_and_unmap(self, flags: int) -> None:
-        with self._buffers.calling("synchronise host memory"):
-            self._buffers.map(self.buffer, flags).base.release().wait()
+    def read(self, offset: int, out: Bytes) -> None:
+        if self._uses.count:  # a program reads its own status before its run has ended
+            self._transfers.download(self.place(offset), out)
+        else:
+            super().read(offset, out)
+
+    def _to_device(self) -> None:
+        self._buffers.map(self.buffer, cl.map_flags.WRITE_INVALIDATE_REGION).base.release().wait()
+
+    def _to_host(self) -> None:
+        self._buffers.map(self.buffer, cl.map_flags.READ).base.release().wait()
 
 
 class MirroredRegion(SharedRegion):
