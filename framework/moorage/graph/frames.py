@@ -227,7 +227,7 @@ def _picture_shape(wanted: Tensor, frame: Frame) -> tuple[tuple[int, ...], int]:
     """The input's shape with what is symbolic filled in, and its channel axis, from the end."""
     stated: tuple[Dim, ...] = (None,) * 4 if wanted.shape is None else wanted.shape
     channels = 1 if frame.format == "gray" else 3
-    last = len(stated) >= 3 and stated[-1] in (1, 3) and stated[-3] not in (1, 3)
+    last = len(stated) >= 3 and stated[-1] in (1, 3) and stated[-3] not in (3, stated[-1])
     own = (frame.height, frame.width, channels) if last else (channels, frame.height, frame.width)
     if len(stated) in (3, 4):
         dims = zip(stated, (1, *own)[-len(stated) :], strict=True)

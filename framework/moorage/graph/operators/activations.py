@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 
+import numpy as np
+
 from moorage.graph.operators.builder import Builder
 from moorage.graph.operators.elementwise import elementwise
 from moorage.graph.operators.terms import (
@@ -33,10 +35,13 @@ def elu(x: Term, alpha: float) -> Term:
 
 
 def _clip(op: Builder, x: Term, low: Term | None = None, high: Term | None = None) -> Term:
-    if op.node.opset < 11 and x.dtype.kind == "f":
-        return clamp(x, op.number("min", -math.inf), op.number("max", math.inf))
-    x = maximum(x, low) if low else x
-    return minimum(x, high) if high else x
+    if x.dtype.kind != "f":
+        x = maximum(x, low) if low else x
+        return minimum(x, high) if high else x
+    dtype = next(op.node.reads).dtype
+    # A bound that is left out is the largest finite number, so infinities are always clipped.
+    largest = float(np.finfo(x.dtype if dtype is None else dtype).max)
+    return clamp(x, low or op.number("min", -largest), high or op.number("max", largest))
 
 
 def _gelu(op: Builder, x: Term) -> Term:

@@ -35,6 +35,8 @@ Sampler = Callable[[Term, Callable[[Term], Colour]], Colour]
 """From an output position, and the colour at any source position, to the blended colour."""
 
 _DTYPES = {dtype.name: dtype for dtype in DTYPES.values()}
+_BITS = 20
+"""Colours are converted in fixed point, so that every device gives the same bytes."""
 
 
 def _frame(op: Builder) -> Frame:
@@ -52,7 +54,7 @@ def _sample(raw: Operand, frame: Frame, part: Component, row: Term, column: Term
     if part.across == 2:
         column = call("shr", column, 1)
     start = row * listed(frame.stride)[part.plane] + listed(frame.offsets)[part.plane] + part.first
-    return raw[start + column * part.step].to(FLOAT32)
+    return raw[start + column * part.step].to(INT32)
 
 
 def _coefficients(frame: Frame) -> tuple[float, float, float, float, float]:
@@ -65,25 +67,34 @@ def _coefficients(frame: Frame) -> tuple[float, float, float, float, float]:
     return luma, to_red, -to_red * red / green, -to_blue * blue / green, to_blue
 
 
-def _from_yuv(frame: Frame, channels: int, y: Term, u: Term, v: Term) -> Colour:
-    gain, v_red, v_green, u_green, u_blue = _coefficients(frame)
+def _fixed(numbers: Sequence[float]) -> list[int]:
+    return [int(number * 2**_BITS) for number in numbers]
+
+
+def _byte(value: Term) -> Term:
+    """The byte that is nearest to a fixed-point number."""
+    return call("shr", clamp(value + 2 ** (_BITS - 1), 0, 255 << _BITS), _BITS)
+
+
+def _from_yuv(frame: Frame, y: Term, u: Term, v: Term) -> tuple[Term, Colour]:
+    """Brightness, and R, G and B, in fixed point."""
+    gain, v_red, v_green, u_green, u_blue = _fixed(_coefficients(frame))
     y = (maximum(y - 16, 0) if frame.range == "limited" else y) * gain
     u, v = u - 128, v - 128
-    if channels == 1:
-        return [y]
-    return y + v * v_red, y + v * v_green + u * u_green, y + u * u_blue
+    return y, (y + v * v_red, y + v * v_green + u * u_green, y + u * u_blue)
 
 
 def _colour(raw: Operand, frame: Frame, channels: int, row: Term, column: Term) -> Colour:
     """One pixel of the frame: R, G and B, or brightness."""
     layout = FORMATS[frame.format]
-    samples = [_sample(raw, frame, part, row, column) for part in layout.components]
+    colour = [_sample(raw, frame, part, row, column) for part in layout.components]
     if layout.yuv:
-        return [call("round", clamp(c, 0, 255)) for c in _from_yuv(frame, channels, *samples)]
-    if len(samples) > channels:
+        brightness, primaries = _from_yuv(frame, *colour)
+        colour = [_byte(value) for value in (primaries if channels == 3 else [brightness])]
+    elif len(colour) > channels:
         red, blue = LUMA_WEIGHTS[frame.matrix]
-        return [call("round", total(map(Term.__mul__, samples, (red, 1 - red - blue, blue))))]
-    return samples
+        colour = [_byte(total(map(Term.__mul__, colour, _fixed((red, 1 - red - blue, blue)))))]
+    return [value.to(FLOAT32) for value in colour]
 
 
 def _sampler(op: Builder, label: str, source: int, target: int) -> Sampler:

@@ -1,0 +1,28 @@
+"""Formulas, and NumPy's shortcuts, give what onnxruntime gives."""
+
+import numpy as np
+import pytest
+
+from moorage.graph import meaning
+from moorage.graph.load import load
+from tests.support.formulas import run_formulas
+from tests.support.models import assert_close, oracle
+from tests.support.operator_cases import CASES, draw
+
+
+def evaluated(graph, feeds):
+    values = {**{tensor.name: tensor.value() for tensor in graph.constants}, **feeds}
+    for node in graph.nodes:
+        results = meaning.evaluate(node, [tensor and values[tensor.name] for tensor in node.inputs])
+        values.update(zip((tensor.name for tensor in node.outputs), results, strict=True))
+    return {tensor.name: np.asarray(values[tensor.name]) for tensor in graph.outputs}
+
+
+@pytest.mark.parametrize("seeds", [range(12), pytest.param(range(12, 150), marks=pytest.mark.full)])
+@pytest.mark.parametrize("op", CASES)
+def test_random_nodes_agree_with_onnxruntime(op, seeds):
+    for seed in seeds:
+        model, feeds = draw(op, seed)
+        graph, expected = load(model, simplify=False), oracle(model, feeds)
+        assert_close(run_formulas(graph, feeds), expected, 2e-5)
+        assert_close(evaluated(graph, feeds), expected, 2e-5)
