@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from moorage.cli import bench, demo, listing, run
+from moorage.cli import bench, demo, listing, plan, run
 from moorage.cli.console import complain, progress_bars
 from moorage.errors import MoorageError
 
@@ -26,6 +26,7 @@ app.command()(listing.plugins)
 app.command()(listing.backends)
 app.command()(run.run)
 app.command()(bench.bench)
+app.command()(plan.plan)
 
 
 def _print_version(wanted: bool) -> None:

@@ -9,7 +9,7 @@ from moorage.planning._buffers import Buffer, align, events
 def best_fit(buffers: Sequence[Buffer]) -> list[int]:
     heap = _Heap()
     offsets = [0] * len(buffers)
-    for _, is_claim, index in events(buffers):
+    for is_claim, index in events(buffers):
         if is_claim:
             offsets[index] = heap.claim(buffers[index].size, buffers[index].alignment)
         else:

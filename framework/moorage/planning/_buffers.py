@@ -3,7 +3,7 @@
 import operator
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, SupportsIndex, TypeAlias
@@ -91,11 +91,12 @@ def claim_order(buffers: Sequence[Buffer]) -> list[int]:
     return sorted(range(len(buffers)), key=[buffer.lower for buffer in buffers].__getitem__)
 
 
-def events(buffers: Sequence[Buffer]) -> list[tuple[int, bool, int]]:
-    """Each claim and release as (step, is a claim, index). A step's releases come first."""
-    claims = [(buffer.lower, True, index) for index, buffer in enumerate(buffers)]
-    releases = [(buffer.upper, False, index) for index, buffer in enumerate(buffers)]
-    return sorted(releases + claims)
+def events(buffers: Sequence[Buffer]) -> Iterator[tuple[bool, int]]:
+    """Each claim and release in time as (is a claim, index). A step's releases come first."""
+    steps = [buffer.upper for buffer in buffers] + [buffer.lower for buffer in buffers]
+    count = len(buffers)
+    for event in sorted(range(2 * count), key=steps.__getitem__):
+        yield event >= count, event % count
 
 
 def count_overlaps(buffers: Sequence[Buffer]) -> int:
@@ -109,7 +110,7 @@ def sections(buffers: Sequence[Buffer]) -> tuple[list[int], list[int]]:
     """Each buffer's `lower` and `upper` on the shortest time line that keeps every overlap."""
     lowers, uppers = [0] * len(buffers), [0] * len(buffers)
     section, after_claim = 0, False
-    for _, is_claim, index in events(buffers):
+    for is_claim, index in events(buffers):
         if after_claim and not is_claim:
             section += 1
         (lowers if is_claim else uppers)[index] = section

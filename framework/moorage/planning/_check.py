@@ -55,7 +55,7 @@ def _offset(buffer: Buffer, answer: Mapping[object, object]) -> int:
 def _refuse_collisions(buffers: Sequence[Buffer], offsets: Offsets) -> None:
     starts: list[int] = []
     live: list[Buffer] = []
-    for step, is_claim, index in events(buffers):
+    for is_claim, index in events(buffers):
         buffer = buffers[index]
         start = offsets[buffer.id]
         position = bisect_left(starts, start)
@@ -63,12 +63,12 @@ def _refuse_collisions(buffers: Sequence[Buffer], offsets: Offsets) -> None:
             del starts[position], live[position]
             continue
         if position and starts[position - 1] + live[position - 1].size > start:
-            raise _collision(live[position - 1], buffer, step)
+            raise _collision(live[position - 1], buffer)
         if position < len(starts) and start + buffer.size > starts[position]:
-            raise _collision(live[position], buffer, step)
+            raise _collision(live[position], buffer)
         starts.insert(position, start)
         live.insert(position, buffer)
 
 
-def _collision(one: Buffer, other: Buffer, step: int) -> InputError:
-    return InputError(f"Buffers {one.id!r} and {other.id!r} overlap at step {step}.")
+def _collision(one: Buffer, other: Buffer) -> InputError:
+    return InputError(f"Buffers {one.id!r} and {other.id!r} overlap at step {other.lower}.")

@@ -27,7 +27,7 @@ def blob(buffers: Sequence[Buffer]) -> Offsets:
     blobs: list[list[Buffer]] = []
     free: list[list[Buffer]] = []
     held: dict[int, list[Buffer]] = {}
-    for _, is_claim, index in events(buffers):
+    for is_claim, index in events(buffers):
         if not is_claim:
             free.append(held.pop(index))
             continue

@@ -5,6 +5,7 @@ import csv
 import io
 import os
 import re
+import warnings
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -20,6 +21,7 @@ from moorage.planning._plan import Plan, offsets_in
 REQUIRED = ("id", "lower", "upper", "size")
 # MiniMalloc's older names. Unlike `upper`, `end` is the last step in use.
 SYNONYMS = {"buffer": "id", "buffer_id": "id", "start": "lower", "begin": "lower", "end": "upper"}
+UNSUPPORTED = {"offset": "every buffer is placed anew", "gaps": "a buffer stays in use throughout"}
 DELIMITERS = ",;\t|"
 TOTALS = ("total", "totals", "grand total", "sum")
 HEADER_LINES = 100
@@ -30,9 +32,14 @@ def read_csv(path: str | os.PathLike[str]) -> list[Buffer]:
     """The buffers in a file with the columns id, lower, upper, size and, if wanted, alignment."""
     try:
         lines = io.StringIO(_read_text(path), newline="").readlines()
-        return _buffers(lines, _find_header(lines))
+        header = _find_header(lines)
+        buffers = _buffers(lines, header)
     except InputError as error:
         raise InputError(f"{os.fspath(path)!r}: {error}") from None
+    for column, effect in UNSUPPORTED.items():
+        if column in header.names:
+            warnings.warn(f"The column {column} is ignored: {effect}.", stacklevel=2)
+    return buffers
 
 
 def write_csv(path: str | os.PathLike[str], buffers: Iterable[Buffer], plan: Plan) -> None:

@@ -5,6 +5,7 @@ import inspect
 import math
 import time
 from collections.abc import Callable
+from types import ModuleType
 from typing import TypeAlias
 
 from moorage._progress import progress
@@ -74,7 +75,23 @@ class Engine:
 @functools.cache
 def compiled() -> Advance:
     """The kernel as native code, from numba's cache where there is one."""
+    numba = _import_numba()
     progress("Compiling the search", 0, 1)
+    # Without `_nrt=False`, counting references to the state's arrays costs more than the search.
+    for name, function in inspect.getmembers(_kernel, inspect.isfunction):
+        if name.startswith("_"):
+            numba.extending.register_jitable(_nrt=False, forceinline=True)(function)
+    signature = (numba.typeof(blank(1, 1, 1, aligned=True)), numba.int64)
+    jit = functools.partial(numba.njit, signature, nogil=True, _nrt=False)
+    try:
+        advance: Advance = jit(cache=True)(_kernel.advance)
+    except Exception:  # there is no folder to write to, or the cache is damaged
+        advance = jit(cache=False)(_kernel.advance)
+    progress("Compiling the search", 1, 1)
+    return advance
+
+
+def _import_numba() -> ModuleType:
     try:
         import numba.extending
     except ImportError as error:
@@ -82,21 +99,4 @@ def compiled() -> Advance:
             f"A search of this size needs numba, which cannot be imported: {error}. "
             "Install it, or use the strategy 'greedy'."
         ) from error
-    for name, function in inspect.getmembers(_kernel, inspect.isfunction):
-        if name.startswith("_"):
-            # Counting references to every array of the state would cost more than the search.
-            numba.extending.register_jitable(_nrt=False, forceinline=True)(function)
-    try:
-        advance = _compile(cache=True)
-    except Exception:  # there is no folder to write to, or the cache is damaged
-        advance = _compile(cache=False)
-    progress("Compiling the search", 1, 1)
-    return advance
-
-
-def _compile(cache: bool) -> Advance:
-    import numba
-
-    signature = (numba.typeof(blank(1, 1, 1, True)), numba.int64)
-    advance: Advance = numba.njit(signature, cache=cache, nogil=True, _nrt=False)(_kernel.advance)
-    return advance
+    return numba

@@ -1,7 +1,7 @@
 """Placing buffers one by one, each in the lowest gap among those that it lives beside."""
 
 from collections.abc import Iterator, Sequence
-from typing import Protocol
+from typing import Protocol, TypeAlias
 
 import numpy as np
 
@@ -10,7 +10,10 @@ from moorage.planning._buffers import LARGEST, Buffer, claim_order, count_overla
 
 # With more overlaps than this for each buffer, NumPy's scan beats Python's lists.
 CROWDED = 40
-REPORT_EVERY = 20_000
+REPORT_ABOVE = 20_000
+
+Span: TypeAlias = tuple[int, int]
+UNPLACED: Span = (0, 0)
 
 
 class Packer(Protocol):
@@ -39,27 +42,33 @@ class ListPacker:
     def __init__(self, buffers: Sequence[Buffer], overlaps: int) -> None:
         self.cost = 8 * len(buffers) + 2 * overlaps
         self._buffers = buffers
-        self._neighbours: list[list[int]] = [[] for _ in buffers]
+        self.neighbours: list[list[int]] = [[] for _ in buffers]
         live: list[int] = []
         for index in claim_order(buffers):
             now = buffers[index].lower
             live = [other for other in live if buffers[other].upper > now]
             for other in live:
-                self._neighbours[other].append(index)
-            self._neighbours[index] += live
+                self.neighbours[other].append(index)
+            self.neighbours[index] += live
             live.append(index)
 
     def pack(self, order: Sequence[int]) -> list[int]:
-        spans = [(0, 0)] * len(self._buffers)
+        spans = [UNPLACED] * len(self._buffers)
+        self.place(order, spans)
+        return [start for start, _ in spans]
+
+    def place(self, order: Sequence[int], spans: list[Span]) -> None:
+        """Give new addresses to these buffers, around those that the others have in `spans`."""
+        for index in order:
+            spans[index] = UNPLACED
         for index in order:
             size, alignment, offset = self._buffers[index].size, self._buffers[index].alignment, 0
-            for start, end in sorted([spans[other] for other in self._neighbours[index]]):
+            for start, end in sorted([spans[other] for other in self.neighbours[index]]):
                 if offset + size <= start:
                     break
                 if end > offset:
                     offset = end + -end % alignment
             spans[index] = (offset, offset + size)
-        return [start for start, _ in spans]
 
 
 class ScanPacker:
@@ -88,5 +97,5 @@ class ScanPacker:
 def _reporting(order: Sequence[int]) -> Iterator[tuple[int, int]]:
     for done, index in enumerate(order):
         yield done, index
-        if len(order) > REPORT_EVERY and (done % 1000 == 0 or done + 1 == len(order)):
+        if len(order) > REPORT_ABOVE and (done % 1000 == 0 or done + 1 == len(order)):
             progress("Placing buffers", done + 1, len(order))

@@ -1,38 +1,41 @@
 """The best of several quick placements."""
 
+import math
 from collections.abc import Iterator, Sequence
 from itertools import islice
 
 from moorage.planning._best_fit import best_fit
 from moorage.planning._buffers import Buffer, Offsets, by_id, lower_bound
 from moorage.planning._classic import largest_first
-from moorage.planning._gaps import Packer, packer_for
+from moorage.planning._gaps import ListPacker, Packer, packer_for
+from moorage.planning._mending import mend
 
-# In the units of `Packer.cost`: what all passes may take together, and what the first may.
-BUDGET = 6_000_000
+# In the units of `Packer.cost`.
 FIRST_PASS_BUDGET = 40_000_000
+PASSES_BUDGET = 600_000
+MENDING_BUDGET = 100_000
 REPAIRS = 8
 
 
 def greedy(buffers: Sequence[Buffer]) -> Offsets:
-    """Try several orders, mending each a few times, and stop early at the lower bound."""
-    bound = lower_bound(buffers)
-    best: tuple[int, list[int]] | None = None
-    for offsets in _attempts(buffers, bound):
-        size = max(_ends(buffers, offsets), default=0)
-        if best is None or size < best[0]:
-            best = (size, offsets)
-        if size == bound:
+    """Try several orders, stopping early at the lower bound, and mend the best plan."""
+    packer, bound = packer_for(buffers), lower_bound(buffers)
+    best, least = [], math.inf
+    for offsets in _attempts(buffers, packer, bound):
+        if (size := max(_ends(buffers, offsets), default=0)) < least:
+            best, least = offsets, size
+        if least == bound:
             break
-    assert best is not None
-    return by_id(buffers, best[1])
+    if least > bound and isinstance(packer, ListPacker):
+        best = mend(buffers, packer, best, bound, MENDING_BUDGET + packer.cost // 4)
+    return by_id(buffers, best)
 
 
-def _attempts(buffers: Sequence[Buffer], bound: int) -> Iterator[list[int]]:
-    packer = packer_for(buffers)
+def _attempts(buffers: Sequence[Buffer], packer: Packer, bound: int) -> Iterator[list[int]]:
     if packer.cost <= FIRST_PASS_BUDGET:
-        yield from islice(_passes(buffers, packer, bound), BUDGET // (packer.cost + 1) or 1)
-    yield best_fit(buffers)
+        yield from islice(_passes(buffers, packer, bound), PASSES_BUDGET // (packer.cost + 1) or 1)
+    if not isinstance(packer, ListPacker) or packer.cost > FIRST_PASS_BUDGET:
+        yield best_fit(buffers)
 
 
 def _passes(buffers: Sequence[Buffer], packer: Packer, bound: int) -> Iterator[list[int]]:

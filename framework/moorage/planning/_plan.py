@@ -112,7 +112,8 @@ def offsets_in(plan: Plan, buffers: list[Buffer]) -> Mapping[Hashable, int]:
 
 def _resolve(strategy: str | Strategy) -> tuple[str, Strategy]:
     if callable(strategy):
-        return getattr(strategy, "__name__", repr(strategy)), strategy
+        names = (name for name, built_in in STRATEGIES.items() if built_in is strategy)
+        return next(names, getattr(strategy, "__name__", repr(strategy))), strategy
     if not isinstance(strategy, str) or strategy not in STRATEGIES:
         raise unknown("strategy", strategy, STRATEGIES)
     return strategy, STRATEGIES[strategy]

@@ -3,18 +3,21 @@
 import math
 import random
 from collections.abc import Iterator, Sequence
-from itertools import count
+from itertools import count, cycle
 
 import numpy as np
 
+from moorage.errors import PlanError
 from moorage.planning._buffers import Buffer, Offsets, align, by_id, count_overlaps, sections
-from moorage.planning._engine import Engine
-from moorage.planning._gaps import packer_for
+from moorage.planning._engine import Engine, Exhausted
+from moorage.planning._gaps import fits_int64, packer_for
 from moorage.planning._kernel import FREE, IMPOSSIBLE, SOLVED
 from moorage.planning._state import State, blank
 
-NOISE = 0.2  # how far each weight in an order is shaken
-MEMORY = 0.9  # the share of its failures that a section keeps from one run to the next
+MAX_OVERLAPS = 5_000_000
+BUFFER_WORK = 16  # what each buffer adds to a step, beside its sections
+NOISES = (0.2, 1.0, 1.0)  # how far the weights behind an order are shaken, round by round
+MEMORY = 0.8  # the share of its failures that a section keeps from one run to the next
 
 
 class NoFit(Exception):
@@ -26,24 +29,19 @@ class Stretch:
 
     def __init__(self, buffers: Sequence[Buffer]) -> None:
         self.buffers = buffers
-        self.overlaps = count_overlaps(buffers)
-        self._first, self._stop = sections(buffers)
-        self._step_work = sum(self._stop) - sum(self._first) + 16 * len(buffers)
         self._random = random.Random(0)
-
-    @property
-    def least_work(self) -> int:
-        """What a search takes if it never has to turn back."""
-        return self._step_work * len(self.buffers)
 
     def fit(self, capacity: int, engine: Engine, patience: float = math.inf) -> Offsets | None:
         """A plan within `capacity`, or None if `patience` times the shortest run finds none."""
+        if not engine.affords(BUFFER_WORK * len(self.buffers) ** 2):  # not even a step for each
+            raise Exhausted
         state, unit = self._state(capacity)
-        for length, rank in zip(_run_lengths(), self._ranks(), strict=False):
+        step_work = int((state.stop - state.first).sum()) + BUFFER_WORK * len(self.buffers)
+        for length, rank in zip(_run_lengths(), self._ranks(state), strict=False):
             if (patience := patience - length) < 0:
                 break
             _restart(state, rank, capacity // unit)
-            outcome = engine.run(state, length * (2 * len(self.buffers) + 100), self._step_work)
+            outcome = engine.run(state, length * (2 * len(self.buffers) + 100), step_work)
             if outcome == IMPOSSIBLE:
                 raise NoFit
             if outcome == SOLVED:
@@ -54,6 +52,13 @@ class Stretch:
 
     def _state(self, capacity: int) -> tuple[State, int]:
         """The problem for the kernel, and the bytes in its unit of size."""
+        overlaps = count_overlaps(self.buffers)
+        if overlaps > MAX_OVERLAPS or not fits_int64(self.buffers):
+            raise PlanError(
+                f"The search takes at most {MAX_OVERLAPS:,} pairs of buffers in use together, and "
+                "2**61 bytes in all. Use the strategy 'greedy'."
+            )
+        first, stop = sections(self.buffers)
         alignments = [buffer.alignment for buffer in self.buffers]
         # No buffer can use another's padding up to a boundary that all of them, and the end, keep.
         boundary = math.gcd(capacity, *alignments)
@@ -61,30 +66,30 @@ class Stretch:
         unit = math.gcd(*sizes)
         aligned = all(unit % alignment == 0 for alignment in alignments)
         unit = unit if aligned else 1
-        state = blank(len(sizes), max(self._stop), self.overlaps, aligned)
-        state.first[:], state.stop[:] = self._first, self._stop
+        state = blank(len(sizes), max(stop), overlaps, aligned)
+        state.first[:], state.stop[:] = first, stop
         state.size[:] = [size // unit for size in sizes]
         state.alignment[:] = 1 if aligned else alignments
         kinds: dict[tuple[int, ...], int] = {}
         for index, alignment in enumerate(state.alignment.tolist()):
             swaps = state.size[index] % alignment == 0
-            key = (self._first[index], self._stop[index], alignment) if swaps else (index,)
+            key = (first[index], stop[index], alignment) if swaps else (index,)
             state.kind[index] = kinds.setdefault(key, index)
         return state, unit
 
-    def _ranks(self) -> Iterator[list[int]]:
-        """Orders without end: the longest first, the largest in area, the largest in size."""
-        spans = [stop - first for first, stop in zip(self._first, self._stop, strict=True)]
-        sizes = [buffer.size for buffer in self.buffers]
-        areas = [buffer.size * (buffer.upper - buffer.lower) for buffer in self.buffers]
-        while True:
-            for weights in (spans, areas, sizes):
-                shaken = [weight * (1 + NOISE * self._random.random()) for weight in weights]
-                yield np.argsort(np.argsort(shaken, kind="stable")[::-1]).tolist()
+    def _ranks(self, state: State) -> Iterator[list[int]]:
+        """Orders without end: by length in sections or in steps, by either area, and by size."""
+        spans = (state.stop - state.first).astype(float)
+        lifetimes = np.array([buffer.upper - buffer.lower for buffer in self.buffers], float)
+        sizes = np.array([buffer.size for buffer in self.buffers], float)
+        for noise in cycle(NOISES):
+            for weights in (spans, lifetimes * sizes, sizes, lifetimes, spans * sizes):
+                shaken = weights * [1 + noise * self._random.random() for _ in weights]
+                yield np.argsort(np.argsort(-shaken, kind="stable")).tolist()
 
 
 def _run_lengths() -> Iterator[int]:
-    """Luby's sequence, 1 1 2 1 1 2 4 ..., each term three times: once for each kind of order."""
+    """Luby's sequence, 1 1 2 1 1 2 4 ..., each term three times so that it meets several orders."""
     for number in count(1):
         for power in range((number & -number).bit_length()):
             yield from [1 << power] * 3

@@ -9,13 +9,11 @@ from moorage.errors import PlanError
 from moorage.planning._buffers import Buffer, Offsets, align, claim_order, extent, lower_bound
 from moorage.planning._engine import INTERPRETED_WORK, WORK_PER_SECOND, Engine, Exhausted
 from moorage.planning._errors import InfeasibleError, TimeLimitError
-from moorage.planning._gaps import fits_int64
 from moorage.planning._greedy import greedy
 from moorage.planning._restarts import NoFit, Stretch
 
 TIME_LIMIT = 60.0
 AUTO_WORK = 1_000_000_000
-MAX_OVERLAPS = 5_000_000
 
 
 @dataclass(frozen=True)
@@ -31,7 +29,7 @@ class Search:
         size = extent(buffers, offsets)
         if capacity is not None and size > capacity:
             _fit(buffers, offsets, capacity, time_limit)
-        elif self.exhaustive and capacity is None:
+        elif self.exhaustive and capacity is None and buffers:
             _shrink(buffers, offsets, time_limit * WORK_PER_SECOND, time_limit)
         elif not self.exhaustive and (bound := lower_bound(buffers)) < size:
             work = AUTO_WORK if _is_worth_compiling(buffers, size, bound) else INTERPRETED_WORK
@@ -71,8 +69,6 @@ def _shrink(buffers: Sequence[Buffer], offsets: Offsets, work: float, seconds: f
     Each round tries the bound and then bisects, and is twice as patient as the one before.
     """
     bound, patience = lower_bound(buffers), 3
-    if extent(buffers, offsets) == bound:
-        return
     stretches, grain = list(_stretches(buffers)), _grain(buffers)
     with suppress(Exhausted), Engine(work, seconds) as engine:
         while bound < extent(buffers, offsets):
@@ -94,21 +90,10 @@ def _squeeze(
     fits = True
     for stretch in stretches:
         if extent(stretch.buffers, offsets) > capacity:
-            _check_limits(stretch)
-            if not engine.affords(stretch.least_work):
-                raise Exhausted
             found = stretch.fit(capacity, engine, patience)
             offsets.update(found or {})
             fits &= found is not None
     return fits
-
-
-def _check_limits(stretch: Stretch) -> None:
-    if stretch.overlaps > MAX_OVERLAPS or not fits_int64(stretch.buffers):
-        raise PlanError(
-            f"The search takes at most {MAX_OVERLAPS:,} pairs of buffers in use together, and "
-            "2**61 bytes in all. Use the strategy 'greedy'."
-        )
 
 
 def _stretches(buffers: Sequence[Buffer]) -> Iterator[Stretch]:

@@ -95,7 +95,7 @@ def _axes(scale: _Scale) -> Iterator[str]:
 
 
 def _round_stride(span: int, most: int) -> int:
-    strides = (digit * 10**power for power in range(21) for digit in (1, 2, 5))
+    strides: Iterator[int] = (digit * 10**power for power in range(21) for digit in (1, 2, 5))
     return next(stride for stride in strides if span <= most * stride)
 
 
