@@ -135,4 +135,4 @@ def _refusal(status: int) -> UnsupportedError:
 
 
 def _name(status: int) -> str:
-    return cl.status_code.to_string(status, "status %d")
+    return str(cast(Any, cl.status_code).to_string(status, "status %d"))

@@ -9,6 +9,7 @@ import pytest
 import moorage
 from moorage.errors import InputError, MoorageError, ProtectedError, UnsupportedError
 from moorage.memory import Block, MemfdAllocator, MemorySource, Track
+from moorage.testing import check_backend
 from moorage_cl import PinnedAllocator
 from tests.support.fds import behind_the_back, block_of, memfd
 from tests.support.models import Builder, assert_close, oracle, single
@@ -113,6 +114,16 @@ def test_an_opaque_fd_is_refused_where_no_route_takes_it(runtime_like):
     for backend in ("cl", "cpu"):
         with pytest.raises(UnsupportedError, match="OPAQUE_FD"):
             runtime_like("").import_tensor(backend, block, shape=(1,), dtype="u1", copy=None)
+
+
+@pytest.mark.parametrize("traits", ["arm old protected shadow", "khronos discrete", "integrated"])
+def test_the_conformance_kit_passes(layer, dma_bufs, traits):
+    layer.imitate(traits)
+    sources = [DMA_BUF, PROTECTED] if "protected" in traits else [DMA_BUF]
+    allocators = [dma_bufs.allocator(source) for source in sources]
+    checks = ["sources", "protected_content", "handles", "allocators"]
+    verdict = check_backend("cl", allocators=allocators, only=checks)
+    assert verdict.passed, str(verdict)
 
 
 def mixed():
