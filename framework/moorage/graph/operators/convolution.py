@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
+
 from moorage.graph.operators.builder import Builder, Operand, Reader, Shape
 from moorage.graph.operators.definition import operator
-from moorage.graph.operators.terms import Index, Term, every, inside, nearest, size, where
-from moorage.graph.operators.windows import AUTO_PADS, window_of
+from moorage.graph.operators.terms import Index, Term, every, inside, nearest, ravel, size, where
+from moorage.graph.operators.windows import AUTO_PADS, Window, sliding, window_of
 
 
 def convolved(
@@ -56,9 +58,7 @@ def conv_transpose(op: Builder) -> None:
     if group < 1 or x.shape[1] != channels or channels % group:
         op.refuse(f"the channels of its input and its weights do not fit {group} group(s)")
     depth = channels // group
-    axes = list(zip(window.kernel, window.strides, window.dilations, x.shape[2:], strict=True))
-    # Without dilation, only every stride-th tap can reach a given output.
-    steps = tuple(-(-taps // stride) if gap == 1 else taps for taps, stride, gap, _ in axes)
+    axes, steps = _backwards(window, x.shape[2:])
 
     def element(index: Index) -> Term:
         image, filter_ = index[:2]
@@ -66,14 +66,48 @@ def conv_transpose(op: Builder) -> None:
 
         def product(point: Index) -> Term:
             channel = _first_channel(filter_, group, filters, depth) + point[0]
-            moves = zip(index[2:], window.before, point[1:], axes, strict=True)
-            found = [_source(o + size(pad), step, *axis) for o, pad, step, axis in moves]
-            places, taps, lands = zip(*found, strict=True)
-            return where(every(lands), x[image, channel, *places] * weights[channel, own, *taps], 0)
+            places, taps, lands = _sources(window, axes, index[2:], point[1:])
+            return where(lands, x[image, channel, *places] * weights[channel, own, *taps], 0)
 
         return op.sum((depth, *steps), product)
 
     _biased(op, (x.shape[0], filters * group, *window.output), element)
+
+
+@operator("Col2Im", "N X! X!")
+def column_to_image(op: Builder) -> None:
+    x, dims, kernel = op.input(0, rank=3), op.static(1) or (), op.static(2) or ()
+    op.require(dims, "its image has no dimensions")
+    window, (images, depth, blocks) = sliding(op, dims, kernel), x.shape
+    channels, rest = divmod(depth, math.prod(kernel))
+    op.require(rest == 0 and blocks == math.prod(window.output), "its blocks do not fit the image")
+    axes, steps = _backwards(window, window.output)
+
+    def element(index: Index) -> Term:
+        def part(point: Index) -> Term:
+            places, taps, lands = _sources(window, axes, index[2:], point)
+            row = ravel((index[1], *taps), (channels, *kernel))
+            return where(lands, x[index[0], row, ravel(places, window.output)], 0)
+
+        return op.sum(steps, part)
+
+    op.output(x.dtype, (images, channels, *dims), element)
+
+
+def _backwards(window: Window, dims: Shape) -> tuple[list[Shape], Shape]:
+    """What `_source` needs of each axis, and how many taps to try along it."""
+    axes: list[Shape] = [*zip(window.kernel, window.strides, window.dilations, dims, strict=True)]
+    # Without dilation, only every stride-th tap can reach a given output.
+    return axes, tuple(-(-taps // stride) if gap == 1 else taps for taps, stride, gap, _ in axes)
+
+
+def _sources(
+    window: Window, axes: list[Shape], output: Index, steps: Index
+) -> tuple[Index, Index, Term]:
+    moves = zip(output, window.before, steps, axes, strict=True)
+    found = [_source(o + size(pad), step, *axis) for o, pad, step, axis in moves]
+    places, taps, lands = zip(*found, strict=True)
+    return places, taps, every(lands)
 
 
 def _source(

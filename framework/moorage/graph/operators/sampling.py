@@ -13,9 +13,12 @@ from moorage.graph.operators.terms import (
     Index,
     Term,
     call,
+    checked,
     clamp,
+    every,
     floor,
     inside,
+    maximum,
     minimum,
     nearest,
     ravel,
@@ -25,6 +28,7 @@ from moorage.graph.operators.terms import (
     wide,
 )
 from moorage.graph.operators.windows import window_of
+from moorage.graph.values import Node
 
 Place = Callable[[Term, int], tuple[Term, Term | None]]
 """From any position and an axis's length to one in range, and whether it counts."""
@@ -35,6 +39,10 @@ _FAR = 2.0**30
 
 def _zero_outside(position: Term, length: int) -> tuple[Term, Term | None]:
     return nearest(position, length), inside(position, length)
+
+
+def _edge(position: Term, length: int) -> tuple[Term, Term | None]:
+    return nearest(position, length), None
 
 
 def _interpolated(
@@ -88,11 +96,7 @@ def grid_sample(op: Builder) -> None:
     def place(position: Term, length: int) -> tuple[Term, Term | None]:
         if padding == "reflection":
             return _reflected(position, length, corners), None
-        return (
-            (nearest(position, length), None)
-            if padding == "border"
-            else _zero_outside(position, length)
-        )
+        return (_edge if padding == "border" else _zero_outside)(position, length)
 
     def coordinate(unit: Term, length: int) -> Term:
         if corners:
@@ -126,6 +130,51 @@ def affine_grid(op: Builder) -> None:
         return total(theta[index[0], index[-1], k] * part for k, part in enumerate([*units, 1]))
 
     op.output(theta.dtype, (image[0], *dims, len(dims)), element)
+
+
+def _adaptive(node: Node) -> str | None:
+    fixed = node.attributes.get("sampling_ratio")
+    return None if fixed else "RoiAlign is defined only with a sampling_ratio"
+
+
+@operator(
+    "RoiAlign",
+    "F F X",
+    choices={
+        "mode": ("avg",),
+        "coordinate_transformation_mode": ("half_pixel", "output_half_pixel"),
+    },
+    refusal=_adaptive,
+)
+def roi_align(op: Builder) -> None:
+    x, owners = op.input(0, rank=4), op.input(2, rank=1)
+    boxes, samples = op.shaped(1, (owners.count, 4)), op.integer("sampling_ratio")
+    op.require(x.count or not owners.count, "it has regions of no image")
+    op.require(0 < samples < 2**10, "its sampling_ratio is out of range")
+    bins = (op.integer("output_height", 1), op.integer("output_width", 1))
+    centred = op.text("coordinate_transformation_mode", "output_half_pixel") == "half_pixel"
+
+    def coordinate(index: Index, tap: Index, axis: int) -> Term:
+        scale, shift = op.number("spatial_scale", 1.0), 0.5 * centred
+        start, end = (boxes[index[0], corner - axis] * scale - shift for corner in (1, 3))
+        step = (end - start if centred else maximum(end - start, 1)) / bins[axis]
+        within = (tap[axis].to(step.dtype) + 0.5) * step / samples
+        return start + index[2 + axis].to(step.dtype) * step + within
+
+    def sample(index: Index, tap: Index) -> Term:
+        image = checked(owners[index[0]], x.shape[0], wrap=False)
+        point = [coordinate(index, tap, axis) for axis in range(2)]
+        near = (
+            (c >= -1) & (c <= size(n, c.dtype)) for c, n in zip(point, x.shape[2:], strict=True)
+        )
+        return where(
+            every(near), _interpolated(op, x, (image, index[1]), point, "linear", _edge), 0
+        )
+
+    def element(index: Index) -> Term:
+        return op.sum((samples, samples), lambda tap: sample(index, tap)) / samples**2
+
+    op.output(x.dtype, (owners.count, x.shape[1], *bins), element)
 
 
 @operator("DeformConv", "F F F F? F?")

@@ -7,7 +7,7 @@ from moorage.graph.operators.builder import Builder, Operand, Reader
 from moorage.graph.operators.definition import operator
 from moorage.graph.operators.reductions import log_of_powers, position_of
 from moorage.graph.operators.slices import Slices
-from moorage.graph.operators.terms import Index, Term, exp, wide
+from moorage.graph.operators.terms import FLOAT16, Index, Term, exp, where, wide
 
 
 def _rows(op: Builder, x: Operand) -> Slices:
@@ -28,6 +28,13 @@ def log_probabilities(slices: Slices, x: Operand) -> Reader:
     return lambda index: shifted(index) - logs[slices.key(index)]
 
 
+def _rounded(value: Term, x: Operand) -> Term:
+    """ONNX defines Softmax step by step in its input's dtype, which shows in float16."""
+    if x.dtype != FLOAT16:
+        return value
+    return where(value < 2**15, value.to(FLOAT16).to(value.dtype), value)  # Never to infinity.
+
+
 @operator("Softmax", "F")
 def softmax(op: Builder) -> None:
     x = op.input(0)
@@ -35,9 +42,12 @@ def softmax(op: Builder) -> None:
     shifted = _below_peak(slices, x)
 
     def power(index: Index) -> Term:
-        return exp(shifted(index))
+        return _rounded(exp(shifted(index)), x)
 
-    inverse = slices.each("inverse", wide(x.dtype), lambda k: 1 / slices.reduce("add", k, power))
+    def inverse_of(key: Index) -> Term:
+        return 1 / _rounded(slices.reduce("add", key, power), x)
+
+    inverse = slices.each("inverse", wide(x.dtype), inverse_of)
     op.output(x.dtype, x.shape, lambda index: power(index) * inverse[slices.key(index)])
 
 
