@@ -13,6 +13,9 @@ import numpy as np
 from moorage.graph.edit import Names, without_dead_code
 from moorage.graph.values import Array, Data, Node, Subgraph, Tensor
 
+_EXACT = (np.float32, np.float64)
+"""Half-precision weights would lose too much by being rounded again."""
+
 
 class _Affine(NamedTuple):
     """`x * scale + shift`, with a float64 of each for every channel."""
@@ -24,7 +27,7 @@ class _Affine(NamedTuple):
         return _Affine(self.scale * other.scale, self.shift * other.scale + other.shift)
 
 
-def absorb(graph: Subgraph, names: Names) -> Subgraph:
+def absorb(graph: Subgraph, names: Names, node_names: Names) -> Subgraph:
     """Fold zero padding, batch normalisation and per-channel arithmetic into their neighbours."""
     writers = {tensor.name: node for node in graph.nodes for tensor in node.writes}
     followers = _sole_readers(graph)
@@ -34,9 +37,27 @@ def absorb(graph: Subgraph, names: Names) -> Subgraph:
         if node not in absorbed:
             with np.errstate(all="ignore"):
                 merged, chain = _with_scaling(_with_padding(node, writers), followers, names)
-            nodes.append(merged)
+                nodes += _as_arithmetic(merged, names, node_names)
             absorbed.update(chain)
     return without_dead_code(replace(graph, nodes=tuple(nodes)))
+
+
+def _as_arithmetic(node: Node, names: Names, node_names: Names) -> Sequence[Node]:
+    """A batch normalisation with nothing to join becomes Mul and Add, which backends fuse."""
+    if node.op != "BatchNormalization" or node.domain:
+        return [node]
+    source, gain, *_ = node.reads
+    fits = source.dtype in _EXACT and gain.sized and len(gain.dims) == 1
+    step = _affine(node, source, gain.dims[0]) if fits else None
+    if step is None or not np.isfinite(np.array(step, source.dtype)).all():
+        return [node]
+    factors = np.array(step, source.dtype).reshape(2, *gain.dims, *[1] * len(source.dims[2:]))
+    scale, shift = (Tensor.of(names.fresh(f"{node.name}/factor"), each) for each in factors)
+    scaled = replace(source, name=names.fresh(f"{node.name}/scaled"), data=None)
+    return [
+        Node(node_names.fresh(node.name), "Mul", (source, scale), (scaled,), opset=node.opset),
+        Node(node.name, "Add", (scaled, shift), node.outputs, opset=node.opset),
+    ]
 
 
 def _sole_readers(graph: Subgraph) -> dict[str, Node]:
@@ -119,8 +140,7 @@ def _channel_axis(node: Node) -> int | None:
     if node.domain or node.op not in ("Conv", "ConvTranspose", "Gemm"):
         return None
     _, weight, *bias = node.reads
-    # Half-precision weights would lose too much by being rounded again.
-    exact = weight.dtype in (np.dtype(np.float32), np.dtype(np.float64))
+    exact = weight.dtype in _EXACT
     if (
         not exact
         or not all(t.constant and t.sized for t in (weight, *bias))
@@ -130,6 +150,7 @@ def _channel_axis(node: Node) -> int | None:
     if node.op == "Gemm":
         axis = 0 if node.attributes["transB"] else 1
         fits = all(t.dims[-1:] in ((), (1,), (weight.dims[axis],)) for t in bias)
+        fits &= len(next(node.writes).shape or ()) == 2
     else:
         axis = 0 if node.op == "Conv" else 1
         fits = all(t.dims == (weight.dims[axis],) for t in bias)

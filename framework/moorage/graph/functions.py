@@ -11,7 +11,7 @@ from moorage.errors import ModelError
 from moorage.graph import schemas
 from moorage.graph.edit import bodies
 from moorage.graph.export import node_proto, type_proto
-from moorage.graph.limits import MAX_NESTING, MAX_NODES, MAX_STRUCTURE_BYTES
+from moorage.graph.limits import MAX_NESTING, MAX_NODES, MAX_STRUCTURE_BYTES, too_deep
 from moorage.graph.values import Node
 
 
@@ -104,9 +104,11 @@ class _Expansion:
         return self._sizes[key]
 
 
-def _nested(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+def _nested(nodes: Iterable[onnx.NodeProto], depth: int = 0) -> Iterator[onnx.NodeProto]:
     for node in nodes:
+        if depth > MAX_NESTING:
+            raise too_deep()
         yield node
         for attribute in node.attribute:
             for graph in (attribute.g, *attribute.graphs):
-                yield from _nested(graph.node)
+                yield from _nested(graph.node, depth + 1)

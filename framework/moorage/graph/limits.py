@@ -16,6 +16,10 @@ MAX_STRUCTURE_BYTES = 2**31 - 1
 """Protobuf's own limit. Weights that stay in the file do not count."""
 
 
+def too_deep() -> ModelError:
+    return ModelError(f"The model's graphs or types are nested more than {MAX_NESTING} deep.")
+
+
 def check_shape(what: str, shape: Sequence[Dim]) -> None:
     """Refuse a shape whose size or strides could overflow."""
     if len(shape) > MAX_RANK:

@@ -13,7 +13,7 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from moorage.errors import ModelError
-from moorage.graph.limits import MAX_NESTING, MAX_STRUCTURE_BYTES
+from moorage.graph.limits import MAX_NESTING, MAX_STRUCTURE_BYTES, too_deep
 from moorage.graph.sources import THIS_FILE, Source
 
 _LARGE = 4096
@@ -61,7 +61,7 @@ def parse(source: Source) -> onnx.ModelProto:
         return onnx.ModelProto.FromString(structure)
     except DecodeError as error:
         if "depth" in str(error).lower():
-            raise _too_deep() from None
+            raise too_deep() from None
         raise ModelError(
             f"{source.name} is not an ONNX model, or is truncated or damaged. "
             "Export or download it again."
@@ -77,10 +77,6 @@ def _refuse_lookalikes(source: Source) -> None:
             raise ModelError(f"{source.name} is not an ONNX model: it is {what}.")
 
 
-def _too_deep() -> ModelError:
-    return ModelError(f"The model's graphs or types are nested more than {MAX_NESTING} deep.")
-
-
 class _Walk:
     def __init__(self, source: Source) -> None:
         self._source = source
@@ -90,7 +86,7 @@ class _Walk:
     def message(self, kind: str, start: int, end: int, depth: int) -> bytes:
         """The message between two offsets, less its large payloads."""
         if depth > MAX_NESTING + 1:
-            raise _too_deep()
+            raise too_deep()
         parts = []
         for field in self._fields(start, end):
             inner = _LEADS[kind].get(field.number)

@@ -18,7 +18,7 @@ from onnx import AttributeProto, GraphProto, NodeProto
 from moorage.errors import ModelError, UnsupportedError
 from moorage.graph import schemas, weights
 from moorage.graph.edit import Names, bodies, with_bodies
-from moorage.graph.limits import MAX_NESTING, MAX_NODES, OLDEST_OPSET
+from moorage.graph.limits import MAX_NESTING, MAX_NODES, OLDEST_OPSET, too_deep
 from moorage.graph.sources import SideFiles
 from moorage.graph.values import PRIVATE_DOMAIN, Node, Subgraph, Tensor
 
@@ -48,20 +48,22 @@ class Reader:
         self._nodes_left = MAX_NODES
         self.opset = max(self._opsets.get("", OLDEST_OPSET), OLDEST_OPSET)
         self.node_names = Names()
-        self.tensor_names = Names(text(v.name) for v in (*model.graph.input, *model.graph.output))
+        self.tensor_names = Names()
         self.declared: dict[str, onnx.TypeProto] = {}
         """The types that the file states, by tensor."""
 
     def model(self, proto: GraphProto, variables: Collection[str]) -> Subgraph:
         """The main graph. Its inputs keep their names; those of its outputs are held back."""
         names = {name: name for name in variables}
-        self.tensor_names.reserve(names)
+        stored = {tensor.name for tensor in proto.initializer}
+        fed = [value for value in proto.input if value.name not in stored]
+        self.tensor_names.reserve([*names, *(text(v.name) for v in (*fed, *proto.output))])
         scope: Scope = ChainMap(self._initializers(proto, names))
-        inputs = [self._input(v, text(v.name), scope) for v in proto.input if v.name not in scope]
+        inputs = [self._input(v, text(v.name), scope) for v in fed if v.name not in scope]
         for name in names:
             scope[name] = replace(scope[name], data=None)
             inputs.append(scope[name])
-        return self._graph(proto, inputs, scope, depth=0)
+        return self._graph(proto, inputs, scope)
 
     def call(self, function: onnx.FunctionProto, caller: Node) -> Subgraph:
         """A schema's function body, as it stands for `caller`. Its attributes must be resolved."""
@@ -73,15 +75,13 @@ class Reader:
             node.input[:] = [n if n in scope or n not in function.input else "" for n in node.input]
         wanted = zip(function.output, caller.outputs, strict=False)
         body.output.extend(onnx.ValueInfoProto(name=name) for name, tensor in wanted if tensor)
-        return self._graph(body, (), scope, depth=1)
+        return self._graph(body, (), scope)
 
-    def _body(self, proto: GraphProto, outer: Scope, depth: int) -> Subgraph:
-        if depth > MAX_NESTING:
-            raise ModelError(f"The model's graphs are nested more than {MAX_NESTING} deep.")
+    def _body(self, proto: GraphProto, outer: Scope) -> Subgraph:
         scope = outer.new_child(self._initializers(proto, {}))
         fed = [value for value in proto.input if value.name not in scope.maps[0]]
         inputs = [self._input(v, self.tensor_names.fresh(text(v.name)), scope) for v in fed]
-        return self._graph(proto, inputs, scope, depth)
+        return self._graph(proto, inputs, scope)
 
     def _initializers(self, proto: GraphProto, names: Mapping[str, str]) -> dict[str, Tensor]:
         def rename(name: str) -> str:
@@ -97,20 +97,18 @@ class Reader:
         self.declared[name] = value.type
         return _define(scope, value.name, Tensor(name, None, None))
 
-    def _graph(
-        self, proto: GraphProto, inputs: Sequence[Tensor], scope: Scope, depth: int
-    ) -> Subgraph:
+    def _graph(self, proto: GraphProto, inputs: Sequence[Tensor], scope: Scope) -> Subgraph:
         self._nodes_left -= len(proto.node)
         if self._nodes_left < 0:
             raise ModelError(f"The model has more than {MAX_NODES} nodes, the limit.")
-        read = [self._node(node, scope, depth) for node in _sorted(proto.node)]
+        read = [self._node(node, scope) for node in _sorted(proto.node)]
         outputs = [_find(scope, value.name, "The graph's output") for value in proto.output]
         for value in (*proto.value_info, *proto.output):
             if value.name in scope.maps[0]:
                 self.declared.setdefault(scope[value.name].name, value.type)
         return Subgraph(tuple(filter(None, read)), tuple(inputs), tuple(outputs))
 
-    def _node(self, proto: NodeProto, scope: Scope, depth: int) -> Node | None:
+    def _node(self, proto: NodeProto, scope: Scope) -> Node | None:
         """The node, or None if it is a constant. Either way its outputs join the scope."""
         op, domain = text(proto.op_type), domain_of(proto)
         name = self.node_names.fresh(text(proto.name) or f"{op}:{text([*proto.output, ''][0])}")
@@ -122,7 +120,7 @@ class Reader:
         if (op, domain) == ("Constant", ""):
             _define(scope, proto.output[0], self._constant(node, proto))
             return None
-        values = {key: self._attribute(value, scope, depth) for key, value in attributes.items()}
+        values = {key: self._attribute(value, scope) for key, value in attributes.items()}
         for key, tensor in zip(proto.output, outputs, strict=False):
             if tensor:
                 _define(scope, key, tensor)
@@ -166,9 +164,9 @@ class Reader:
         if attribute.type == AttributeProto.SPARSE_TENSOR:
             return weights.sparse(name, attribute.sparse_tensor, self._files)
         dtype = _CONSTANT_DTYPES[attribute.name.removeprefix("value_").removesuffix("s")]
-        return weights.of_array(name, np.array(self._attribute(attribute, ChainMap(), 0), dtype))
+        return weights.of_array(name, np.array(self._attribute(attribute, ChainMap()), dtype))
 
-    def _attribute(self, proto: AttributeProto, scope: Scope, depth: int) -> Any:
+    def _attribute(self, proto: AttributeProto, scope: Scope) -> Any:
         match proto.type:
             case _ if proto.ref_attr_name:
                 raise ModelError(f"Attribute {proto.name!r} refers to a function, outside of one.")
@@ -185,7 +183,7 @@ class Reader:
             case AttributeProto.TENSORS:
                 return tuple(weights.dense(t.name, t, self._files).value() for t in proto.tensors)
             case AttributeProto.GRAPH:
-                return self._body(proto.g, scope, depth + 1)
+                return self._body(proto.g, scope)
             case AttributeProto.TYPE_PROTO:
                 return proto.tp.SerializeToString()
         kind = AttributeProto.AttributeType.Name(proto.type)
@@ -257,11 +255,14 @@ def _on_cycle(nodes: Sequence[NodeProto], waits: Sequence[set[int]]) -> str:
     return str(next(filter(None, nodes[index].output)))
 
 
-def _needs(node: NodeProto) -> set[str]:
+def _needs(node: NodeProto, depth: int = 0) -> set[str]:
     """The names that a node reads, itself or through its graphs."""
     names = set(node.input)
     for graph in (a.g for a in node.attribute if a.type == AttributeProto.GRAPH):
-        read = {value.name for value in graph.output}.union(*map(_needs, graph.node))
+        if depth >= MAX_NESTING:
+            raise too_deep()
+        read = {value.name for value in graph.output}
+        read.update(*(_needs(inner, depth + 1) for inner in graph.node))
         read -= {value.name for value in graph.input} | {t.name for t in graph.initializer}
         names |= read.difference(*(inner.output for inner in graph.node))
     return names

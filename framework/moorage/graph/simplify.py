@@ -8,11 +8,12 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import onnx
 
 from moorage.errors import MoorageError
 from moorage.graph import meaning, schemas
 from moorage.graph.absorb import absorb
-from moorage.graph.edit import Names, bodies, map_bodies, walk
+from moorage.graph.edit import bodies, map_bodies, walk
 from moorage.graph.folding import Folder
 from moorage.graph.functions import definition
 from moorage.graph.inference import Inference, check_branches, is_settled
@@ -26,12 +27,12 @@ _SMALL_BYTES = 256
 
 def simplified(graph: Subgraph, inputs: Sequence[Tensor], reader: Reader) -> Subgraph:
     """The graph that `reader` gave, typed, simplified, and in an order that needs little memory."""
-    return _finished(_Simplifier(graph, reader).model(graph, inputs), reader.tensor_names)
+    return _finished(_Simplifier(graph, reader).model(graph, inputs), reader)
 
 
-def _finished(graph: Subgraph, names: Names) -> Subgraph:
-    nodes = tuple(map_bodies(node, lambda body: _finished(body, names)) for node in graph.nodes)
-    return lower_peak(absorb(replace(graph, nodes=nodes), names))
+def _finished(graph: Subgraph, reader: Reader) -> Subgraph:
+    nodes = tuple(map_bodies(node, lambda body: _finished(body, reader)) for node in graph.nodes)
+    return lower_peak(absorb(replace(graph, nodes=nodes), reader.tensor_names, reader.node_names))
 
 
 class _Simplifier(Inference):
@@ -51,6 +52,7 @@ class _Simplifier(Inference):
         return typed
 
     def rewrite(self, node: Node) -> Iterator[Node]:
+        node = _as_cast(node)
         if node.domain or schemas.of(node) is None:
             yield self.typed(node)
         elif branch := _taken_branch(node):
@@ -140,6 +142,15 @@ def _used(graph: Subgraph) -> set[str]:
     return read | {tensor.name for each in graphs for tensor in each.outputs}
 
 
+def _as_cast(node: Node) -> Node:
+    """CastLike does not read its second input, and need not wait for it."""
+    like = node.input(1) if (node.domain, node.op) == ("", "CastLike") else None
+    if like is None or like.dtype is None:
+        return node
+    attributes = {**node.attributes, "to": onnx.helper.np_dtype_to_tensor_dtype(like.dtype)}
+    return replace(node, op="Cast", inputs=node.inputs[:1], attributes=attributes)
+
+
 def _taken_branch(node: Node) -> Subgraph | None:
     condition = node.input(0)
     if node.op != "If" or condition is None or not condition.constant:
@@ -161,14 +172,10 @@ def _does_nothing(node: Node) -> bool:
             return not _is_random(node)
         case "Concat" | "Sum" | "Min" | "Max":
             return len(node.inputs) == 1
-        case "Cast" | "CastLike":
-            # A cast to a one-byte float saturates, even from its own type.
-            return (
-                source.dtype is not None
-                and source.dtype == result.dtype
-                and source.dtype.kind in "biuf"
-                and "float8" not in source.dtype.name
-            )
+        case "Cast":
+            # A cast to one of the small floats saturates, even from its own type.
+            plain = source.dtype is not None and source.dtype.isbuiltin == 1
+            return plain and result.dtype is not None and source.dtype == result.dtype
         case "Reshape" | "Flatten" | "Expand":
             return source.shape is not None and source.shape == result.shape
         case "Transpose":

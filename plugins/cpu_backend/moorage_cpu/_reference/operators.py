@@ -76,8 +76,12 @@ class _Evaluator:
             tensor.name: Tensor(tensor.name, tensor.dtype, tensor.shape) for tensor in node.reads
         }
         graph = Subgraph((node.with_tensors(fed),), tuple(fed.values()), tuple(node.writes))
+        model, graphs = graph.to_onnx(), graphs_of(node)
+        for attribute in model.graph.node[0].attribute:
+            if attribute.name in graphs:  # The evaluator shows it nothing from outside.
+                attribute.g.CopyFrom(graphs[attribute.name].to_onnx().graph)
         self._node = node
-        self._evaluator = ReferenceEvaluator(graph.to_onnx())
+        self._evaluator = ReferenceEvaluator(model)
 
     def __call__(self, inputs: Sequence[Any]) -> Sequence[Any]:
         pairs = zip(self._node.inputs, inputs, strict=True)
