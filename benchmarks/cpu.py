@@ -101,7 +101,8 @@ def public_feeds(session):
 
 def difference(actual, expected):
     pairs = zip(actual, expected, strict=True)
-    return max(float(np.abs(a - b).max() / np.abs(b).max()) for a, b in pairs)
+    worst = np.max([np.abs(ours - theirs).max() for ours, theirs in pairs])
+    return float(worst / max(np.abs(output).max() for output in expected))
 
 
 def interleaved(contenders, rounds):

@@ -7,8 +7,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Protocol
 
-import llvmlite
-
 from moorage.plugins import progress
 from moorage_cpu._jit.builder import Builder
 from moorage_cpu._jit.cache import DiskCache
@@ -27,6 +25,8 @@ class Kernel(Protocol):
 
 class Library:
     def __init__(self, target: Target, folder: Path | None) -> None:
+        import llvmlite
+
         self._target = target
         generator = _generator_digest()
         self._disk = DiskCache(folder) if folder and generator else None

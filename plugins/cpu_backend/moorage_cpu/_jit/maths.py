@@ -1,4 +1,4 @@
-"""Elementary functions on vectors of float32, within 3 units in the last place.
+"""Elementary functions on vectors of float32, within 4 units in the last place.
 
 The polynomials are least-squares fits at Chebyshev points, lowest power first.
 """
@@ -6,20 +6,25 @@ The polynomials are least-squares fits at Chebyshev points, lowest power first.
 import math
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from moorage_cpu._jit.values import FLOAT, INT32, Value
 
 # ln 2 in two parts. The first has so few bits that its product with an exponent is exact.
 _LN2_HIGH = 0.693359375
 _LN2_LOW = math.log(2) - _LN2_HIGH
-# Adding this rounds a small float to an integer, which is then found in the sum's low bits.
-_ROUNDER = 1.5 * 2**23
+# Adding this rounds a small float to an integer. The sum's low bits are then the exponent field
+# of two to that power.
+_ROUNDER = 1.5 * 2**23 + 127
 
 _EXP = (1.0, 1.0, 0.5, 0.16666517, 0.04166627, 0.008369144, 0.0013946195)
 _TANH = (-0.33333296, 0.13331749, -0.053761173, 0.020700052, -0.0057657924)
-_ERF = (1.1283791, -0.37612626, 0.11283597, -0.026854329, 0.005189312, -8.018855e-4, 7.8824974e-5)
+# log2(1 - erf(x)) / x up to 4, and (2**x - 1) / x within a half of 0.
 _LOG_ERFC = (
-    -8.683326e-4, -1.1249281, -0.6417638, -0.099944204, 0.020319186, -0.002568082, 1.4787259e-4,
+    -1.6279072, -0.91843927, -0.14837497, 0.028048472,
+    -5.9752114e-4, -1.5495144e-3, 4.456167e-4, -4.2746018e-5,
 )  # fmt: skip
+_EXP2_LESS_ONE = (0.6931472, 0.2402265, 0.05550357, 0.009618057, 0.0013390867, 1.5461448e-4)
 _ATANH = (2 / 3, 2 / 5, 2 / 7, 2 / 9)
 
 
@@ -27,10 +32,8 @@ def exp(x: Value) -> Value:
     k = x.k
     # Arithmetic that underflows is slow, so what must give 0 is kept out of it.
     vanishes = x < -104.0
-    fraction, power = _split_exp(k.select(vanishes, 0.0, k.min(x, 89.0)))
-    # Two factors, since the power alone may lie outside the range of normal floats.
-    half = power >> 1
-    return k.select(vanishes, 0.0, fraction * _two_to(half) * _two_to(power - half))
+    fraction, rounded = _split_exp(k.select(vanishes, 0.0, k.min(x, 89.0)))
+    return k.select(vanishes, 0.0, _scale(fraction, rounded))
 
 
 def decay(x: Value) -> Value:
@@ -61,10 +64,13 @@ def tanh(x: Value) -> Value:
 
 
 def erf(x: Value) -> Value:
-    k, size = x.k, x.k.intrinsic("fabs", x)
-    near = size * _polynomial(x * x, _ERF)
-    far = 1.0 - _tame_exp(_polynomial(k.min(size, 4.0), _LOG_ERFC))
-    return k.intrinsic("copysign", k.select(size < 1.0, near, far), x)
+    k, size = x.k, x.k.min(x.k.intrinsic("fabs", x), 4.0)
+    logarithm = _polynomial(size, _LOG_ERFC)
+    rounded = k.fma(size, logarithm, _ROUNDER)
+    rest, scale = k.fma(size, logarithm, _ROUNDER - rounded), _two_to(rounded)
+    # 1 - scale * 2**rest, in a form that keeps its precision near 0.
+    result = k.fma(-scale, rest * _polynomial(rest, _EXP2_LESS_ONE), 1.0 - scale)
+    return k.intrinsic("copysign", result, x)
 
 
 def across(vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
@@ -85,19 +91,30 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
 
 
 def _split_exp(x: Value) -> tuple[Value, Value]:
-    """`exp(x)` as a fraction near 1, and the power of two that scales it."""
+    """`exp(x)` as a fraction near 1, and the power of two that scales it plus `_ROUNDER`."""
     k = x.k
-    shifted = k.fma(x, 1 / math.log(2), _ROUNDER)
-    power = shifted - _ROUNDER
+    rounded = k.fma(x, 1 / math.log(2), _ROUNDER)
+    power = rounded - _ROUNDER
     rest = k.fma(power, -_LN2_LOW, k.fma(power, -_LN2_HIGH, x))
-    return _polynomial(rest, _EXP), shifted.convert("bitcast", INT32) - 0x4B400000
+    return _polynomial(rest, _EXP), rounded
 
 
 def _tame_exp(x: Value) -> Value:
     """For arguments whose result is a normal float."""
-    fraction, power = _split_exp(x)
-    return fraction * _two_to(power)
+    fraction, rounded = _split_exp(x)
+    return fraction * _two_to(rounded)
 
 
-def _two_to(power: Value) -> Value:
-    return ((power + 127) << 23).convert("bitcast", FLOAT)
+def _two_to(rounded: Value) -> Value:
+    return (rounded.convert("bitcast", INT32) << 23).convert("bitcast", FLOAT)
+
+
+def _scale(fraction: Value, rounded: Value) -> Value:
+    """For a power that may lie outside the range of normal floats."""
+    k, power = fraction.k, rounded - _ROUNDER
+    if fraction.lanes == 16:
+        every, as_usual = k.number(-1, np.dtype(np.int16)), k.number(4, INT32)
+        name = "llvm.x86.avx512.mask.scalef.ps.512"
+        return k.call(name, fraction, fraction, power, fraction, every, as_usual)
+    half = k.fma(power, 0.5, _ROUNDER)
+    return fraction * _two_to(half) * _two_to(rounded - (half - _ROUNDER))

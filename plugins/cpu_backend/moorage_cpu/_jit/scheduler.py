@@ -25,6 +25,12 @@ LANES = 5 * LINE
 _ITEM_BITS = 24
 MOST_ITEMS = (1 << _ITEM_BITS) - 1
 
+_CORE = 1
+"""The word after a lane says where its thread was last seen."""
+_MOST_CORES = 1024
+_CROWDING_NS = 2_000_000
+"""How often a helper makes sure that it has a core to itself."""
+
 _SPINS = 32
 """How often a waiting thread looks before it starts to offer its core to others."""
 _PATIENCE_NS = 500_000
@@ -64,9 +70,13 @@ class Helper:
 
     def emit(self, k: Builder) -> None:
         board, thread = k.buffer(0, INT64), k.buffers[1]
+        checked = Variable(k.number(0))
         with k.repeat() as leave_if:
             seen = _peek(board + _EPOCH)
             leave_if(_peek(board + STOP) > 0)
+            with k.when((now := _now(k)) > checked.value + _CROWDING_NS):
+                checked.value = now
+                _step_aside(k, board, thread)
             _work(k, board, thread)
             _wait_for_news(k, board, seen)
 
@@ -84,6 +94,7 @@ def _share(k: Builder, board: Pointer, step: Pointer) -> None:
     items, width = step[ITEMS], step[WIDTH]
     k.do(f"store {step}, {board + _STEP}")
     _publish(board + _DONE, k.number(0))
+    _note_core(k, board, k.number(0))
     with k.loop(0, width) as lane:
         front, back = items * lane // width, items * (lane + 1) // width
         _publish(_lane(board, lane), front | back << _ITEM_BITS | width << 2 * _ITEM_BITS)
@@ -114,6 +125,38 @@ def _announce(k: Builder, board: Pointer) -> None:
     _add(board + _EPOCH, k.number(1))
     with k.when(_peek(board + _SLEEPERS) > 0):
         _futex(k, board + _EPOCH, _FUTEX_WAKE_PRIVATE, k.number(2**31 - 1))
+        _yield(k)  # A helper that was woken on this core gets its chance to step aside.
+
+
+def _step_aside(k: Builder, board: Pointer, thread: Value) -> None:
+    """Leave a core on which an earlier thread of the team works, if another one is allowed.
+
+    Linux often wakes a thread on its waker's core, above all in a virtual machine, and may leave
+    both there for half a second while a core idles. The thread's affinity ends as it began.
+    """
+    words, own = _MOST_CORES // 64, _note_core(k, board, thread)
+    allowed, free = k.stack(words, INT64), k.stack(words, INT64)
+    crowded, ok = Variable(k.number(False, BOOL)), k.number(0, INT32)
+    with k.loop(0, thread) as other:
+        crowded.value |= _peek(_lane(board, other) + _CORE).equals(own)
+
+    def affinity(verb: str, cores: Pointer) -> Value:
+        return k.call(f"sched_{verb}affinity", ok, ok, k.number(8 * words), cores).equals(ok)
+
+    with k.when(crowded.value), k.when(affinity("get", allowed)):
+        free.store(allowed.load(words))
+        with k.loop(0, thread) as other:
+            core = _peek(_lane(board, other) + _CORE)
+            free[core >> 6] &= ~(k.number(1) << (core & 63))
+        with k.when(affinity("set", free)):
+            affinity("set", allowed)
+            _note_core(k, board, thread)
+
+
+def _note_core(k: Builder, board: Pointer, thread: Value) -> Value:
+    core = k.call("sched_getcpu", k.number(0, INT32)).convert("zext", INT64) % _MOST_CORES
+    _publish(_lane(board, thread) + _CORE, core)
+    return core
 
 
 def _wait_for_news(k: Builder, board: Pointer, seen: Value) -> None:
@@ -131,11 +174,15 @@ def _relax(k: Builder, looks: Variable[Value]) -> None:
     looks.value += 1
     for case in k.cases([looks.value > _SPINS]):
         if case == 0:
-            k.call("sched_yield", k.number(0, INT32))
+            _yield(k)
         elif k.target.machine == "x86_64":
             k.invoke("llvm.x86.sse2.pause")
         else:
             k.invoke("llvm.aarch64.isb", k.number(15, INT32))
+
+
+def _yield(k: Builder) -> None:
+    k.call("sched_yield", k.number(0, INT32))
 
 
 def _call(step: Pointer, item: Value, thread: Value) -> None:

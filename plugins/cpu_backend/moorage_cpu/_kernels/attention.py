@@ -74,7 +74,7 @@ class Attend:
         for column, first, live in self._vectors(k, a, bundle):
             peak = self._add_mask(k, a, scores + column, mask, first, live)
             totals[column] = self._exponentiate(k, a, scores + column, peak)
-        values = Strided(value.start, k.number(1), a.keys, value.pitch)
+        values = Strided(value.start, 1, a.keys, value.pitch)
         self._multiply(k, values, a.value_depth, scores, panel)
         for column, first, live in self._vectors(k, a, bundle):
             rows, scale = output.across(first), 1.0 / (totals + column).load(k.lanes)

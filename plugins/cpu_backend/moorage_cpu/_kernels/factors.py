@@ -121,7 +121,7 @@ class _PatchPass:
     count: Value
 
     def feed(self, sums: Sums, rows: Sequence[Value]) -> None:
-        starts = [self.start + self.corners[row] for row in rows]
+        starts = [self.start.k.opaque(self.start + self.corners[row]) for row in rows]
         sums.add(starts, self.count, lambda step: self.offsets[step])
 
 

@@ -20,6 +20,7 @@ class Output:
         self._target = k.buffer(position)
         extras = enumerate(epilogue.extras, position + 1)
         self._extras = [(kind, k.buffer(at)) for at, kind in extras]
+        self._smoothed = _smoothed_quotients(epilogue)
 
     def channels(self, first: Value, mask: Value | None = None) -> Callable[[Value, Value], None]:
         """A function that stores a vector of these channels at an offset, for any pixel."""
@@ -50,7 +51,19 @@ class Output:
                     values[line.id] = given[line.operand]
                 case Number():
                     values[line.id] = self._k.number(line.value, line.dtype)
+                case Apply(function="div") if line.id in self._smoothed:
+                    values[line.id] = values[line.args[0]] * (1.0 / values[line.args[1]])
                 case Apply():
                     operands = [values[argument] for argument in line.args]
                     values[line.id] = functions.apply(line.function, operands, line.dtype)
         return values[self._epilogue.result]
+
+
+def _smoothed_quotients(epilogue: Epilogue) -> set[int]:
+    """Divisions by a plain number that only `erf` reads, as in GELU. A reciprocal does for them."""
+    calls = [line for line in epilogue.body if isinstance(line, Apply)]
+    numbers = (line for line in epilogue.body if isinstance(line, Number))
+    plain = {line.id for line in numbers if 1e-9 < abs(line.value) < 1e9}
+    exact = {arg for line in calls if line.function != "erf" for arg in line.args}
+    quotients = {line.id for line in calls if line.function == "div" and line.args[1] in plain}
+    return quotients - exact - {epilogue.result}

@@ -126,19 +126,25 @@ def multiply(
 ) -> Launch:
     """`factors` names the two buffers, and `record` describes the left one to the kernel."""
     cycles = problem.groups * kernel.tile.cycles(problem.rows, problem.columns, problem.depth)
-    cut = _cut(problem, kernel.tile, ceil_div(machine.pieces(cycles), problem.groups))
+    cut = _cut(problem, kernel.tile, machine.pieces(cycles), machine.width(cycles))
     work = machine.work(problem.groups * cut.blocks * cut.bundles, cycles)
     buffers = (*factors, *output_buffers(task))
     return launch(kernel, work, buffers, problem, cut, record, in_place=task.epilogue.residuals)
 
 
-def _cut(problem: Problem, tile: Tile, pieces: int) -> _Cut:
+def _cut(problem: Problem, tile: Tile, pieces: int, threads: int) -> _Cut:
     panels = ceil_div(problem.columns, tile.columns)
     blocks = ceil_div(problem.rows, MOST_BLOCK_ROWS)
     # The larger factor is dealt among the threads and read once; the smaller stays in cache.
     by_panel = problem.columns > problem.rows and problem.rows * problem.depth <= 4 * _CACHED_FLOATS
-    bundles = panels if by_panel else min(panels, ceil_div(pieces, blocks))
-    if blocks * bundles < pieces // 2:
-        finer = min(ceil_div(pieces // 2, bundles), problem.rows // (4 * tile.rows))
-        blocks = max(blocks, finer)
+    bundles = panels if by_panel else min(panels, ceil_div(pieces, problem.groups * blocks))
+
+    def time(blocks: int) -> float:
+        """Each block pays about two rows for meeting its panels, and more if its tiles are low."""
+        rows = ceil_div(problem.rows, blocks)
+        rounds = ceil_div(problem.groups * blocks * bundles, threads) + (threads > 1) / 4
+        return rounds * (rows + 2 + ceil_div(rows, tile.rows) / 2)
+
+    finest = max(blocks, min(blocks + 2 * threads, problem.rows // (2 * tile.rows)))
+    blocks = min(range(blocks, finest + 1), key=time)
     return _Cut(blocks, panels, bundles, int(by_panel), tile.depth(problem.depth))

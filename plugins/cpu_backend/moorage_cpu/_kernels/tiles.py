@@ -45,9 +45,9 @@ class Tile:
 
         def time(tile: Tile) -> float:
             loads = (tile.rows + tile.vectors) / tile.rows
-            return ceil_div(columns, tile.columns) * (tile.vectors + loads / 4)
+            return ceil_div(columns, tile.columns) * (max(tile.vectors, 1.3 * loads) + loads / 3)
 
-        widest = 4 if target.registers == 32 else 2
+        widest = 5 if target.name == "avx512" else 4 if target.name == "neon" else 3
         return min((cls.of(vectors, target) for vectors in range(widest, 0, -1)), key=time)
 
     @property
@@ -82,12 +82,17 @@ class Left(Protocol):
 @dataclass(frozen=True, slots=True)
 class Strided:
     start: Pointer
-    row_stride: Value
+    row_stride: Value | int
     steps: Value
     step_stride: Value | int = 1
 
     def feed(self, sums: Sums, rows: Sequence[Value]) -> None:
-        starts = [self.start + row * self.row_stride for row in rows]
+        k, start = self.start.k, self.start
+        if isinstance(self.row_stride, int):  # One register then reaches all the rows.
+            start = k.opaque(start + rows[0] * self.row_stride)
+            starts = [start + (row - rows[0]) * self.row_stride for row in rows]
+        else:
+            starts = [k.opaque(start + row * self.row_stride) for row in rows]
         sums.add(starts, self.steps, lambda step: step * self.step_stride)
 
 
@@ -123,7 +128,6 @@ class Sums:
 
     def add(self, rows: Sequence[Pointer], steps: Value, offset: Callable[[Value], Value]) -> None:
         """Take some steps. Each finds its values `offset(step)` elements into the rows."""
-        rows = [self._k.opaque(row) for row in rows]
         whole = steps & -_UNROLL if self._unrolled else self._k.number(0)
         if self._unrolled:
             with self._k.loop(0, whole, _UNROLL) as step:

@@ -41,6 +41,8 @@ _SCRATCH_FLOATS = 512 * 1024
 """What all threads may use together, unless the images are larger still."""
 _BLOCK_FLOATS = 128 * 1024
 """What one thread may use, so that it stays in the second-level cache beside the weights."""
+_CHUNK = 64
+"""How many channels are transformed at once."""
 _INPUTS, _SUMS = "transformed", "sums"
 
 
@@ -149,69 +151,85 @@ class Winograd:
         self, k: Builder, a: Any, patches: tuple[Value, Value], sums: Pointer, first: Value
     ) -> None:
         size, width, output = self.size, self.tile.columns, Output(k, self.epilogue, 4)
-        results = k.stack(size * size * k.lanes)
-        with (
-            points(k, *patches, a.patches_y, a.patches_x) as (patch, (image, y, x)),
-            k.busy_loop(0, k.min(a.filters - first, width), k.lanes) as column,
-        ):
-            start = sums + (patch * width + column)
-            _both_ways(
-                k,
-                _combine,
-                size + 2,
-                lambda i, j: (start + (i * (size + 2) + j) * a.position_pitch).load(k.lanes),
-                lambda i, j, value: (results + (i * size + j) * k.lanes).store(value),
+        results, columns = k.stack(size * size * width), k.min(a.filters - first, width)
+        with points(k, *patches, a.patches_y, a.patches_x) as (patch, (image, y, x)):
+            start, top, left = sums + patch * width, y * size, x * size
+            corner = ((image * a.out_height + top) * a.out_width + left) * a.out_pitch + first
+            _Square(k, _combine, size + 2, width).transform(
+                columns,
+                lambda i, j: start + (i * (size + 2) + j) * a.position_pitch,
+                lambda i, j: results + (i * size + j) * width,
             )
-            store, top, left = output.channels(first + column), y * size, x * size
             with (
                 k.busy_loop(0, k.min(a.out_height - top, size)) as i,
                 k.busy_loop(0, k.min(a.out_width - left, size)) as j,
+                k.busy_loop(0, columns, k.lanes) as column,
             ):
-                pixel = (image * a.out_height + top + i) * a.out_width + left + j
-                offset = pixel * a.out_pitch + first + column
+                offset = corner + (i * a.out_width + j) * a.out_pitch + column
                 output.prefetch(offset + size * a.out_pitch)
-                store((results + (i * size + j) * k.lanes).load(k.lanes), offset)
+                result = (results + (i * size + j) * width + column).load(k.lanes)
+                output.channels(first + column)(result, offset)
 
 
 def _transform_input(
     k: Builder, a: Any, size: int, patches: tuple[Value, Value], target: Pointer
 ) -> None:
-    side, zeros = size + 2, k.table(0, k.lanes)
+    side, zeros = size + 2, k.table(0, _CHUNK)
     with (
         points(k, *patches, a.patches_y, a.patches_x) as (patch, (image, y, x)),
-        k.busy_loop(0, a.channels, k.lanes) as channel,
+        k.busy_loop(0, a.channels, _CHUNK) as channel,
     ):
         top, left = y * size - a.top, x * size - a.left
         corner = k.buffer(0) + (((image * a.height + top) * a.width + left) * a.channels + channel)
         start = target + (patch * a.patch_pitch + channel)
 
-        def load(i: Value | int, j: Value | int) -> Value:
+        def source(i: Value, j: int) -> Pointer:
             inside = (top + i).within(a.height) & (left + j).within(a.width)
-            return k.either(inside, corner + (a.width * i + j) * a.channels, zeros).load(k.lanes)
+            return k.either(inside, corner + (a.width * i + j) * a.channels, zeros)
 
-        def store(i: Value | int, j: Value | int, value: Value) -> None:
-            start[a.channels * (i * side + j)] = value
+        _Square(k, _spread, side, _CHUNK, ahead=size * a.channels).transform(
+            k.min(a.channels - channel, _CHUNK),
+            source,
+            lambda i, j: start + a.channels * (i * side + j),
+        )
 
-        _both_ways(k, _spread, side, load, store)
 
+@dataclass(frozen=True, slots=True)
+class _Square:
+    """Transforms a square of pixels: each of its rows, and then each column."""
 
-def _both_ways(
-    k: Builder,
-    transform: Callable[[Sequence[Value]], list[Value]],
-    side: int,
-    load: Callable[[Value, int], Value],
-    store: Callable[[int, Value, Value], None],
-) -> None:
-    """Transform the rows of a square of vectors, and then its columns."""
-    halfway = k.stack(side * side * k.lanes)
-    with k.busy_loop(0, side) as i:
-        row = transform([load(i, j) for j in range(side)])
-        for j, value in enumerate(row):
-            halfway[(i + j * side) * k.lanes] = value
-    with k.busy_loop(0, len(row)) as column:
-        values = [(halfway + (column * side + at) * k.lanes).load(k.lanes) for at in range(side)]
-        for at, value in enumerate(transform(values)):
-            store(at, column, value)
+    k: Builder
+    one_way: Callable[[Sequence[Value]], list[Value]]
+    side: int
+    most_channels: int
+    ahead: Value | None = None
+    """How far away the next square's pixels are, if they must come from memory."""
+
+    def transform(
+        self,
+        channels: Value,
+        source: Callable[[Value, int], Pointer],
+        target: Callable[[int, Value], Pointer],
+    ) -> None:
+        k, side, pitch = self.k, self.side, self.most_channels
+        halfway = k.stack(side * side * pitch)
+        with k.apart():
+            with k.busy_loop(0, side) as i:
+                row = [source(i, j) for j in range(side)]
+                with k.busy_loop(0, channels, k.lanes) as channel:
+                    values = self.one_way([(place + channel).load(k.lanes) for place in row])
+                    for j, value in enumerate(values):
+                        halfway[(i + j * side) * pitch + channel] = value
+                    if self.ahead is not None:
+                        for place in row[2:]:
+                            (place + self.ahead + channel).prefetch(level=2)
+            with k.busy_loop(0, len(values)) as j:
+                column = [k.opaque(target(at, j)) for at in range(len(values))]
+                with k.busy_loop(0, channels, k.lanes) as channel:
+                    start = halfway + (j * side * pitch + channel)
+                    values = [(start + at * pitch).load(k.lanes) for at in range(side)]
+                    for place, value in zip(column, self.one_way(values), strict=True):
+                        place[channel] = value
 
 
 def _spread(d: Sequence[Value]) -> list[Value]:

@@ -1,0 +1,35 @@
+import pytest
+
+import moorage
+from moorage_cpu._jit import targets
+from tests.support.models import assert_close, oracle, random_feeds
+
+
+@pytest.fixture(scope="session", params=[target.name for target in targets.supported()])
+def runtime(request):
+    """One for each instruction set of this machine. Three threads cut work unevenly."""
+    options = {"cpu": {"target": request.param, "threads": 3}}
+    with moorage.Runtime(plugins=["cpu"], options=options) as runtime:
+        yield runtime
+
+
+@pytest.fixture(scope="session")
+def run(runtime):
+    def run(model, feeds, **options):
+        with runtime.load(model, backends=["cpu"], options={"cpu": options}) as network:
+            return network.run(feeds)
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def agrees(runtime):
+    """Checks a model against onnxruntime, and that the named kernel did some of the work."""
+
+    def agrees(model, kernel="", feeds=None, tolerance=2e-5):
+        feeds = random_feeds(model) if feeds is None else feeds
+        with runtime.load(model, backends=["cpu"]) as network:
+            assert_close(network.run(feeds), oracle(model, feeds), tolerance)
+            assert any(kernel in step.label for step in network.profile(feeds).steps)
+
+    return agrees
