@@ -2,7 +2,7 @@
 
     python -m benchmarks.camera [--threads N] [--model YUNET.onnx]
 
-The figure is a ratio of medians, Moorage's over the faster of two OpenCV pipelines. The exit
+The figure is a ratio of medians, Moorage's over the fastest of four OpenCV pipelines. The exit
 status is 1 if it is over its limit.
 """
 
@@ -10,6 +10,7 @@ import argparse
 import os
 import sys
 from functools import partial
+from itertools import product
 
 import cv2
 import numpy as np
@@ -42,25 +43,28 @@ def by_numpy(picture):
     return cv2.resize(picture, SIZE).transpose(2, 0, 1)[None].astype(np.float32, order="C")
 
 
-def peer(session, rows, to_tensor):
+def peer(session, rows, to_tensor, threads):
+    if cv2.getNumThreads() != threads:
+        cv2.setNumThreads(threads)
     picture = cv2.cvtColor(rows[:, :WIDTH], cv2.COLOR_YUV2BGR_NV12)
     return session.run(None, {"input": to_tensor(picture)})
 
 
 def measure(model, threads, rounds):
     """The seconds of Moorage and of its peer, and how far apart their outputs are."""
-    cv2.setNumThreads(threads)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
     rows = nv12_frame()
-    peers = [partial(peer, session, rows, to_tensor) for to_tensor in (by_blob, by_numpy)]
+    # OpenCV may do better on one thread, where it does not compete with onnxruntime's.
+    ways = product((by_blob, by_numpy), {1, threads})
+    peers = [partial(peer, session, rows, *way) for way in ways]
     frame = moorage.Frame("nv12", WIDTH, HEIGHT, stride=STRIDE, order="bgr")
     with moorage.Runtime(options={"cpu": {"threads": threads}}) as runtime:
         network = runtime.load(model, backends=["cpu"], frames={"input": frame}, strict=True)
         binding = network.bind({"input": rows.ravel()}, copy=False)
         ours, *theirs = interleaved([binding.run, *peers], rounds)
-        error = difference(map(np.asarray, binding.outputs.values()), peers[1]())
+        error = difference(map(np.asarray, binding.outputs.values()), peers[-1]())
     return ours, min(theirs), error
 
 
