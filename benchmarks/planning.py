@@ -54,6 +54,14 @@ def hard():
         )
 
 
+def chain_like(count):
+    """A few sizes and short skips, as in a stack of residual blocks."""
+    chance = random.Random(0)
+    for step in range(count):
+        upper = step + chance.choice((2, 2, 2, 3, 4, 8, 40))
+        yield Buffer(step, step, upper, 1024 * chance.choice((1, 2, 4, 16, 64, 98, 196, 784)), 64)
+
+
 def inference_like(count):
     """A chain in which one tensor in eight skips ahead, and one in 500 far ahead."""
     chance = random.Random(0)
@@ -71,26 +79,28 @@ def training_like(count):
 
 def scaling():
     print("lifetimes       buffers  seconds  waste")
-    for lifetimes in (inference_like, training_like):
+    for lifetimes in (chain_like, inference_like, training_like):
         times = []
         for count in (5_000, 50_000):
-            result, seconds = timed(list(lifetimes(count)))
+            result, seconds = timed(list(lifetimes(count)), repeats=3)
             times.append(seconds)
             print(f"{lifetimes.__name__:15}{count:8}{seconds:9.2f}{result.waste:7.1%}")
         print(f"  ten times the buffers take {times[1] / times[0]:.1f} times as long")
 
 
 def on_models():
-    print("model             buffers     MiB  wic waste  auto waste  auto ms")
+    print("model             buffers  cpu MiB  wic waste  auto waste  auto ms")
     with moorage.Runtime(options={"cpu": {"threads": 2}}) as runtime:
         for name in models.NAMES:
             shapes = {key: feed.shape for key, feed in models.inputs(name).items()}
             network = runtime.load(models.path(name), backends=["cpu", "reference"], shapes=shapes)
-            buffers = max(network.report().arenas, key=lambda arena: arena.plan.size).buffers
+            report = network.report()
+            working = report.memory["cpu"].working_bytes
+            buffers = max(report.arenas, key=lambda arena: arena.plan.size).buffers
             network.unload()
             result, seconds = timed(buffers, repeats=3)
             print(
-                f"{name:17}{len(buffers):8}{result.size / MIB:8.2f}"
+                f"{name:17}{len(buffers):8}{working / MIB:9.2f}"
                 f"{plan(buffers, 'wic').waste:11.1%}{result.waste:12.1%}{1000 * seconds:9.1f}"
             )
 

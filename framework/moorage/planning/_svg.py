@@ -125,7 +125,7 @@ def _label(name: str, x: float, y: float, width: float, height: float) -> Iterat
     upright = height > width and _columns(name) * CHARACTER > width - 6
     length, thickness = (height, width) if upright else (width, height)
     room = int((length - 6) / CHARACTER)
-    if thickness >= 13 and room >= min(_columns(name), 8):
+    if thickness >= 13 and room >= min(_columns(name), 14):
         style = 'stroke="none" font-family="monospace" font-size="11" text-anchor="middle"'
         turn = f' transform="rotate(-90 {x:.2f} {y:.2f})"' if upright else ""
         yield _text(x, y + 4, _shortened(name, room), style + turn)
