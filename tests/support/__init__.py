@@ -23,3 +23,6 @@ def require(present, what):
     if os.environ.get("CI"):
         pytest.fail(f"CI must provide {what}", pytrace=False)
     pytest.skip(f"needs {what}", allow_module_level=True)
+
+
+DIGITS = ROOT / "framework" / "moorage" / "cli" / "assets" / "digits.onnx"

@@ -6,20 +6,23 @@ import threading
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from types import MappingProxyType
+from typing import TYPE_CHECKING
 
 from moorage._fork import watch_forks
 from moorage.memory import TensorHandle
-from moorage.runtime.engine import Engine
-from moorage.runtime.queue import RunQueue
 from moorage.runtime.transfers import Value
 from moorage.runtime.wiring import Wiring
+
+if TYPE_CHECKING:
+    from moorage.runtime.network import Network
 
 
 class Binding:
     """Made by `Network.bind`. It keeps its tensors alive, and survives a swap of allocators."""
 
-    def __init__(self, engine: Engine, queue: RunQueue, wiring: Wiring) -> None:
-        self._engine, self._queue, self._wiring = engine, queue, wiring
+    def __init__(self, network: Network, wiring: Wiring) -> None:
+        self._network = network  # a network that nothing holds is collected, and forgotten
+        self._engine, self._queue, self._wiring = network._engine, network._queue, wiring
         self._handles = tuple(dict.fromkeys((*wiring.inputs.values(), *wiring.outputs.values())))
         self._values: dict[str, Value] = {n: wiring.ports.by_name[n].span for n in wiring.inputs}
         self._after_fork()

@@ -30,16 +30,33 @@ def move_out(engine: Engine) -> None:
     """Free a network's memory, unless one of its devices may still be using it."""
     household = engine.household
     with household.workspaces.exclusively() as workspaces, ExitStack() as retire:
-        for slot in engine.slots.values():
-            if slot.available:
-                with slot.blamed(f"finish its work, so network {engine.name!r} stays loaded"):
-                    slot.backend.synchronise()
+        synchronise(engine)
         retire.callback(release_all, list(engine.loaded().leases))
         engine.footing, engine.last = None, ((), ())
         household.members.discard(engine)
-        staying = {backend for member in household.members for backend in member.slots}
-        for workspace in workspaces:
-            retire.callback(workspace.empty, [k for k in workspace.arenas if k.backend in staying])
+        _vacate(household, workspaces, retire)
+
+
+def synchronise(engine: Engine) -> None:
+    for slot in engine.slots.values():
+        if slot.available:
+            with slot.blamed(f"finish its work, so network {engine.name!r} stays loaded"):
+                slot.backend.synchronise()
+
+
+def sweep(engines: Iterable[Engine]) -> None:
+    """Free shared arenas on backends whose last user was collected without an unload."""
+    for household in {engine.household for engine in engines}:
+        held = {key.backend for each in household.workspaces.all for key in list(each.arenas)}
+        if held - household.backends:
+            with household.workspaces.exclusively() as workspaces, ExitStack() as retire:
+                _vacate(household, workspaces, retire)
+
+
+def _vacate(household: Household, workspaces: Iterable[Workspace], retire: ExitStack) -> None:
+    staying = household.backends
+    for workspace in workspaces:
+        retire.callback(workspace.empty, [k for k in workspace.arenas if k.backend in staying])
 
 
 def swap(slot: Slot, supply: Supply, engines: Iterable[Engine]) -> None:

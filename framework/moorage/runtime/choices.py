@@ -65,6 +65,9 @@ def household_for(
         own = {name: find(name).require().supply_of(one) for name, one in allocators.items()}
         return Household(Workspaces(concurrency or 1), own or None)
     household = host.household
+    for name, supply in (household.own or {}).items():
+        if supply.opener is not find(name).require().opener:
+            raise InputError(f"{host.name!r} has an allocator for an earlier backend {name!r}.")
     theirs = {name: supply.ledger.allocator for name, supply in (household.own or {}).items()}
     if any(theirs.get(name) is not allocator for name, allocator in allocators.items()):
         raise InputError(f"To share memory with {host.name!r} is to share its allocators too.")

@@ -30,6 +30,10 @@ class Household:
     """What `allocators=` gave. Without it, the networks follow the runtime's allocators."""
     members: weakref.WeakSet[Engine] = field(default_factory=weakref.WeakSet)
 
+    @property
+    def backends(self) -> set[str]:
+        return {backend for member in self.members for backend in member.slots}
+
 
 class Ports:
     """A binding's tensors, by name. Stages that are bound to them are cached while it lives."""

@@ -92,7 +92,7 @@ class Network:
         """
         self._engine.loaded()
         wirer = Wirer(self._engine, self._signature, self._placement.users, checked_copy(copy))
-        binding = Binding(self._engine, self._queue, wirer.wire(inputs, outputs or {}))
+        binding = Binding(self, wirer.wire(inputs, {} if outputs is None else outputs))
         self._bindings[binding] = None
         return binding
 

@@ -226,6 +226,8 @@ class Runtime:
                     f"Plugin {name!r} is in use by {', '.join(repr(n.name) for n in users)}. "
                     "Unload them first, or pass force=True."
                 )
+            for network in users:  # so that a refusal comes before the first unload
+                changes.synchronise(network._engine)
             for network in users:
                 self._unload_now(network)
             self._remove(name)
@@ -396,6 +398,7 @@ class Runtime:
                 self._changer = threading.get_ident()
                 if not when_closed:
                     self._open_slots()
+                changes.sweep(network._engine for network in self._loaded())
                 yield
             finally:
                 self._changer = None

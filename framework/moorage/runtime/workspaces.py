@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import threading
 import weakref
 from collections import deque
@@ -94,13 +95,17 @@ class Workspaces:
     def __init__(self, count: int) -> None:
         self.all = tuple(Workspace() for _ in range(count))
         self._inherited: list[Workspace] = []
+        self._exiting = False
         self._renew()
         watch_forks(self)
+        _living.add(self)
 
     def take(self) -> Workspace:
         with self._changed:
             if self._queue or not self._idle:
                 self._wait(lambda: bool(self._idle))
+            if self._exiting and threading.current_thread().daemon:
+                raise StateError("The interpreter is exiting, so a daemon thread cannot run.")
             workspace = self._idle.pop()
             workspace.holder = threading.get_ident()
             return workspace
@@ -145,6 +150,11 @@ class Workspaces:
             self._queue.remove(ticket)
             self._changed.notify_all()
 
+    def _settle(self) -> None:
+        with self._changed:
+            self._exiting = True
+            self._wait(lambda: len(self._idle) == len(self.all))
+
     def _renew(self) -> None:
         self._changed = threading.Condition()
         self._queue: deque[object] = deque()
@@ -154,3 +164,13 @@ class Workspaces:
         self._inherited.extend(self.all)  # never used again, nor destroyed: drivers may hang
         self.all = tuple(Workspace() for _ in self.all)
         self._renew()
+
+
+_living: weakref.WeakSet[Workspaces] = weakref.WeakSet()
+
+
+@atexit.register
+def _settle_all() -> None:
+    """Python kills daemon threads at exit, which aborts the process if one is inside a driver."""
+    for workspaces in list(_living):
+        workspaces._settle()

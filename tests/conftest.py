@@ -1,0 +1,19 @@
+"""Settings for the whole suite."""
+
+import os
+
+from hypothesis import HealthCheck, settings
+
+from tests.support import ROOT
+
+# Compiled kernels stay in the checkout, out of the user's own cache.
+os.environ.setdefault("MOORAGE_CACHE_DIR", str(ROOT / ".cache" / "kernels"))
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")

@@ -1,0 +1,25 @@
+import pytest
+
+import moorage
+from tests.support import require
+from tests.support.backends import host_plugin
+
+
+@pytest.fixture
+def runtime():
+    with moorage.Runtime(plugins=["cpu", "cl"]) as runtime:
+        yield runtime
+
+
+@pytest.fixture(params=["cpu", "cl"])
+def backend(request, runtime):
+    require(request.param in runtime.backends, "an OpenCL driver")
+    return request.param
+
+
+@pytest.fixture
+def host(runtime):
+    """The plugin of a backend "host", written in Python so that a test can interfere with it."""
+    plugin = host_plugin()
+    runtime.register(plugin, "host")
+    return plugin

@@ -1,0 +1,64 @@
+"""The manual's examples run, and its links lead somewhere."""
+
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import DIGITS, ROOT
+
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```$", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+def succeeds(command, folder):
+    ended = subprocess.run([sys.executable, *command], cwd=folder, capture_output=True, text=True)
+    assert ended.returncode == 0, f"{command}\n{ended.stdout}\n{ended.stderr}"
+
+
+def commands(page):
+    """The `moorage` lines of a page's `sh` blocks."""
+    text = "".join(blocks(page, "sh")).replace("\\\n", "")
+    lines = [
+        shlex.split(line, comments=True)
+        for line in text.splitlines()
+        if line.startswith("moorage ")
+    ]
+    return [["-m", *line] for line in lines]
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if blocks(p, "python") or commands(p)], ids=lambda page: page.name
+)
+def test_the_examples_of_a_page_run_in_order(page, tmp_path):
+    shutil.copy(DIGITS, tmp_path)
+    (tmp_path / "page.py").write_text("\n".join(blocks(page, "python")))
+    for command in (["page.py"], *commands(page)):
+        succeeds(command, tmp_path)
+
+
+@each_page
+def test_links_lead_to_files_and_headings(page):
+    prose = re.sub(r"^```.*?^```$|`[^`\n]*`", "", page.read_text(), flags=re.MULTILINE | re.DOTALL)
+    for target, _, anchor in (
+        link.partition("#") for link in re.findall(r"\]\((?!http)([^)]+)\)", prose)
+    ):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+            assert anchor in [
+                re.sub(r"[^\w\- ]", "", h).lower().replace(" ", "-") for h in headings
+            ]
+
+
+def test_the_readme_lists_every_page():
+    listed = set(re.findall(r"\(docs/([\w-]+\.md)", (ROOT / "README.md").read_text()))
+    assert listed == {page.name for page in (ROOT / "docs").glob("*.md")}
