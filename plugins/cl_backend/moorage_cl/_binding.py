@@ -10,13 +10,13 @@ import numpy as np
 import pyopencl as cl
 
 from moorage.errors import BackendError
-from moorage.memory import MemorySource, Span
+from moorage.memory import Span
 from moorage.plugins.compiler import Status
 from moorage_cl._device import Device, Limits, driver_errors, refuse_fork
 from moorage_cl._dispatch import NARROW_INDICES, Dispatch, Job
 from moorage_cl._driver import Kernel, launch_all
 from moorage_cl._library import Library
-from moorage_cl._memory.regions import locate
+from moorage_cl._memory.regions import MAPPABLE, locate
 
 _VECTOR_BYTES = 16
 
@@ -30,7 +30,7 @@ class Operand(NamedTuple):
     @classmethod
     def of(cls, span: Span) -> "Operand":
         buffer, offset = locate(span)
-        in_host = span.region.zero_copy and span.region.block.source is MemorySource.HOST
+        in_host = span.region.zero_copy and span.region.block.source in MAPPABLE
         start = span.address if in_host else 0  # any other buffer starts on a wide boundary
         return cls(buffer, offset, span.size, start % _VECTOR_BYTES == offset % _VECTOR_BYTES == 0)
 

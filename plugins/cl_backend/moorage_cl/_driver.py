@@ -9,6 +9,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import os
+import threading
 import weakref
 from collections.abc import Callable, Sequence
 from ctypes import POINTER, byref, c_char_p, c_int, c_int64, c_size_t, c_uint, c_uint64, c_void_p
@@ -21,6 +22,8 @@ from moorage.errors import BackendError, MoorageError, OutOfMemoryError
 from moorage_cl._device import NO_MEMORY, Device
 
 _ENTRY = b"run"
+_COMPILER = threading.Lock()
+"""A driver's compiler belongs to the process, and some crash if two threads enter it."""
 _STATUS = POINTER(c_int)
 _QUERY = (c_uint, c_size_t, c_void_p, POINTER(c_size_t))
 _SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result's type, then the parameters'
@@ -45,7 +48,8 @@ class Executable:
         create = _from_source if isinstance(code, str) else _from_binary
         self.handle = create(device, code if isinstance(code, bytes) else code.encode())
         _release_with(self, _api().clReleaseProgram, self.handle)
-        status = _api().clBuildProgram(self.handle, 0, None, options.encode(), None, None)
+        with _COMPILER:
+            status = _api().clBuildProgram(self.handle, 0, None, options.encode(), None, None)
         if status:
             raise _failure(status, "build a kernel", self._log())
 

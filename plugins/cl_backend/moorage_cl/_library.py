@@ -1,10 +1,8 @@
 """The programs that one backend has built, in memory and on disk."""
 
-import os
 import threading
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -62,12 +60,9 @@ class Library:
             return
         task = "Compiling OpenCL kernels"
         progress(task, 0, len(sources))
-        # The CPU drivers compile under one lock, and not all of them safely without it.
-        workers = 1 if self.device.limits.kind == "cpu" else min(os.cpu_count() or 1, 16)
-        with ThreadPoolExecutor(workers, "moorage-cl-compiler") as pool:
-            for done, executable in enumerate(pool.map(self._compile, sources), 1):
-                progress(task, done, len(sources))
-                yield sources[done - 1], executable
+        for done, source in enumerate(sources, 1):
+            yield source, self._compile(source)
+            progress(task, done, len(sources))
         if self._cache:
             self._cache.trim()
 

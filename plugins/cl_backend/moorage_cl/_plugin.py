@@ -2,11 +2,10 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
 
 import moorage
 from moorage.memory import Allocator, HandleFactory
-from moorage.plugins import Backend, Capabilities
+from moorage.plugins import Backend, Capabilities, NetworkInfo
 from moorage_cl._backend import OpenCLBackend
 from moorage_cl._memory.allocators import DeviceAllocator, PinnedAllocator
 
@@ -46,14 +45,14 @@ def moorage_allocators(backends: Sequence[Backend]) -> Mapping[str, Callable[[],
 
 
 @moorage.hookimpl
-def moorage_after_load(network: Any, backends: Sequence[OpenCLBackend]) -> None:
+def moorage_after_load(network: NetworkInfo, backends: Sequence[OpenCLBackend]) -> None:
     for backend in backends:
         if backend.id in network.backends:
             backend.loaded()
 
 
 @moorage.hookimpl
-def moorage_after_unload(network: Any, backends: Sequence[OpenCLBackend]) -> None:
+def moorage_after_unload(network: NetworkInfo, backends: Sequence[OpenCLBackend]) -> None:
     for backend in backends:
         if backend.id in network.backends:
             backend.unloaded()

@@ -6,6 +6,10 @@
 #define OWN_KEYS (KEYS / LANES)
 #define OWN_QUADS ((VALUE_QUADS + LANES - 1) / LANES)
 
+// Lines that are read side by side are one float4 longer, to spread them over the banks.
+#define KEY_PITCH (KEY_QUADS + 1)
+#define SHARE_PITCH (KEYS / 4 + 1)
+
 // Copy `count` lines into local memory. Those from `present` on become zero.
 INLINE void stash(
     local float4 *to, int pitch, int count, int quads,
@@ -23,9 +27,8 @@ INLINE float add_lanes(float4 v) { return (v.x + v.y) + (v.z + v.w); }
 
 KERNEL {
     const Task task = TASK, *t = &task;
-    // Lines that are read side by side are one longer, to spread them over the banks.
-    local float4 queries[QUERIES][KEY_QUADS + 1], keys[KEYS][KEY_QUADS + 1];
-    local float4 values[KEYS][VALUE_QUADS], shares[QUERIES][KEYS / 4 + 1];
+    local float4 queries[QUERIES * KEY_PITCH], keys[KEYS * KEY_PITCH];
+    local float4 values[KEYS * VALUE_QUADS], all_shares[QUERIES * SHARE_PITCH];
     local float peaks[QUERIES][LANES];
 
     const int lane = get_local_id(0) % LANES, own = get_local_id(0) / LANES;
@@ -35,23 +38,23 @@ KERNEL {
 #define LINE(name, line) \
     (t->name + batch * t->name##_batch + head * t->name##_head + (line) * t->name##_line)
 
-    stash(queries[0], KEY_QUADS + 1, QUERIES, KEY_QUADS,
-          LINE(query, top), t->query_line, t->queries - top);
+    local float4 *query = queries + own * KEY_PITCH, *shares = all_shares + own * SHARE_PITCH;
+    stash(queries, KEY_PITCH, QUERIES, KEY_QUADS, LINE(query, top), t->query_line, t->queries - top);
     float peak = -INFINITY, total = 0;
     float4 sums[OWN_QUADS];
     UNROLL for (int q = 0; q < OWN_QUADS; q++) sums[q] = 0;
 
     for (index first = 0; first < t->keys; first += KEYS) {
         const index left = t->keys - first;
-        stash(keys[0], KEY_QUADS + 1, KEYS, KEY_QUADS, LINE(key, first), t->key_line, left);
-        stash(values[0], VALUE_QUADS, KEYS, VALUE_QUADS, LINE(value, first), t->value_line, left);
+        stash(keys, KEY_PITCH, KEYS, KEY_QUADS, LINE(key, first), t->key_line, left);
+        stash(values, VALUE_QUADS, KEYS, VALUE_QUADS, LINE(value, first), t->value_line, left);
         barrier(CLK_LOCAL_MEM_FENCE);
 
         float scores[OWN_KEYS], own_peak = peak;
         UNROLL for (int k = 0; k < OWN_KEYS; k++) {
             const int key = k * LANES + lane;
             float4 products = 0;
-            UNROLL for (int q = 0; q < KEY_QUADS; q++) products += queries[own][q] * keys[key][q];
+            UNROLL for (int q = 0; q < KEY_QUADS; q++) products += query[q] * keys[key * KEY_PITCH + q];
             scores[k] = add_lanes(products) * as_float((int)t->scale_bits);
 #if MASKED
             if (key < left) scores[k] += LINE(mask, row)[first + key];
@@ -66,18 +69,19 @@ KERNEL {
         UNROLL for (int i = 0; i < LANES; i++) peak = fmax(peak, peaks[own][i]);
         const float centre = peak == -INFINITY ? 0 : peak;  // all keys so far may be masked
         UNROLL for (int k = 0; k < OWN_KEYS; k++)
-            ((local float *)shares[own])[k * LANES + lane] = exp(scores[k] - centre);
+            ((local float *)shares)[k * LANES + lane] = exp(scores[k] - centre);
         barrier(CLK_LOCAL_MEM_FENCE);
 
         const float fade = exp(old_peak - centre);
         total *= fade;
         UNROLL for (int q = 0; q < OWN_QUADS; q++) sums[q] *= fade;
         _Pragma("unroll 4") for (int k = 0; k < KEYS; k += 4) {
-            const Lanes share = {shares[own][k / 4]};
+            const Lanes share = {shares[k / 4]};
             total += add_lanes(share.whole);
             UNROLL for (int q = 0; q < OWN_QUADS; q++) {
                 const int quad = min(q * LANES + lane, VALUE_QUADS - 1);
-                UNROLL for (int i = 0; i < 4; i++) sums[q] += share.lane[i] * values[k + i][quad];
+                UNROLL for (int i = 0; i < 4; i++)
+                    sums[q] += share.lane[i] * values[(k + i) * VALUE_QUADS + quad];
             }
         }
         barrier(CLK_LOCAL_MEM_FENCE);

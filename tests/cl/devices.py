@@ -1,0 +1,51 @@
+"""Runtimes on the machine's OpenCL device, which may pose as another kind.
+
+Kernels are chosen by a device's limits alone. So with a GPU's limits, a CPU driver runs the very
+kernels that a GPU would.
+"""
+
+from contextlib import contextmanager
+from dataclasses import replace
+from unittest import mock
+
+import moorage
+from moorage_cl import _device
+from tests.support import require
+from tests.support.models import assert_close, oracle, random_feeds
+
+POSES = {
+    "itself": {},
+    "gpu": {"kind": "gpu", "compute_units": 132, "group_size": 256, "local_bytes": 49152},
+    "small gpu": {
+        "kind": "gpu",
+        "compute_units": 2,
+        "group_size": 24,
+        "local_bytes": 4096,
+        "doubles": False,
+    },
+    "avx2": {"kind": "cpu", "vector_width": 8},
+    "neon": {"kind": "cpu", "vector_width": 4},
+}
+
+
+@contextmanager
+def cl_runtime(pose="itself", **options):
+    real = _device._limits
+    with moorage.Runtime(plugins=["cl"], options={"cl": options}) as runtime:
+        with mock.patch.object(_device, "_limits", lambda d: replace(real(d), **POSES[pose])):
+            require("cl" in runtime.backends, "an OpenCL driver")
+        yield runtime
+
+
+def backend_of(runtime):
+    return runtime._slot("cl").backend
+
+
+def agree(runtime, model, feeds=None, tolerance=1e-5, **options):
+    """Run the model on `cl` alone, and compare it with onnxruntime."""
+    feeds = random_feeds(model) if feeds is None else feeds
+    network = runtime.load(model, backends=["cl"], options={"cl": options})
+    try:
+        assert_close(network.run(feeds), oracle(model, feeds), tolerance)
+    finally:
+        network.unload()

@@ -1,0 +1,62 @@
+"""The GPU's kernels touch no memory that is not theirs, and have no races."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.cl.cases import CASES
+from tests.support import ROOT, require
+
+CHECK = """
+import sys
+from unittest import mock
+from moorage_cl import _winograd
+from tests.cl.cases import case
+from tests.cl.devices import agree, backend_of, cl_runtime
+
+pose, *names = sys.argv[1:]
+with cl_runtime(pose, device="oclgrind", cache_dir="") as runtime:
+    for name in names:
+        agree(runtime, *case(name))
+    with mock.patch.object(_winograd, "pays", lambda task, limits: True):
+        agree(runtime, *case("residual 3x3"), tolerance=3e-5)
+"""
+STRAY_WRITE = """
+import pyopencl as cl
+from moorage_cl._device import open_device
+from moorage_cl._driver import Executable, Kernel, launch_all
+
+device = open_device("oclgrind")
+executable = Executable(device, "kernel void run(global int *words) { words[4] = 1; }", "")
+launch_all(device.queue, [Kernel(executable, [cl.Buffer(device.context, 0, 16)], (1,), 1)])
+device.queue.finish()
+"""
+
+
+def complaints(folder, script, *arguments):
+    """Oclgrind exits with 0 whatever it finds, so this is its log."""
+    require(shutil.which("oclgrind"), "oclgrind")
+    log = folder / "oclgrind.log"
+    command = ["oclgrind", "--data-races", "--uniform-writes", "--log", log, sys.executable]
+    done = subprocess.run(
+        [*command, "-c", script, *arguments],
+        cwd=ROOT,
+        env=os.environ | {"OCLGRIND_NUM_THREADS": "1"},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    return log.read_text()
+
+
+def test_oclgrind_sees_a_stray_write(tmp_path):
+    assert "Invalid write" in complaints(tmp_path, STRAY_WRITE)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("pose", ["gpu", "small gpu", "neon"])
+def test_kernels_are_clean(pose, tmp_path):
+    assert complaints(tmp_path, CHECK, pose, *CASES) == ""
