@@ -137,10 +137,12 @@ def test_the_interpreter_exits_cleanly_while_a_daemon_thread_runs(tmp_path):
     path.write_bytes(MODEL.SerializeToString())
     script = """if True:
         import sys, threading, numpy, moorage
-        network = moorage.Runtime(options={"cpu": {"threads": 3}}).load(sys.argv[1], backends=["cpu"])
+        runtime = moorage.Runtime(options={"cpu": {"threads": 3}})
+        network = runtime.load(sys.argv[1], backends=["cpu"])
         feeds = {"x": numpy.ones((160, 160), "float32")}
         network.run(feeds)
-        threading.Thread(target=lambda: [network.run(feeds) for _ in range(10**6)], daemon=True).start()
+        runs = (network.run(feeds) is None for _ in range(10**9))
+        threading.Thread(target=any, args=[runs], daemon=True).start()
     """
     subprocess.run([sys.executable, "-c", script, path], check=True, timeout=120)
 

@@ -41,7 +41,7 @@ def _convolution(anchor: Anchor, target: Target, transforms: Mapping[Layer, int]
     layout: Panels | Filters
     if _depthwise(filters, channels, anchor.groups):
         layout = channelwise.depthwise_panels(filters, taps, target)
-        return Claim(packing=_packing(anchor, layout), wide_output=True)
+        return Claim(packing=_packing(anchor, layout), wide_output=True, strided_weights=True)
     plain = (*window, *anchor.strides, *anchor.dilations, anchor.groups) == (3, 3, 1, 1, 1, 1, 1)
     if plain and (size := transforms.get(Layer.of(anchor.weights, anchor.output))):
         layout = Filters(size, filters, channels, Tile.covering(filters, target))
@@ -51,6 +51,7 @@ def _convolution(anchor: Anchor, target: Target, transforms: Mapping[Layer, int]
         reads="any" if channels < linear.FEW_CHANNELS else "channels_last",
         packing=_packing(anchor, layout),
         wide_output=True,
+        strided_weights=True,
     )
 
 

@@ -14,9 +14,10 @@ from typing import Any, Literal, NamedTuple
 from moorage.plugins.compiler import Attention, Launch
 from moorage_cpu._jit import maths
 from moorage_cpu._jit.builder import Builder, Variable
-from moorage_cpu._jit.values import BOOL, INT64, Pointer, Value
-from moorage_cpu._kernels.tiles import Block, Panel, Strided, Tile
-from moorage_cpu._kernels.work import Machine, arguments, ceil_div, launch, unravel
+from moorage_cpu._jit.values import BOOL, Pointer, Value
+from moorage_cpu._kernels.tiles import Block, Interleaved, Panel, Strided, Tile
+from moorage_cpu._kernels.transpose import load_columns, store_columns
+from moorage_cpu._kernels.work import Machine, arguments, ceil_div, launch, round_up, unravel
 
 _SCRATCH = "scores"
 _QUERY, _KEY, _VALUE, _OUTPUT, _MASK = range(5)
@@ -30,6 +31,9 @@ class _Sizes(NamedTuple):
     keys: int
     depth: int
     value_depth: int
+    panel_size: int
+    """With room for whole squares, like `scores_size`."""
+    scores_size: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,10 +48,8 @@ class _Head:
         strides = k.arguments + (len(_Sizes._fields) + 3 * tensor)
         return cls(k.buffer(1 + tensor) + (batch * strides[0] + head * strides[1]), strides[2])
 
-    def across(self, first: Value) -> Pointer:
-        """The start of one row in each lane."""
-        k = self.start.k
-        return self.start + first * self.pitch + k.vector(range(k.lanes), INT64) * self.pitch
+    def row(self, number: Value) -> Pointer:
+        return self.start + number * self.pitch
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,33 +64,41 @@ class Attend:
         query, key, value, output = (_Head.of(k, at, batch, head) for at in range(_MASK))
         mask = None if self.mask == "none" else _Head.of(k, _MASK, batch, head)
         # The queries' panel is done with when the results come, so they take its place.
-        deepest = k.max(a.depth, a.value_depth)
-        panel = k.buffer(0) + k.thread * (deepest + a.keys) * width
-        scores, totals = panel + deepest * width, k.stack(width)
+        panel = k.buffer(0) + k.thread * (a.panel_size + a.scores_size)
+        scores, totals = panel + a.panel_size, k.stack(width)
 
-        for column, first, live in self._vectors(k, a, bundle):
-            rows = query.across(first)
-            with k.busy_loop(0, a.depth) as step:
-                panel[step * width + column] = (rows + step).load(mask=live) * self.scale
+        for column, first in self._vectors(k, bundle):
+            self._load_queries(k, a, query, first, panel + column)
         self._multiply(k, Strided(key.start, key.pitch, a.depth), a.keys, panel, scores)
-        for column, first, live in self._vectors(k, a, bundle):
-            peak = self._add_mask(k, a, scores + column, mask, first, live)
+        for column, first in self._vectors(k, bundle):
+            peak = self._add_mask(k, a, scores + column, mask, first)
             totals[column] = self._exponentiate(k, a, scores + column, peak)
-        values = Strided(value.start, 1, a.keys, value.pitch)
-        self._multiply(k, values, a.value_depth, scores, panel)
-        for column, first, live in self._vectors(k, a, bundle):
-            rows, scale = output.across(first), 1.0 / (totals + column).load(k.lanes)
-            with k.busy_loop(0, a.value_depth) as step:
-                (rows + step).store((panel + step * width + column).load(k.lanes) * scale, live)
+        self._multiply(
+            k, Interleaved(value.start, a.keys, value.pitch), a.value_depth, scores, panel
+        )
+        for column, first in self._vectors(k, bundle):
+            scale = 1.0 / (totals + column).load(k.lanes)
+            with k.when(first < a.queries), k.busy_loop(0, a.value_depth, k.lanes) as step:
+                places = (panel + ((step + at) * width + column) for at in range(k.lanes))
+                results = [place.load(k.lanes) * scale for place in places]
+                extent = a.queries - first, a.value_depth - step
+                store_columns(results, output.row(first) + step, output.pitch, *extent)
 
-    def _vectors(self, k: Builder, a: Any, bundle: Value) -> Iterator[tuple[Value, Value, Value]]:
-        """Loop over the tile's vectors: the column, its query, and the lanes that have one."""
+    def _load_queries(self, k: Builder, a: Any, query: _Head, first: Value, panel: Pointer) -> None:
+        with k.busy_loop(0, a.depth, k.lanes) as step:
+            extent = a.queries - first, a.depth - step
+            for at, vector in enumerate(
+                load_columns(query.row(first) + step, query.pitch, *extent)
+            ):
+                panel[(step + at) * self.tile.columns] = vector * self.scale
+
+    def _vectors(self, k: Builder, bundle: Value) -> Iterator[tuple[Value, Value]]:
+        """Loop over the tile's vectors: the column of each, and its first query."""
         with k.busy_loop(0, self.tile.columns, k.lanes) as column:
-            first = bundle * self.tile.columns + column
-            yield column, first, k.first(a.queries - first)
+            yield column, bundle * self.tile.columns + column
 
     def _multiply(
-        self, k: Builder, left: Strided, rows: Value, right: Pointer, out: Pointer
+        self, k: Builder, left: Strided | Interleaved, rows: Value, right: Pointer, out: Pointer
     ) -> None:
         block, afresh = Block(k, self.tile, rows), k.number(False, BOOL)
         panel = Panel(right, left.steps, fetch_stride=None)
@@ -96,17 +106,22 @@ class Attend:
             block.multiply(left, panel, some, out + some.first * self.tile.columns, afresh)
 
     def _add_mask(
-        self, k: Builder, a: Any, scores: Pointer, mask: _Head | None, first: Value, live: Value
+        self, k: Builder, a: Any, scores: Pointer, mask: _Head | None, first: Value
     ) -> Value:
         """Returns the highest score of each query."""
-        peak = Variable(k.filled(-math.inf))
-        rows = mask.across(first) if mask and self.mask == "full" else None
+        width, peak = self.tile.columns, Variable(k.filled(-math.inf))
+        if mask and self.mask == "full":
+            with k.busy_loop(0, a.keys, k.lanes) as key:
+                square = load_columns(
+                    mask.row(first) + key, mask.pitch, a.queries - first, a.keys - key
+                )
+                for at, vector in enumerate(square):
+                    place = scores + (key + at) * width
+                    place.store(place.load(k.lanes) + vector)
         with k.busy_loop(0, a.keys) as key:
-            place = scores + key * self.tile.columns
-            score = place.load(k.lanes)
-            if mask:
-                score += (rows + key).load(mask=live) if rows else mask.start[key]
-                place.store(score)
+            score = (scores + key * width).load(k.lanes)
+            if mask and self.mask == "by_key":
+                score = scores[key * width] = score + mask.start[key]
             peak.value = k.max(peak.value, score)
         return peak.value
 
@@ -123,7 +138,8 @@ class Attend:
 def attention(task: Attention, machine: Machine) -> list[Launch]:
     (batch, heads, queries, depth), (_, _, keys, value_depth) = task.query.shape, task.value.shape
     tile = Tile.of(2, machine.target)
-    sizes = _Sizes(heads, ceil_div(queries, tile.columns), queries, keys, depth, value_depth)
+    room = [round_up(rows, tile.lanes) * tile.columns for rows in (max(depth, value_depth), keys)]
+    sizes = _Sizes(heads, ceil_div(queries, tile.columns), queries, keys, depth, value_depth, *room)
     cycles = batch * heads * tile.cycles(keys, queries, depth + value_depth + 24)
     work = machine.work(batch * heads * sizes.bundles, cycles)
     views = [task.query, task.key, task.value, task.output, *filter(None, [task.mask])]
@@ -131,7 +147,7 @@ def attention(task: Attention, machine: Machine) -> list[Launch]:
         kernel = Attend(tile, task.scale, "none")
     else:
         kernel = Attend(tile, task.scale, "full" if task.mask.strides[2] else "by_key")
-    scratch = {_SCRATCH: 4 * work.width * (max(depth, value_depth) + keys) * tile.columns}
+    scratch = {_SCRATCH: 4 * work.width * sum(room)}
     buffers = (_SCRATCH, *(view.buffer for view in views))
     strides = (view.strides[:3] for view in views)
     return [launch(kernel, work, buffers, sizes, *strides, temporaries=scratch)]

@@ -187,7 +187,7 @@ def depthwise(task: Convolution, machine: Machine) -> list[Launch]:
     panels = depthwise_panels(channels, taps, machine.target)
     launches, weights = [], task.weights.buffer
     if task.packing is None:
-        launches.append(panels.launch(weights, Source(0, taps, taps, taps), machine))
+        launches.append(panels.launch(weights, Source.of(task), machine))
         weights = PACKED
     record = _Channels(channels, output_pitch(task), panels.width)
     buffers = (task.input.buffer, weights, *output_buffers(task))

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 from moorage_cpu._jit.builder import Builder, Variable
 from moorage_cpu._jit.values import INT64, Pointer, Value
 from moorage_cpu._kernels.geometry import Geometry
-from moorage_cpu._kernels.tiles import MOST_DEPTH, Left, Strided, Sums
+from moorage_cpu._kernels.tiles import MOST_DEPTH, Interleaved, Left, Strided, Sums
 from moorage_cpu._kernels.work import points, unravel
 
 MOST_BLOCK_ROWS = 112
@@ -33,11 +33,11 @@ class Matrix:
 
 
 class Transposed(Matrix):
-    """Rows whose elements are any distance apart."""
+    """Rows that are interleaved: each step finds their values side by side."""
 
     def steps(self, first: Value, count: Value) -> Left:
-        a = self._a
-        return Strided(self._start + first * a.step_stride, a.row_stride, count, a.step_stride)
+        stride = self._a.step_stride
+        return Interleaved(self._start + first * stride, count, stride, ahead=count * stride)
 
 
 class Windows:

@@ -20,21 +20,21 @@ def panels_for(groups: int, columns: int, depth: int, target: Target) -> Panels:
 
 def matmul(task: MatMul, machine: Machine) -> list[Launch]:
     (batch, rows, depth), columns = task.input.shape, task.output.shape[2]
+    left_group, row_stride, step_stride = task.input.strides
+    factor = Matrix if step_stride == 1 or depth == 1 else Transposed
     launches, right, right_group = [], task.weights.buffer, 0
     if isinstance(task.packing, Panels):
         panels = task.packing
     else:
-        batch_stride, step_stride, column_stride = task.weights.strides
-        # The width of run-time factors is often symbolic, so it does not choose the code.
-        width = Tile.of(2, machine.target).columns
-        panels = Panels(batch if batch_stride else 1, columns, depth, width)
-        source = Source(batch_stride, column_stride or 1, step_stride)
+        batch_stride, depth_stride, column_stride = task.weights.strides
+        # Outside gradients, a run-time factor's width is often symbolic: it must not choose code.
+        tile = Tile.covering(columns if factor is Transposed else 32, machine.target)
+        panels = Panels(batch if batch_stride else 1, columns, depth, tile.columns)
+        source = Source(batch_stride, column_stride, depth_stride)
         launches.append(panels.launch(right, source, machine))
         right, right_group = PACKED, panels.group_size if batch_stride else 0
-    left_group, row_stride, step_stride = task.input.strides
     groups = (batch, left_group, right_group, rows * columns, 0)
     problem = Problem(rows, depth, columns, columns, *groups)
-    factor = Transposed if step_stride > 1 or (step_stride == 0 and depth > 1) else Matrix
     kernel = Product(factor, _tile(panels, machine), task.epilogue)
     factors, strides = (task.input.buffer, right), Strides(row_stride, step_stride)
     return [*launches, multiply(task, kernel, problem, factors, strides, machine)]
@@ -48,8 +48,7 @@ def convolution(task: Convolution, machine: Machine) -> list[Launch]:
         panels = task.packing
     else:
         panels = panels_for(task.groups, columns, depth, machine.target)
-        source = Source(columns * depth, depth, taps_y * taps_x, taps_y * taps_x)
-        launches.append(panels.launch(right, source, machine))
+        launches.append(panels.launch(right, Source.of(task), machine))
         right = PACKED
     geometry = Geometry.of(task)
     factor = _factor(geometry, channels)

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from moorage.plugins.compiler import Launch
+from moorage.plugins.compiler import Convolution, Launch
 from moorage_cpu._jit.builder import Builder
-from moorage_cpu._jit.values import INT64
+from moorage_cpu._jit.values import INT64, Pointer, Value
+from moorage_cpu._kernels.transpose import load_columns
 from moorage_cpu._kernels.work import Machine, Spread, arguments, ceil_div, launch, share
 
 PACKED = "packed"
@@ -19,7 +20,7 @@ PACKED = "packed"
 
 @dataclass(frozen=True, slots=True)
 class Panels:
-    """[groups, panels, depth, width], with zeros after a group's last column."""
+    """[groups, panels, depth, width], where a group's last panel may have columns to spare."""
 
     groups: int
     columns: int
@@ -47,21 +48,36 @@ class Panels:
 
     def launch(self, buffer: str, source: Source, machine: Machine) -> Launch:
         groups, panels, depth, width = self.shape
-        size, adjacent = groups * self.group_size, source.column_stride == 1
-        cycles = size // 4 if adjacent else size
-        work, spread = machine.spread(groups * panels * depth, cycles)
-        target = _Target(panels, depth // source.taps, self.columns, width)
+        taps = source.taps_y * source.taps_x
+        target = _Target(panels, depth // taps, self.columns, width)
+        size = groups * self.group_size
+        kernel: PackRows | PackColumns
+        if source.channel_stride == 1 and source.column_stride != 1 and target.channels > 1:
+            squares = ceil_div(target.channels, machine.target.lanes)
+            kernel, units = PackColumns(), groups * panels * taps * squares
+        else:
+            kernel, units = PackRows(source.column_stride == 1), groups * depth
+        work, spread = machine.spread(units, size // 2)
         buffers, scratch = (buffer, PACKED), {PACKED: 4 * size}
-        return launch(Pack(adjacent), work, buffers, spread, source, target, temporaries=scratch)
+        return launch(kernel, work, buffers, spread, source, target, temporaries=scratch)
 
 
 class Source(NamedTuple):
-    """A factor that is not packed. Its depth is channels by taps, and the taps are adjacent."""
+    """A factor that is not packed. Its depth is taps by channels."""
 
     group_stride: int
     column_stride: int
     channel_stride: int
-    taps: int = 1
+    tap_y_stride: int = 0
+    tap_x_stride: int = 0
+    taps_y: int = 1
+    taps_x: int = 1
+
+    @classmethod
+    def of(cls, task: Convolution) -> Source:
+        filters, _, taps_y, taps_x = task.weights.shape
+        strides = task.weights.strides
+        return cls._make((filters // task.groups * strides[0], *strides, taps_y, taps_x))
 
 
 class _Target(NamedTuple):
@@ -72,20 +88,50 @@ class _Target(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Pack:
+class PackRows:
+    """Takes one step of the depth at a time, across all panels."""
+
     adjacent: bool
-    """Whether the source's columns are."""
+    """Whether the source's columns are. If not, they are gathered."""
 
     def emit(self, k: Builder) -> None:
         a = arguments(k, Spread, Source, _Target)
         apart = k.vector(range(k.lanes), INT64) * a.column_stride
-        with share(k, a, a.panels, a.channels, a.taps) as (group, panel, channel, tap):
-            source = k.buffer(0) + (group * a.group_stride + channel * a.channel_stride + tap)
-            step = ((group * a.panels + panel) * a.taps + tap) * a.channels + channel
-            with k.busy_loop(0, a.width, k.lanes) as lane:
-                column = panel * a.width + lane
-                start = source + column * a.column_stride
-                place = start if self.adjacent else start + apart
-                k.buffer(1)[step * a.width + lane] = place.load(
-                    k.lanes, k.first(a.columns - column)
-                )
+        with (
+            share(k, a, a.channels, a.taps_y, a.taps_x) as (group, channel, y, x),
+            k.busy_loop(0, a.panels) as panel,
+            k.busy_loop(0, a.width, k.lanes) as lane,
+        ):
+            source, target, columns = _places(k, a, group, panel, lane, (y, x, channel))
+            target.store(
+                (source if self.adjacent else source + apart).load(k.lanes, k.first(columns))
+            )
+
+
+@dataclass(frozen=True, slots=True)
+class PackColumns:
+    """For a source whose channels are adjacent: takes a square at a time."""
+
+    def emit(self, k: Builder) -> None:
+        a = arguments(k, Spread, Source, _Target)
+        squares = (a.channels + (k.lanes - 1)) // k.lanes
+        with (
+            share(k, a, a.panels, a.taps_y, a.taps_x, squares) as (group, panel, y, x, square),
+            k.busy_loop(0, a.width, k.lanes) as lane,
+        ):
+            source, target, columns = _places(k, a, group, panel, lane, (y, x, square * k.lanes))
+            channels = a.channels - square * k.lanes
+            for step, vector in enumerate(load_columns(source, a.column_stride, columns, channels)):
+                with k.when(channels > step):
+                    target[a.width * step] = vector
+
+
+def _places(
+    k: Builder, a: Any, group: Value, panel: Value, lane: Value, step: tuple[Value, Value, Value]
+) -> tuple[Pointer, Pointer, Value]:
+    """Where an element comes from and goes, and how many columns there are from its own on."""
+    (y, x, channel), column = step, panel * a.width + lane
+    source = group * a.group_stride + column * a.column_stride + channel * a.channel_stride
+    source += y * a.tap_y_stride + x * a.tap_x_stride
+    row = (((group * a.panels + panel) * a.taps_y + y) * a.taps_x + x) * a.channels + channel
+    return k.buffer(0) + source, k.buffer(1) + (row * a.width + lane), a.columns - column

@@ -82,18 +82,34 @@ class Left(Protocol):
 @dataclass(frozen=True, slots=True)
 class Strided:
     start: Pointer
-    row_stride: Value | int
+    row_stride: Value
     steps: Value
-    step_stride: Value | int = 1
 
     def feed(self, sums: Sums, rows: Sequence[Value]) -> None:
-        k, start = self.start.k, self.start
-        if isinstance(self.row_stride, int):  # One register then reaches all the rows.
-            start = k.opaque(start + rows[0] * self.row_stride)
-            starts = [start + (row - rows[0]) * self.row_stride for row in rows]
-        else:
-            starts = [k.opaque(start + row * self.row_stride) for row in rows]
-        sums.add(starts, self.steps, lambda step: step * self.step_stride)
+        starts = [self.start.k.opaque(self.start + row * self.row_stride) for row in rows]
+        sums.add(starts, self.steps, lambda step: step)
+
+
+@dataclass(frozen=True, slots=True)
+class Interleaved:
+    start: Pointer
+    steps: Value
+    step_stride: Value
+    ahead: Value | None = None
+    """How far away the next pass is, if it must come from memory."""
+
+    def feed(self, sums: Sums, rows: Sequence[Value]) -> None:
+        k, first = self.start.k, self.start + rows[0]
+        position = Variable(k.number(0))
+
+        def offset(_: Value) -> Value:
+            here = k.opaque(position.value)
+            position.value = here + self.step_stride
+            if self.ahead is not None:
+                (first + self.ahead + here).prefetch(level=2)
+            return here
+
+        sums.add([first + (row - rows[0]) for row in rows], self.steps, offset)
 
 
 @dataclass(frozen=True, slots=True)
@@ -127,7 +143,7 @@ class Sums:
             place.store(total.value)
 
     def add(self, rows: Sequence[Pointer], steps: Value, offset: Callable[[Value], Value]) -> None:
-        """Take some steps. Each finds its values `offset(step)` elements into the rows."""
+        """Take some steps. Each calls `offset` once, for how far into the rows its values are."""
         whole = steps & -_UNROLL if self._unrolled else self._k.number(0)
         if self._unrolled:
             with self._k.loop(0, whole, _UNROLL) as step:
