@@ -40,6 +40,8 @@ class OnnxRuntime(Backend):
     def why_not(self, node):
         if node.op in self.left:
             return "the option `leave` names it"
+        if node.op == "ConvInteger" and node.input(3) and node.input(3).shape not in ((), (1,)):
+            return "it takes one zero point for all channels"  # and says so only in a run
         for tensor in (*node.reads, *node.writes):
             if tensor.dtype is None or tensor.dtype.name not in DTYPES:
                 return f"{tensor.name!r} is {tensor.dtype}"

@@ -1,5 +1,7 @@
 """The built-in backends, the examples and the test backends pass the kit."""
 
+import math
+import re
 import runpy
 from types import SimpleNamespace
 
@@ -39,10 +41,24 @@ def test_an_engine_that_is_not_ours_passes():
     assert_passes(check_backend("onnxruntime", plugin=plugin), skipping=UNMANAGED)
 
 
-@pytest.mark.parametrize("backend", ["cpu", "reference", "cl"])
-@pytest.mark.parametrize("full", [False, pytest.param(True, marks=pytest.mark.full)])
-def test_a_built_in_backend_passes(backend, full):
+@pytest.mark.parametrize(
+    ("backend", "depth"),
+    [
+        ("cpu", {"time_limit": math.inf}),
+        ("reference", {"time_limit": math.inf}),
+        ("cl", {"time_limit": 2}),
+        pytest.param("cpu", {"full": True}, marks=pytest.mark.full),
+        pytest.param("cl", {"time_limit": math.inf}, marks=pytest.mark.full),
+    ],
+    ids=str,
+)
+def test_a_built_in_backend_passes(backend, depth):
     with moorage.Runtime() as runtime:
         require(backend in runtime.backends, f"a device for {backend}")
     skipping = UNMANAGED if backend == "reference" else {"protected_content"}
-    assert_passes(check_backend(backend, full=full), skipping=skipping)
+    assert_passes(check_backend(backend, **depth), skipping=skipping)
+
+
+def test_a_check_that_runs_out_of_time_says_how_much_it_did_not_reach():
+    (result,) = check_backend("reference", only=["operators"], time_limit=0).results
+    assert re.fullmatch(r"1 cases of 3 operators; \d+ NOT REACHED in the time limit", result.detail)

@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from moorage.cli import bench, demo, listing, plan, run
+from moorage.cli import bench, check, demo, listing, plan, run
 from moorage.cli.console import complain, progress_bars
 from moorage.errors import MoorageError
 
@@ -27,6 +27,7 @@ app.command()(listing.backends)
 app.command()(run.run)
 app.command()(bench.bench)
 app.command()(plan.plan)
+app.command()(check.check)
 
 
 def _print_version(wanted: bool) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import importlib_metadata
 
@@ -51,7 +52,7 @@ def imported(entry: importlib_metadata.EntryPoint) -> Iterator[object]:
         raise
 
 
-def _offered_by(distribution: importlib_metadata.Distribution) -> list[Candidate]:
+def _offered_by(distribution: Any) -> list[Candidate]:
     try:
         entries = sorted(distribution.entry_points.select(group=GROUP), key=lambda e: e.name)
     except Exception as error:
@@ -64,7 +65,7 @@ def _offered_by(distribution: importlib_metadata.Distribution) -> list[Candidate
     return [Candidate(entry.name, _name(distribution), entry) for entry in entries]
 
 
-def _name(distribution: importlib_metadata.Distribution) -> str:
+def _name(distribution: Any) -> str:
     name = None
     with suppress(Exception):  # its metadata may be broken too
         name = distribution.name

@@ -51,7 +51,8 @@ class NumPyBackend(Backend):
         return Prepared(constants=constants, data=subgraph.nodes)
 
     def specialise(self, prepared: Prepared, tensors: Mapping[str, Tensor]) -> Program:
-        steps, buffers = [], {}
+        steps = []
+        buffers: dict[str, int] = {}
         for node in (node.with_tensors(tensors) for node in prepared.data):
             buffers |= _sizes(self.id, node)
             size = self.scratch(node)
@@ -122,4 +123,6 @@ def _sizes(backend: str, node: Node) -> dict[str, int]:
 
 
 def _array(tensor: Tensor | None, memory: Mapping[str, Span]) -> Array | None:
-    return None if tensor is None else memory[tensor.name].array(tensor.dims, tensor.dtype)
+    return (
+        None if tensor is None else memory[tensor.name].array(tensor.dims, np.dtype(tensor.dtype))
+    )

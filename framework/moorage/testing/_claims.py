@@ -166,7 +166,9 @@ def managed_memory(trial: Trial) -> str:
     cases = list(trial.taken(_own_cases.chains(_LARGE_ROWS)))
     if not cases:
         raise NotChecked("The backend takes none of the kit's large models.")
-    for case in cases:
+    checked = 0
+    for case in trial.in_time(cases):
+        checked += 1
         with rig_of(trial, case).bound() as bound:
             bound.reset()
             bound.run()
@@ -176,7 +178,7 @@ def managed_memory(trial: Trial) -> str:
             f"A warm run of {case.name} takes {format_size(taken)} that no allocator sees. "
             "Write into the given buffers and declare scratch, or report managed_memory=False.",
         )
-    return f"{len(cases)} networks take nothing from Python or NumPy in a warm run"
+    return f"{checked} networks take nothing from Python or NumPy in a warm run"
 
 
 def _peak_of(run: Callable[[], None]) -> int:

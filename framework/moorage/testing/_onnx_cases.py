@@ -11,6 +11,11 @@ from onnx.backend.test.loader import load_model_tests
 from moorage.testing._case import Case
 
 _RANDOM = ("Random", "Bernoulli", "Multinomial")
+_COMMON = frozenset(
+    {"AveragePool", "Cast", "Clip", "Concat", "ConvTranspose", "Div", "Gather", "Pad"}
+    | {"LayerNormalization", "ReduceMean", "Resize", "Sigmoid", "Slice", "Transpose", "Where"}
+)
+"""These go first, so that a check that runs out of time has seen them."""
 
 
 @cache
@@ -19,7 +24,7 @@ def by_operator() -> Mapping[str, Sequence[Case]]:
     cases: dict[str, list[Case]] = {}
     for case in filter(None, map(_case, _generate())):
         cases.setdefault(case.model.graph.node[0].op_type, []).append(case)
-    return {op: tuple(sorted(cases[op], key=_rank)) for op in sorted(cases)}
+    return {op: tuple(sorted(cases[op], key=_rank)) for op in sorted(cases, key=_place)}
 
 
 def _generate() -> Sequence[Any]:
@@ -46,6 +51,10 @@ def _plain(value: object) -> bool:
     if not isinstance(value, np.ndarray | np.generic):
         return False
     return value.dtype.isbuiltin == 1 and value.dtype.kind in "biuf"
+
+
+def _place(op: str) -> tuple[bool, str]:
+    return op not in _COMMON, op
 
 
 def _rank(case: Case) -> tuple[bool, int, str]:

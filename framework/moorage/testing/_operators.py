@@ -1,6 +1,6 @@
 """Checks that go through every operator that a backend takes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -10,14 +10,14 @@ from moorage.errors import UnsupportedError
 from moorage.testing import _own_cases, _rig
 from moorage.testing._case import Case
 from moorage.testing._subject import Trial
-from moorage.testing._verdict import ConformanceError, NotChecked, during, explain
+from moorage.testing._verdict import ConformanceError, NotChecked, during, expect, explain
 
 _LISTED = 10
 
 
 def operators(trial: Trial) -> str:
     """Each operator that the backend takes gives the results of `onnx.reference`."""
-    return _for_each("Checking operators", trial.cases(), trial.verify)
+    return _for_each("Checking operators", trial, trial.verify)
 
 
 def bounds(trial: Trial) -> str:
@@ -29,7 +29,7 @@ def bounds(trial: Trial) -> str:
             rig.verify(bound)
             rig.verify(bound)
 
-    return _for_each("Checking bounds", trial.cases(), guarded)
+    return _for_each("Checking bounds", trial, guarded)
 
 
 def shapes(trial: Trial) -> str:
@@ -52,25 +52,26 @@ def rig_of(trial: Trial, case: Case) -> _rig.Rig:
     return _rig.Rig(trial.slot, case, case.graph)
 
 
-def _for_each(task: str, cases: Sequence[Case], check: Callable[[Case], None]) -> str:
-    faults, passed = [], []
-    for done, case in enumerate(cases, 1):
+def _for_each(task: str, trial: Trial, check: Callable[[Case], None]) -> str:
+    cases, faults, passed, done = trial.cases(), [], [], 0
+    for done, case in enumerate(trial.in_time(cases), 1):
         try:
             check(case)
             passed.append(case)
-        except NotChecked:
-            pass
-        except UnsupportedError:
+        except (NotChecked, UnsupportedError):
             pass  # a clear refusal, even a late one, gives no wrong answer
         except Exception as error:
             faults.append(f"{case.name}: {explain(error)}")
         progress(task, done, len(cases))
     if faults:
         more = [f"and {len(faults) - _LISTED} more"] if len(faults) > _LISTED else []
-        heading = f"{len(faults)} of {len(cases)} cases fail."
+        heading = f"{len(faults)} of {done} cases fail."
         raise ConformanceError("\n".join([heading, *faults[:_LISTED], *more]))
-    if not passed:
-        raise ConformanceError(f"The backend accepted {len(cases)} cases, and then ran none.")
+    expect(passed, f"The backend accepted {done} cases, and then ran none.")
     ops = {node.op_type for case in passed for node in case.model.graph.node}
-    left = len(cases) - len(passed)
-    return f"{len(passed)} cases of {len(ops)} operators" + (f"; {left} left out" if left else "")
+    notes = {
+        "refused, or not of fixed shape": done - len(passed),
+        "NOT REACHED in the time limit": len(cases) - done,
+    }
+    rest = "".join(f"; {count} {note}" for note, count in notes.items() if count)
+    return f"{len(passed)} cases of {len(ops)} operators{rest}"

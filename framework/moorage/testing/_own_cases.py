@@ -27,7 +27,7 @@ class _Sketch:
         name = f"x{len(self._inputs)}"
         self._inputs[name] = self._values(shape, 1)
         element = helper.np_dtype_to_tensor_dtype(self._dtype)
-        declared = ("batch", *shape[1:]) if symbolic else shape
+        declared: list[int | str] = ["batch" if symbolic else shape[0], *shape[1:]]
         self._graph.input.append(helper.make_tensor_value_info(name, element, declared))
         return name
 

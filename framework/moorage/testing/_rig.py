@@ -90,7 +90,7 @@ class Rig:
         for tensor in self._graph.outputs:
             start = bound.memory[tensor.name].offset
             data = after[start : start + tensor.nbytes]
-            outputs[tensor.name] = data.view(tensor.dtype).reshape(tensor.dims)
+            outputs[tensor.name] = data.view(np.dtype(tensor.dtype)).reshape(tensor.dims)
         try:
             self._case.verify(outputs)
         except ConformanceError as error:
@@ -161,4 +161,4 @@ def _flat(array: Array) -> Bytes:
 def _poison(size: int) -> Bytes:
     """Float32 NaNs with random payloads, so that copying one guard over another shows too."""
     payloads = np.random.default_rng(0).integers(0, 1 << 22, size // 4 + 1, np.uint32)
-    return (payloads | np.uint32(0xFFC00000)).view(np.uint8)[:size]
+    return bytes_of(payloads | np.uint32(0xFFC00000))[:size]

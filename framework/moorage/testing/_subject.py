@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -27,6 +28,7 @@ class Subject:
     plugin: object | None
     options: Mapping[str, Any]
     allocators: Sequence[Allocator]
+    time_limit: float
     full: bool
 
     @contextmanager
@@ -71,12 +73,20 @@ class Trial:
         raise NotChecked("The backend takes none of the kit's models.")
 
     def cases(self) -> list[Case]:
-        """One of ONNX's cases for each operator that the backend takes, or all; and our own."""
+        """Our own, then one of ONNX's for each operator that the backend takes, or all of them."""
         chains = islice(self.taken(_own_cases.chains()), None if self.subject.full else 1)
-        cases = [*self._published(), *chains, *self.taken(_own_cases.awkward())]
+        cases = [*chains, *self.taken(_own_cases.awkward()), *self._published()]
         if not cases:
             raise NotChecked("The backend takes none of the kit's models.")
         return cases
+
+    def in_time(self, cases: Sequence[Case]) -> Iterator[Case]:
+        """The first case, and others until the time is up: a driver may compile each for long."""
+        deadline = time.monotonic() + self.subject.time_limit
+        for case in cases:
+            yield case
+            if time.monotonic() > deadline and not self.subject.full:
+                return
 
     def load(self, case: Case, **settings: Any) -> Network:
         return self.runtime.load(case.model, backends=[self.id], **settings)

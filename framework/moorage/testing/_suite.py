@@ -1,5 +1,6 @@
 """Every check by name, and the two ways to run them."""
 
+import math
 import time
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -7,12 +8,13 @@ from types import MappingProxyType
 from typing import Any, Literal
 
 from moorage._progress import progress
-from moorage.errors import FallbackWarning, unknown
+from moorage.errors import FallbackWarning, InputError, unknown
 from moorage.memory import Allocator
 from moorage.testing import _claims, _endurance, _memory, _operators
 from moorage.testing._subject import Subject, Trial
 from moorage.testing._verdict import NotChecked, Result, Verdict, explain
 
+_TIME_LIMIT = 15.0
 _CHECKS: Mapping[str, Callable[[Trial], str]] = {
     check.__name__: check
     for check in (
@@ -43,19 +45,23 @@ def check_backend(
     options: Mapping[str, Any] | None = None,
     allocators: Sequence[Allocator] = (),
     only: Iterable[str] | None = None,
+    time_limit: float = _TIME_LIMIT,
     full: bool = False,
 ) -> Verdict:
     """Run the checks on the backend with this id. One that is absent or unavailable raises.
 
     `plugin` is a module or an object to register, for a backend that is not installed.
     `allocators` are checked with the backend, and stand for sources that the kit cannot supply.
-    `full` runs all of ONNX's cases for each operator, and not just one.
+    A check that goes through the operators starts no case after `time_limit` seconds, and says so.
+    `full` runs all of ONNX's cases for each operator, and not just one, with no time limit.
     """
     names = CHECKS if only is None else [only] if isinstance(only, str) else list(only)
     for name in names:
         if name not in _CHECKS:
             raise unknown("check", name, CHECKS)
-    subject = Subject(backend, plugin, dict(options or {}), tuple(allocators), full)
+    if not names:
+        raise InputError(f"Name at least one check: {', '.join(CHECKS)}.")
+    subject = Subject(backend, plugin, dict(options or {}), tuple(allocators), time_limit, full)
     with subject.started():
         pass  # a wrong id or option is the caller's mistake, and no failure of the backend
     results = []
@@ -82,13 +88,14 @@ def _run(subject: Subject, name: str) -> Result:
 class BackendSuite:
     """Subclass it as `Test...` and set `backend`: pytest then runs each check as a test.
 
-    The other attributes are the arguments of `check_backend`.
+    The other attributes are the arguments of `check_backend`, but by default with no time limit.
     """
 
     backend: str
     plugin: object | None = None
     options: Mapping[str, Any] = MappingProxyType({})
     allocators: Sequence[Allocator] = ()
+    time_limit = math.inf
     full = False
 
     def pytest_generate_tests(self, metafunc: Any) -> None:
@@ -104,6 +111,7 @@ class BackendSuite:
             options=self.options,
             allocators=self.allocators,
             only=[check],
+            time_limit=self.time_limit,
             full=self.full,
         ).results
         if result.state == "failed":

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
+from moorage._text import printable
 from moorage.errors import MoorageError
 
 
@@ -56,10 +57,11 @@ class Verdict:
         for result in self.results:
             state = result.state.upper() if result.state == "failed" else result.state
             lead = f"{state:<7}  {result.check:<{width}}  "
-            lines.append(lead + f"\n{' ' * len(lead)}".join(result.detail.splitlines()))
+            detail = map(printable, result.detail.splitlines())
+            lines.append(lead + f"\n{' ' * len(lead)}".join(detail))
         counts = Counter(result.state for result in self.results)
         total = ", ".join(f"{count} {state}" for state, count in sorted(counts.items()))
-        return "\n".join([*map(_printable, lines), f"Backend {self.backend!r}: {total}."])
+        return "\n".join([*lines, f"Backend {self.backend!r}: {total}."])
 
 
 def expect(condition: object, fault: str) -> None:
@@ -80,8 +82,3 @@ def during(activity: str) -> Iterator[None]:
 
 def explain(error: BaseException) -> str:
     return str(error) if isinstance(error, MoorageError) else f"{type(error).__name__}: {error}"
-
-
-def _printable(text: str) -> str:
-    """A plugin's messages must not steer a terminal."""
-    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)

@@ -1,0 +1,94 @@
+"""The example plugins, built and installed with pip as their users would."""
+
+import importlib.util
+import json
+import site
+import subprocess
+import venv
+
+import numpy as np
+import pytest
+
+from tests.support import ROOT, require
+from tests.support.models import assert_close, oracle, random_feeds
+
+EXAMPLES = ROOT / "examples"
+MODEL = ROOT / "framework/moorage/cli/assets/digits.onnx"
+
+SESSION = """
+import json, subprocess, sys
+import numpy as np
+import moorage
+
+model, feeds, wheel = sys.argv[1:]
+
+def pip(*arguments):
+    subprocess.run([sys.executable, "-m", "pip", "-q", *arguments], check=True, stdout=sys.stderr)
+
+def split(runtime, backend):
+    network = runtime.load(model, backends=[backend, "cpu"])
+    outputs = {name: x.tolist() for name, x in network.run(dict(np.load(feeds))).items()}
+    used = sorted({placed.backend for placed in network.report().placement} - {None})
+    network.unload()
+    return {"used": used, "outputs": outputs}
+
+with moorage.Runtime(options={"onnxruntime": {"leave": "Relu"}}) as runtime:
+    seen = {"at first": list(runtime.plugins), "onnxruntime": split(runtime, "onnxruntime")}
+    pip("install", "--no-index", wheel)
+    seen |= {"discovered": runtime.discover(), "dinghy": split(runtime, "dinghy")}
+    pip("uninstall", "--yes", "moorage-dinghy", "moorage-onnxruntime")
+    runtime.discover()
+    seen["at last"] = list(runtime.plugins)
+print(json.dumps(seen))
+"""
+
+
+@pytest.fixture
+def python(tmp_path, monkeypatch):
+    """Runs Python in a new environment that borrows this one's packages, so needs no network."""
+    for tool in ("pip", "hatchling"):
+        require(importlib.util.find_spec(tool), tool)
+    monkeypatch.delenv("MOORAGE_PLUGINS", raising=False)
+    monkeypatch.setenv("PIP_DISABLE_PIP_VERSION_CHECK", "1")
+    venv.create(tmp_path / "env", symlinks=True)
+    (packages,) = tmp_path.glob("env/lib/*/site-packages")
+    borrowed = (f"import site; site.addsitedir({path!r})\n" for path in site.getsitepackages())
+    (packages / "borrowed.pth").write_text("".join(borrowed))
+
+    def run(*arguments):
+        command = [tmp_path / "env/bin/python", *arguments]
+        done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    return run
+
+
+def test_both_examples_install_share_a_model_with_the_cpu_and_uninstall(python, tmp_path):
+    sources = (EXAMPLES / "plugin", EXAMPLES / "plugin-onnxruntime")
+    python("-m", "pip", "wheel", "--no-index", "--no-deps", "--no-build-isolation", *sources)
+    dinghy, onnxruntime = sorted(tmp_path.glob("*.whl"))
+    python("-m", "pip", "install", "--no-index", onnxruntime)
+    feeds = random_feeds(MODEL, batch=3)
+    np.savez(tmp_path / "feeds.npz", **feeds)
+
+    seen = json.loads(python("-c", SESSION, MODEL, "feeds.npz", dinghy))
+
+    assert "onnxruntime" in seen["at first"]
+    assert "dinghy" not in seen["at first"]
+    assert seen["discovered"] == ["dinghy"]
+    for backend in ("dinghy", "onnxruntime"):
+        assert seen[backend]["used"] == ["cpu", backend]
+        outputs = {name: np.float32(x) for name, x in seen[backend]["outputs"].items()}
+        assert_close(outputs, oracle(MODEL, feeds))
+    afresh = python("-c", "import moorage; print(*moorage.Runtime().plugins)").split()
+    assert not {"dinghy", "onnxruntime"} & {*seen["at last"], *afresh}
+    assert "cpu" in afresh
+
+
+def test_the_tutorial_shows_the_first_example_whole_and_it_is_under_fifty_lines():
+    tutorial = (ROOT / "docs/backends.md").read_text()
+    source = (EXAMPLES / "plugin/moorage_dinghy.py").read_text()
+    assert len(source.splitlines()) < 50
+    assert source in tutorial
+    assert (EXAMPLES / "plugin/pyproject.toml").read_text() in tutorial
