@@ -1,9 +1,11 @@
 import array
 import copy
+import errno
 import fcntl
 import mmap
 import os
 import pickle
+import resource
 import socket
 
 import numpy as np
@@ -13,6 +15,7 @@ from moorage.errors import (
     AllocatorError,
     FileError,
     InputError,
+    MoorageError,
     OutOfMemoryError,
     ProtectedError,
     StateError,
@@ -24,6 +27,7 @@ from moorage.memory import (
     MemfdAllocator,
     MemorySource,
     UdmabufAllocator,
+    _dmabuf,
     _fds,
 )
 from tests.support.fds import behind_the_back, block_of, held, memfd, real_only
@@ -84,6 +88,34 @@ def test_senseless_arguments_are_refused(arguments):
     block = MemfdAllocator().allocate(1, 1)
     with pytest.raises(InputError):
         Block.from_fd(block.fd, *arguments)
+
+
+def test_running_out_of_fds_is_a_clear_error(handle_on):
+    block = MemfdAllocator().allocate(1, 1)
+    handle = handle_on(block)
+
+    def starved():
+        resource.setrlimit(resource.RLIMIT_NOFILE, (3, 3))
+        for way in (
+            lambda: handle_on(block),
+            handle.export_fd,
+            lambda: MemfdAllocator().allocate(1, 1),
+        ):
+            with pytest.raises(MoorageError, match="Too many open files"):
+                way()
+
+    in_child(starved)
+
+
+def test_an_interrupted_sync_is_tried_again_and_a_failed_one_is_reported(monkeypatch):
+    codes = [errno.EIO, errno.EAGAIN, errno.EINTR]
+
+    def ioctl(*arguments):
+        raise OSError(codes[-1], os.strerror(codes.pop()))
+
+    monkeypatch.setattr(fcntl, "ioctl", ioctl)
+    with pytest.raises(FileError, match="Input/output error"):
+        _dmabuf.sync(-1, "r", end=False)
 
 
 def test_a_write_seal_makes_a_block_read_only():

@@ -167,7 +167,7 @@ class Block:
         self._check_open()
         twin = Block(self.source, self.size)
         twin.owner, twin.device, twin.readonly = self.owner, self.device, self.readonly
-        twin.fd, twin.offset = None if self.fd is None else os.dup(self.fd), self.offset
+        twin.fd, twin.offset = None if self.fd is None else duplicate_fd(self.fd), self.offset
         twin._identity = self._identity
         return twin
 
@@ -188,6 +188,15 @@ class Block:
 
     def __repr__(self) -> str:
         return f"<Block of {format_size(self.size)}, {self.source.name}>"
+
+
+def duplicate_fd(fd: int) -> int:
+    try:
+        return os.dup(fd)
+    except OSError as error:
+        raise FileError(
+            f"Cannot duplicate fd {fd}: {error}. Release tensors, or raise `ulimit -n`."
+        ) from None
 
 
 def check_request(size: int, alignment: int) -> None:

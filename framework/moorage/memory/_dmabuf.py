@@ -7,6 +7,8 @@ import os
 import struct
 import sys
 
+from moorage.errors import FileError
+
 _DMA_BUF_MAGIC = 0x444D4142
 _IOCTL_SYNC = 0x40086200
 _ACCESS = {"r": 1, "w": 2, "rw": 3}
@@ -41,4 +43,4 @@ def sync(fd: int, mode: str, *, end: bool) -> None:
             return
         except OSError as error:
             if error.errno not in (errno.EINTR, errno.EAGAIN):
-                raise
+                raise FileError(f"Cannot synchronise a dma-buf with the CPU: {error}.") from None

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 import threading
 from typing import Any, NoReturn, Self
 
@@ -13,7 +12,7 @@ from numpy.typing import NDArray
 from moorage._fork import watch_forks
 from moorage.errors import InputError, ProtectedError, StateError, UnsupportedError, unknown
 from moorage.memory._aliases import true_extent
-from moorage.memory._block import HOST_ADDRESSABLE, Extent, MemorySource
+from moorage.memory._block import HOST_ADDRESSABLE, Extent, MemorySource, duplicate_fd
 from moorage.memory._lease import Lease
 from moorage.memory._region import Bytes, Mode, Region, at_address
 
@@ -107,7 +106,7 @@ class TensorHandle:
             fd = self._held("export").region.block.fd
             if fd is None:
                 raise UnsupportedError(f"{self!r} has no fd. Take it from an allocator of fds.")
-            return os.dup(fd)
+            return duplicate_fd(fd)
 
     def release(self) -> None:
         """Give the memory up. It is freed once runs in flight and mapped arrays have gone too."""

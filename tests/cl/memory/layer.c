@@ -13,12 +13,12 @@
 #include <unistd.h>
 
 enum Trait {
-    ARM = 1,        // imports host memory and dma-bufs
-    ARM_OLD = 2,    // before 1.1.0: only kernels touch imports, and there is no consistency property
+    ARM = 1,         // imports host memory and dma-bufs
+    ARM_OLD = 2,     // before 1.1.0: only kernels touch imports; no consistency property
     PROTECTED = 4,
     KHRONOS = 8,
-    SHADOW = 16,    // copies every host pointer
-    INTEGRATED = 32,// a GPU that shares whole pages, and needs a map to see those past its cache
+    SHADOW = 16,     // copies every host pointer
+    INTEGRATED = 32, // a GPU that shares whole pages, and needs a map to see those past its cache
     DISCRETE = 64,
 };
 enum Kind { PLAIN, SHADOWED, ARM_IMPORT, ARM_PROTECTED, EXTERNAL };
@@ -163,7 +163,8 @@ static cl_mem import_arm(cl_context context, cl_mem_flags flags, const intptr_t 
             type = properties[1];
         else if (*properties == CL_IMPORT_TYPE_PROTECTED_ARM && traits & PROTECTED)
             about.kind = properties[1] ? ARM_PROTECTED : ARM_IMPORT;
-        else if (*properties != CL_IMPORT_DMA_BUF_DATA_CONSISTENCY_WITH_HOST_ARM || traits & ARM_OLD)
+        else if (*properties != CL_IMPORT_DMA_BUF_DATA_CONSISTENCY_WITH_HOST_ARM ||
+                 traits & ARM_OLD)
             return fail(status, CL_INVALID_PROPERTY);
     }
     if (!memory || !size || flags & (CL_MEM_ALLOC_HOST_PTR | CL_MEM_COPY_HOST_PTR))
@@ -210,16 +211,16 @@ static cl_int hand_over(cl_uint count, const cl_mem *handles, int acquired)
 
 #define QUEUE cl_command_queue queue
 #define EVENTS cl_uint waits, const cl_event *awaited, cl_event *event
-#define PASS_EVENTS waits, awaited, event
+#define ORDER waits, awaited, event
 
 static cl_int acquire(QUEUE, cl_uint count, const cl_mem *handles, EVENTS)
 {
-    return hand_over(count, handles, 1) ?: driver->clEnqueueMarkerWithWaitList(queue, PASS_EVENTS);
+    return hand_over(count, handles, 1) ?: driver->clEnqueueMarkerWithWaitList(queue, ORDER);
 }
 
 static cl_int release(QUEUE, cl_uint count, const cl_mem *handles, EVENTS)
 {
-    return hand_over(count, handles, 0) ?: driver->clEnqueueMarkerWithWaitList(queue, PASS_EVENTS);
+    return hand_over(count, handles, 0) ?: driver->clEnqueueMarkerWithWaitList(queue, ORDER);
 }
 
 // Commands
@@ -234,30 +235,32 @@ static cl_int check_command(cl_mem handle)
     return CL_SUCCESS;
 }
 
-static cl_int read_buffer(QUEUE, cl_mem from, cl_bool block, size_t at, size_t size, void *to, EVENTS)
+static cl_int read_buffer(QUEUE, cl_mem from, cl_bool block, size_t at, size_t size,
+                          void *to, EVENTS)
 {
     return check_command(from)
-        ?: driver->clEnqueueReadBuffer(queue, from, block, at, size, to, PASS_EVENTS);
+        ?: driver->clEnqueueReadBuffer(queue, from, block, at, size, to, ORDER);
 }
 
 static cl_int write_buffer(QUEUE, cl_mem to, cl_bool block, size_t at, size_t size,
                            const void *from, EVENTS)
 {
     return check_command(to)
-        ?: driver->clEnqueueWriteBuffer(queue, to, block, at, size, from, PASS_EVENTS);
+        ?: driver->clEnqueueWriteBuffer(queue, to, block, at, size, from, ORDER);
 }
 
-static cl_int copy_buffer(QUEUE, cl_mem from, cl_mem to, size_t start, size_t at, size_t size, EVENTS)
+static cl_int copy_buffer(QUEUE, cl_mem from, cl_mem to, size_t start, size_t at,
+                          size_t size, EVENTS)
 {
     return check_command(from) ?: check_command(to)
-        ?: driver->clEnqueueCopyBuffer(queue, from, to, start, at, size, PASS_EVENTS);
+        ?: driver->clEnqueueCopyBuffer(queue, from, to, start, at, size, ORDER);
 }
 
 static cl_int fill_buffer(QUEUE, cl_mem to, const void *pattern, size_t width, size_t at,
                           size_t size, EVENTS)
 {
     return check_command(to)
-        ?: driver->clEnqueueFillBuffer(queue, to, pattern, width, at, size, PASS_EVENTS);
+        ?: driver->clEnqueueFillBuffer(queue, to, pattern, width, at, size, ORDER);
 }
 
 static cl_mem sub_buffer(cl_mem whole, cl_mem_flags flags, cl_buffer_create_type type,
@@ -273,11 +276,11 @@ static void *map_buffer(QUEUE, cl_mem handle, cl_bool block, cl_map_flags flags,
     if (check_command(handle)) return fail(status, CL_INVALID_OPERATION);
     Memory *memory = find(handle, 0);
     if (!memory || memory->kind != SHADOWED)
-        return driver->clEnqueueMapBuffer(queue, handle, block, flags, at, size, PASS_EVENTS, status);
+        return driver->clEnqueueMapBuffer(queue, handle, block, flags, at, size, ORDER, status);
     memory->mapped_for_writing = flags != CL_MAP_READ;
     fail(status, flags == CL_MAP_WRITE_INVALIDATE_REGION
-        ? driver->clEnqueueMarkerWithWaitList(queue, PASS_EVENTS)
-        : driver->clEnqueueReadBuffer(queue, handle, 1, at, size, memory->host + at, PASS_EVENTS));
+        ? driver->clEnqueueMarkerWithWaitList(queue, ORDER)
+        : driver->clEnqueueReadBuffer(queue, handle, 1, at, size, memory->host + at, ORDER));
     return memory->host + at;
 }
 
@@ -285,9 +288,9 @@ static cl_int unmap(QUEUE, cl_mem handle, void *mapped, EVENTS)
 {
     Memory *memory = find(handle, 0);
     if (!memory || memory->kind != SHADOWED)
-        return driver->clEnqueueUnmapMemObject(queue, handle, mapped, PASS_EVENTS);
-    if (!memory->mapped_for_writing) return driver->clEnqueueMarkerWithWaitList(queue, PASS_EVENTS);
-    return driver->clEnqueueWriteBuffer(queue, handle, 1, 0, memory->size, memory->host, PASS_EVENTS);
+        return driver->clEnqueueUnmapMemObject(queue, handle, mapped, ORDER);
+    if (!memory->mapped_for_writing) return driver->clEnqueueMarkerWithWaitList(queue, ORDER);
+    return driver->clEnqueueWriteBuffer(queue, handle, 1, 0, memory->size, memory->host, ORDER);
 }
 
 // Kernels
@@ -325,7 +328,7 @@ static uint64_t digest_unprotected(QUEUE, const long *arguments)
         Memory *memory = arguments[index] ? find(NULL, arguments[index]) : NULL;
         if (!memory || memory->kind == ARM_PROTECTED) continue;
         unsigned char *bytes = malloc(memory->size);
-        driver->clEnqueueReadBuffer(queue, memory->handle, 1, 0, memory->size, bytes, 0, NULL, NULL);
+        driver->clEnqueueReadBuffer(queue, memory->handle, 1, 0, memory->size, bytes, 0, 0, 0);
         for (size_t at = 0; at < memory->size; at++) digest = digest * 1099511628211 + bytes[at];
         free(bytes);
     }
@@ -349,7 +352,8 @@ static cl_int launch(QUEUE, cl_kernel kernel, cl_uint rank, const size_t *offset
     if (secret && properties & CL_QUEUE_PROFILING_ENABLE)
         return broken("protected memory is on a profiling queue");
     uint64_t before = secret ? digest_unprotected(queue, arguments) : 0;
-    cl_int status = driver->clEnqueueNDRangeKernel(queue, kernel, rank, offset, items, group, PASS_EVENTS);
+    cl_int status =
+        driver->clEnqueueNDRangeKernel(queue, kernel, rank, offset, items, group, ORDER);
     if (secret && digest_unprotected(queue, arguments) != before)
         return broken("a kernel that sees protected memory wrote to unprotected memory");
     return status;
@@ -368,15 +372,18 @@ static cl_int answer(const void *value, size_t size, size_t room, void *out, siz
 static cl_int device_info(cl_device_id device, cl_device_info what, size_t room, void *out,
                           size_t *needed)
 {
+    cl_device_type gpu = CL_DEVICE_TYPE_GPU;
     if (what == CL_DEVICE_TYPE && traits & (INTEGRATED | DISCRETE))
-        return answer(&(cl_device_type){CL_DEVICE_TYPE_GPU}, sizeof(cl_device_type), room, out, needed);
+        return answer(&gpu, sizeof gpu, room, out, needed);
     if (what == CL_DEVICE_HOST_UNIFIED_MEMORY)
         return answer(&(cl_bool){!(traits & DISCRETE)}, sizeof(cl_bool), room, out, needed);
-    if (what != CL_DEVICE_EXTENSIONS) return driver->clGetDeviceInfo(device, what, room, out, needed);
+    if (what != CL_DEVICE_EXTENSIONS)
+        return driver->clGetDeviceInfo(device, what, room, out, needed);
     char names[8192] = "";
     driver->clGetDeviceInfo(device, what, sizeof names / 2, names, NULL);
     if (traits & ARM)
-        strcat(names, " cl_arm_import_memory cl_arm_import_memory_host cl_arm_import_memory_dma_buf");
+        strcat(names, " cl_arm_import_memory cl_arm_import_memory_host"
+                      " cl_arm_import_memory_dma_buf");
     if (traits & PROTECTED) strcat(names, " cl_arm_import_memory_protected");
     if (traits & KHRONOS)
         strcat(names, " cl_khr_external_memory cl_khr_external_memory_dma_buf"

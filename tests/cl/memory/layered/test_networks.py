@@ -12,6 +12,7 @@ from moorage.memory import Block, MemfdAllocator, MemorySource, Track
 from moorage.testing import check_backend
 from moorage_cl import PinnedAllocator
 from tests.support.fds import behind_the_back, block_of, memfd
+from tests.support.frames import opencv_rgb, padded_frame, random_planes
 from tests.support.models import Builder, assert_close, oracle, single
 from tests.support.zero_copy import (
     NBYTES,
@@ -169,6 +170,20 @@ class TestProtectedNetworks:
         assert network.report().protected
         assert other.stats.live_bytes > 0
         assert dma_bufs.syncs == []
+
+    def test_they_read_a_cameras_frame(self, runtime, dma_bufs):
+        graph, planes = Builder(), random_planes("nv12", 16, 8)
+        negate = graph.model(y=graph.Neg(graph.input("x", (1, 3, 8, 16))))
+        frame, data = padded_frame("nv12", 16, planes)
+        block = dma_bufs.block(frame.nbytes, PROTECTED)
+        behind_the_back(block.fd, data.shape, np.uint8)[:] = data
+        network = runtime.load(negate, backends=["cl"], frames={"x": frame})
+        binding = network.bind({"x": block}, copy=False)
+        binding.run()
+        fd = binding.outputs["y"].export_fd()
+        picture = -behind_the_back(fd, (3, 8, 16), "f4").transpose(1, 2, 0)
+        os.close(fd)
+        np.testing.assert_allclose(picture, opencv_rgb("nv12", 16, planes), atol=1)
 
     def test_no_result_reaches_the_host(self, runtime, network):
         binding = network.bind({"x": sample()})
