@@ -169,7 +169,7 @@ def views(task):
 def strided(view, buffer):
     if not view.strides:
         return buffer[: math.prod(view.shape)][::-1].reshape(view.shape)
-    assert min(view.strides) >= 0
+    assert min(view.strides) >= 0 or (view.buffer, len(view.shape)) == ("weights", 4)
     assert np.dot(np.subtract(view.shape, 1), view.strides) < len(buffer)
     return as_strided(buffer, view.shape, [4 * stride for stride in view.strides])
 

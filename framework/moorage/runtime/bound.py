@@ -123,6 +123,7 @@ class Binder:
         root, offset = self._layout.aliases.locate(place)
         size = self._layout.sizes[place]
         if (region := self._in_place(root)) is not None:
+            offset += self._ports[root.name].span.offset
             if region.block.size < offset + size:
                 raise InputError(
                     f"Backend {root.backend!r} needs {offset + size} bytes for {root.name!r}, "

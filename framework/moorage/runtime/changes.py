@@ -1,9 +1,11 @@
 """Changes to loaded networks' memory. Each is built beside the old state, and then committed."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from typing import Protocol
 
 from moorage.errors import ProtectedError, UnsupportedError
+from moorage.memory._lease import Lease
 from moorage.memory._supply import Supply
 from moorage.runtime.engine import Engine, Household
 from moorage.runtime.footing import Footing
@@ -11,6 +13,16 @@ from moorage.runtime.layout import ArenaKey
 from moorage.runtime.slots import Slot
 from moorage.runtime.stages import Stage
 from moorage.runtime.workspaces import Workspace, release_all
+
+
+class Resident(Protocol):
+    """Memory outside any network that follows a backend's allocator, such as trained weights."""
+
+    def held(self) -> AbstractContextManager[None]:
+        """Keeps its users away."""
+
+    def move(self, slot: Slot, supply: Supply, undo: ExitStack) -> Callable[[], list[Lease]]:
+        """Make a copy. The result commits to it, which cannot fail, and returns the old memory."""
 
 
 def move_in(engine: Engine, footing: Footing, stages: Sequence[Stage], undo: ExitStack) -> None:
@@ -59,7 +71,9 @@ def _vacate(household: Household, workspaces: Iterable[Workspace], retire: ExitS
         retire.callback(workspace.empty, [k for k in workspace.arenas if k.backend in staying])
 
 
-def swap(slot: Slot, supply: Supply, engines: Iterable[Engine]) -> None:
+def swap(
+    slot: Slot, supply: Supply, engines: Iterable[Engine], residents: Sequence[Resident]
+) -> None:
     """Move the networks that follow a backend's allocator to a new one, all or none."""
     households: dict[Household, list[Engine]] = {}
     for engine in engines:
@@ -67,6 +81,8 @@ def swap(slot: Slot, supply: Supply, engines: Iterable[Engine]) -> None:
             _check_movable(engine, slot, supply)
             households.setdefault(engine.household, []).append(engine)
     with ExitStack() as gates, ExitStack() as retire:
+        for resident in residents:
+            gates.enter_context(resident.held())
         taken = [gates.enter_context(each.workspaces.exclusively()) for each in households]
         with ExitStack() as undo:
             footings: dict[Engine, Footing] = {}
@@ -75,7 +91,10 @@ def swap(slot: Slot, supply: Supply, engines: Iterable[Engine]) -> None:
                 moved = {engine: _moved(engine, slot, supply, undo) for engine in members}
                 drafts += _drafts(workspaces, moved, slot.id, retire)
                 footings |= moved
+            commits = [resident.move(slot, supply, undo) for resident in residents]
             undo.pop_all()
+        for commit in commits:
+            retire.callback(release_all, commit())
         for engine, footing in footings.items():
             retire.callback(release_all, engine.loaded().weights[slot.id].leases)
             engine.footing = footing

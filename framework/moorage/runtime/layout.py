@@ -59,13 +59,13 @@ def lay_out(
     pools: dict[ArenaKey, list[Buffer]] = defaultdict(list)
     for place, buffer in aliases.roots():
         if place.call is not None or place.name not in arrangement.variables:
-            other = arrangement.scratch_pool if buffer.upper - buffer.lower == 1 else ""
+            other = "" if place.name in stage.tensors else arrangement.scratch_pool
             pools[ArenaKey(place.backend, arrangement.pools.get(place.name, other))].append(buffer)
     plans = {}
     homes: dict[Hashable, tuple[ArenaKey, int]] = {}
     for key, buffers in pools.items():
         strategy = arrangement.planners.get(key.pool) or arrangement.planners.get("", "auto")
-        planned = _plan(supplies[key.backend], buffers, strategy)
+        planned = managed_plan(supplies[key.backend], buffers, strategy)
         plans[key] = buffers, planned
         homes |= {place: (key, offset) for place, offset in planned.offsets.items()}
     return Layout(
@@ -80,7 +80,8 @@ def lay_out(
     )
 
 
-def _plan(supply: Supply, buffers: list[Buffer], strategy: str | Strategy) -> Plan:
+def managed_plan(supply: Supply, buffers: list[Buffer], strategy: str | Strategy) -> Plan:
+    """The plan of the supply's memory manager, checked."""
     manager = supply.manager
     try:
         planned = manager.plan(buffers, strategy)

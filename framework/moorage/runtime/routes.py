@@ -24,7 +24,7 @@ class Arrangement:
     pools: Mapping[str, str] = field(default_factory=dict)
     """Tensors that live in an arena of their own, by its name."""
     scratch_pool: str = ""
-    """The arena of what is in no pool, and serves a single step."""
+    """The arena of the buffers that are no tensor's: a backend's scratch and its own copies."""
     planners: Mapping[str, str | Strategy] = field(default_factory=dict)
 
 

@@ -70,6 +70,7 @@ class Runtime:
         self._registry = Registry(plugins)
         self._slots: Mapping[str, Slot] = {}
         self._networks: weakref.WeakKeyDictionary[Network, None] = weakref.WeakKeyDictionary()
+        self._residents: weakref.WeakSet[changes.Resident] = weakref.WeakSet()
         self._closed = False
         self._after_fork()
         watch_forks(self)
@@ -151,7 +152,8 @@ class Runtime:
         """
         with self._changing("swap an allocator"):
             slot = self._slot(backend).require()
-            changes.swap(slot, slot.supply_of(allocator), [n._engine for n in self._loaded()])
+            engines = [network._engine for network in self._loaded()]
+            changes.swap(slot, slot.supply_of(allocator), engines, list(self._residents))
 
     def allocate_tensor(self, backend: str, shape: Sequence[int], dtype: DTypeLike) -> TensorHandle:
         """A tensor from the backend's allocator. It holds junk until it is written."""

@@ -9,7 +9,7 @@ from tests.support.models import Builder, oracle, random_feeds
 
 SETTINGS = [
     {},
-    {"wide_output": True},
+    {"wide_output": True, "strided_weights": True},
     {"reads": "any", "pack": False},
     {"reads": "row_major", "writes": "row_major"},
     {"epilogue": False},

@@ -23,6 +23,7 @@ from moorage.graph.operators import (
     sampling,
     signals,
     softmax,
+    training,
     views,
 )
 from moorage.graph.operators.definition import Operator
@@ -47,6 +48,7 @@ FAMILIES = (
     sampling,
     signals,
     softmax,
+    training,
     views,
 )
 

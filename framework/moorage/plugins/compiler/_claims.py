@@ -58,6 +58,11 @@ class Claim:
 
     Pixels are then `output.strides[3]` elements apart, and the epilogue has no full extra.
     """
+    strided_weights: bool = False
+    """Whether a convolution's run-time weights may have any strides, negative ones too.
+
+    A kernel that packs them in each run can say so, and is then spared a row-major copy.
+    """
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

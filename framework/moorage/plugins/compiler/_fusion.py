@@ -41,14 +41,21 @@ class Fuser:
     def units(
         self, nodes: Sequence[Node], outputs: Collection[str], *, compound: bool = True
     ) -> tuple[Unit, ...]:
-        """From the last node back, each joins the unit of its readers or starts a new one."""
+        """From the last node back, each joins the unit of its readers or starts a new one.
+
+        A unit runs where its last node stood. No work is put off past a node that writes an
+        output, since that output may take the place of an input, as a trained weight does.
+        """
         flow = Flow(nodes, outputs)
         tails: dict[Node, list[Node]] = {}
+        roots: list[list[Node]] = []
         made: dict[Node, Unit] = {}
         taken: set[Node] = set()
         for node in reversed(flow.nodes):
             if node in taken:
                 continue
+            if any(tensor.name in outputs for tensor in node.writes):
+                tails.clear()
             tail = _tail_after(node, flow, tails)
             if tuned := self._tuned(node, flow, compound):
                 taken.update(tuned.nodes)
@@ -62,9 +69,8 @@ class Fuser:
                 tails[node] = tail
             else:
                 tails[node] = [node]
-        for node, tail in tails.items():
-            if node is tail[-1] and node not in made:
-                made[node] = Mapped(tuple(tail), chained(tail))
+                roots.append(tails[node])
+        made |= {t[-1]: Mapped(tuple(t), chained(t)) for t in roots if t[-1] not in made}
         return _with_joins([made[node] for node in flow.nodes if node in made])
 
     def _tuned(self, node: Node, flow: Flow, compound: bool) -> Tuned | None:

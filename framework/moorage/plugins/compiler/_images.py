@@ -123,7 +123,9 @@ class ConvolutionCore(_ImageCore):
             return site.packed(shape)
         if site.stored:
             return site.view("weights", Place(site.stored, FLOAT32, shape, dense_strides(shape)))
-        return site.view("weights", _image(site.dense(site.workspace.place(self.inputs[1]))))
+        place = site.workspace.place(self.inputs[1])
+        as_it_is = site.claim.strided_weights and place.dtype == FLOAT32
+        return site.view("weights", _image(place if as_it_is else site.dense(place)))
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -109,7 +109,8 @@ def _softmax_axes(node: Node) -> tuple[int, ...]:
 
 
 def _softmax(node: Node, flow: Flow) -> Core | None:
-    axes = _softmax_axes(node)
+    # ONNX's definition rounds each step to float16, and so do the formulas.
+    axes = _softmax_axes(node) if next(node.reads).dtype == FLOAT32 else ()
     return SoftmaxCore(axes=axes, **_parts((node,), *node.reads)) if axes else None
 
 

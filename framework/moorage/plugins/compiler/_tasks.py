@@ -69,7 +69,8 @@ class _Task:
 class Convolution(_Task):
     """[N, C, H, W] with weights [M, C / groups, KH, KW] gives [N, M, OH, OW]. Bias is an extra.
 
-    Shapes are in that order whatever the layout. Weights that are not packed are row-major.
+    Shapes are in that order whatever the layout. Weights that are not packed are row-major,
+    unless the claim has `strided_weights`.
     """
 
     input: View

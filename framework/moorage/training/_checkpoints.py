@@ -1,0 +1,103 @@
+"""Checkpoints: the weights and the optimiser's variables, as a safetensors file."""
+
+from __future__ import annotations
+
+import os
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from moorage._files import atomic_write
+from moorage._progress import progress
+from moorage.errors import FileError, InputError
+from moorage.graph.values import Array
+from moorage.training._variables import Variables
+
+FORMAT = "moorage.checkpoint"
+VERSION = "1"
+
+
+def save(path: str | os.PathLike[str], variables: Variables, model: str, steps: int) -> None:
+    with variables.held():
+        tensors = {key: variables.read(*place) for key, place in _entries(variables).items()}
+    metadata = {
+        "format": FORMAT,
+        "version": VERSION,
+        "model": model,
+        "regions": ", ".join(variables.regions),
+        "steps": str(steps),
+        "checksum": _checksum(str(steps), tensors.values()),
+    }
+    with atomic_write(path) as file:
+        file.write(safetensors.numpy.save(tensors, metadata))
+
+
+def restore(path: str | os.PathLike[str], variables: Variables, model: str) -> int:
+    """The number of steps taken. The file is checked whole before anything is written."""
+    name, entries = repr(os.fspath(path)), _entries(variables)
+    if not Path(path).is_file():
+        raise FileError(f"There is no checkpoint file {name}.")
+    try:
+        with safetensors.safe_open(os.fspath(path), "numpy") as file:
+            metadata = file.metadata() or {}
+            _check_origin(name, metadata, model, variables)
+            steps = metadata.get("steps", "")
+            if _checksum(steps, _tensors(name, file, variables)) != metadata.get("checksum"):
+                raise InputError(f"Checkpoint {name} is damaged: its checksum does not match.")
+            count = int(steps)
+            with variables.held():
+                for done, (key, place) in enumerate(entries.items(), 1):
+                    variables.write(*place, file.get_tensor(key))
+                    progress("Restoring a checkpoint", done, len(entries))
+            return count
+    except OSError as error:
+        raise FileError(f"Cannot read checkpoint {name}: {error}.") from None
+    except safetensors.SafetensorError as error:
+        raise InputError(f"{name} is not a checkpoint, or is damaged: {error}.") from None
+
+
+def _entries(variables: Variables) -> dict[str, tuple[str, int]]:
+    regions = enumerate(variables.regions)
+    return {f"{region}/{name}": (name, k) for k, region in regions for name in variables.weights}
+
+
+def _check_origin(name: str, metadata: Mapping[str, str], model: str, variables: Variables) -> None:
+    if metadata.get("format") != FORMAT:
+        raise InputError(f"{name} is a safetensors file, but not a checkpoint of a Trainer.")
+    if metadata.get("version") != VERSION:
+        raise InputError(
+            f"Checkpoint {name} has version {metadata.get('version')!r}, "
+            f"and this release reads version {VERSION!r}."
+        )
+    if metadata.get("model") != model:
+        raise InputError(
+            f"Checkpoint {name} is of another model, or of another choice of trainable weights."
+        )
+    if metadata.get("regions") != (regions := ", ".join(variables.regions)):
+        raise InputError(
+            f"Checkpoint {name} is of another optimizer: it holds {metadata.get('regions')!r}, "
+            f"and this trainer needs {regions!r}."
+        )
+
+
+def _tensors(name: str, file: Any, variables: Variables) -> Iterator[Array]:
+    for key, (weight, _) in _entries(variables).items():
+        entry = file.get_slice(key)
+        if (entry.get_dtype(), tuple(entry.get_shape())) != (
+            "F32",
+            variables.weights[weight].shape,
+        ):
+            raise InputError(f"Checkpoint {name} is damaged: {key!r} has another shape or dtype.")
+        yield file.get_tensor(key)
+
+
+def _checksum(steps: str, tensors: Iterable[Array]) -> str:
+    value = zlib.crc32(steps.encode())
+    for tensor in tensors:
+        value = zlib.crc32(np.ascontiguousarray(tensor).data, value)
+    return f"{value:08x}"

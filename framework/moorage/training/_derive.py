@@ -1,0 +1,133 @@
+"""From a sized model to the graph of one training step: forward, loss, backward and updates."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from moorage.graph.edit import without_dead_code
+from moorage.graph.values import Node, Subgraph, Tensor
+from moorage.training import _forward
+from moorage.training._losses import Loss
+from moorage.training._model import Weight
+from moorage.training._optimisers import Optimiser
+from moorage.training._rules import RULES
+from moorage.training._tape import Tape
+
+DISPOSABLE = "disposable"
+LAYER_SCOPE = "layer_scope"
+_HEAVY = ("Conv", "Gemm", "MatMul")
+
+
+@dataclass(frozen=True)
+class Step:
+    graph: Subgraph
+    output: Tensor
+    """The model's."""
+    targets: Tensor
+    rates: Tensor
+    loss: Tensor
+    variables: Mapping[str, tuple[str, int]]
+    """The weight and the region behind each input and output that is a variable."""
+    ties: Mapping[str, str]
+    pools: Mapping[str, str]
+
+
+def derive(forward: Subgraph, weights: Sequence[Weight], loss: Loss, optimiser: Optimiser) -> Step:
+    """`forward` has one output, and the weights among its inputs."""
+    return _Derivation(forward, weights, optimiser).step(loss)
+
+
+class _Derivation:
+    def __init__(self, forward: Subgraph, weights: Sequence[Weight], optimiser: Optimiser) -> None:
+        self._forward, self._tape, self._update = forward, Tape(forward), optimiser._update()
+        self._rates = self._tape.input("rates", np.float32, (len(optimiser._rates(1)),))
+        self._stored = dict(map(self._admit, weights))
+        """The weights as the trainable manager holds them, by their names in the graph."""
+        self._gradients: dict[str, Tensor] = {}
+        self._ready: list[str] = []
+        """The weights whose gradients are whole, and that have not moved yet."""
+        self._olds: list[Tensor] = []
+        self._news: list[Tensor] = []
+        self._variables: dict[str, tuple[str, int]] = {}
+        self._pools: dict[str, str] = {}
+
+    def step(self, loss: Loss) -> Step:
+        tape, (output,) = self._tape, self._forward.outputs
+        trained = [weight.name for weight, _ in self._stored.values()]
+        _forward.record(tape, self._forward.nodes, output, trained)
+        self._pools |= dict.fromkeys((t.name for t in tape.choices.values()), LAYER_SCOPE)
+        nodes, tape.subject = list(tape.nodes), "loss"
+        targets = loss.targets(tape, output)
+        value, self._gradients[output.name] = loss.record(tape, output, targets)
+        self._backward(nodes)
+        fed = (tensor for tensor in self._forward.inputs if tensor.name not in trained)
+        inputs = (*fed, targets, self._rates, *self._olds)
+        graph = without_dead_code(Subgraph(tuple(tape.nodes), inputs, (value, *self._news)))
+        ties = {new.name: old.name for new, old in zip(self._news, self._olds, strict=True)}
+        return Step(graph, output, targets, self._rates, value, self._variables, ties, self._pools)
+
+    def _admit(self, weight: Weight) -> tuple[str, tuple[Weight, Tensor]]:
+        tensor = Tensor(weight.name, np.dtype(np.float32), weight.shape)
+        if weight.axes is None:
+            return weight.name, (weight, tensor)
+        stored = self._tape.input(f"{weight.name}:stored", np.float32, weight.stored_shape)
+        self._tape.subject = weight.name
+        self._tape.transpose(stored, np.argsort(weight.axes).tolist())
+        self._tape.rename(tensor)
+        return stored.name, (weight, stored)
+
+    def _backward(self, nodes: Sequence[Node]) -> None:
+        active = _forward.dependents(nodes, self._stored)
+        path = [node for node in nodes if any(tensor.name in active for tensor in node.writes)]
+        uses = Counter(tensor.name for node in path for tensor in node.reads)
+        waiting = uses.copy()
+        for node in reversed(path):
+            # Weights move as early as can be, to free their gradients; but not before the
+            # pointwise work that a backend fuses with the kernels that still read them.
+            if node.op in _HEAVY:
+                self._move_weights()
+            gradient = self._gradients.pop(next(node.writes).name, None)
+            for position, tensor in reversed(list(enumerate(node.inputs))):
+                if tensor and tensor.name in active:
+                    if gradient:
+                        self._add_share(node, gradient, position, tensor, uses[tensor.name] > 1)
+                    waiting[tensor.name] -= 1
+                    if tensor.name in self._stored and not waiting[tensor.name]:
+                        self._ready.append(tensor.name)
+        self._move_weights()
+
+    def _add_share(
+        self, node: Node, gradient: Tensor, position: int, tensor: Tensor, shared: bool
+    ) -> None:
+        tape, first = self._tape, len(self._tape.nodes)
+        tape.subject = tensor.name
+        share = RULES[node.op](tape, node, gradient, position)
+        made = [t.name for each in tape.nodes[first:] for t in each.writes]
+        self._pools |= dict.fromkeys(made, LAYER_SCOPE)
+        if tape.base(share) in made:
+            # A weight's gradient is used up by its update, and a share by the sum that it joins.
+            passing = shared or tensor.name in self._stored or (node.op in _HEAVY and position > 0)
+            self._pools[tape.base(share)] = DISPOSABLE if passing else ""
+        earlier = self._gradients.get(tensor.name)
+        self._gradients[tensor.name] = tape("Add", earlier, share) if earlier else share
+
+    def _move_weights(self) -> None:
+        tape, (op, attributes, variables) = self._tape, self._update
+        for name in self._ready:
+            if gradient := self._gradients.pop(name, None):
+                weight, stored = self._stored[name]
+                tape.subject = weight.name
+                kept = (
+                    tape.input(f"{weight.name}:{v}", np.float32, stored.dims) for v in variables
+                )
+                olds = [stored, *kept]
+                news = tape.several(len(olds), op, self._rates, gradient, *olds, **attributes)
+                for side in (olds, news):
+                    self._variables |= {t.name: (weight.name, k) for k, t in enumerate(side)}
+                self._olds += olds
+                self._news += news
+        self._ready.clear()
