@@ -44,7 +44,7 @@ class Executable:
             launches, self._codes, works, arguments, strict=True
         ):
             width, at = work.width if self._shared else 1, 8 * len(words)
-            rows.append((code.address, work.items, width, 0, at, at + 8 * len(launch.buffers)))
+            rows.append((code.address, work.items, width, at, at + 8 * len(launch.buffers)))
             places = zip(launch.buffers, launch.offsets, strict=True)
             words += [addresses[name] + offset for name, offset in places]
             words += numbers[_HEAD:]

@@ -13,7 +13,7 @@ from moorage_cpu._jit.builder import Builder, Variable
 from moorage_cpu._jit.values import BOOL, INT32, INT64, Pointer, Value
 
 # A step is a row of int64 in a table.
-FUNCTION, ITEMS, WIDTH, BACKWARDS, BUFFERS, ARGUMENTS = range(STEP_WORDS := 6)
+FUNCTION, ITEMS, WIDTH, BUFFERS, ARGUMENTS = range(STEP_WORDS := 5)
 
 # The board that the threads share is int64 too. Words that change often lie 128 bytes apart.
 LINE = 16
@@ -96,8 +96,7 @@ def _share(k: Builder, board: Pointer, step: Pointer) -> None:
     _publish(board + _DONE, k.number(0))
     _note_core(k, board, k.number(0))
     with k.loop(0, width) as lane:
-        share = k.select(step[BACKWARDS] > 0, width - 1 - lane, lane)
-        front, back = items * share // width, items * (share + 1) // width
+        front, back = items * lane // width, items * (lane + 1) // width
         _publish(_lane(board, lane), front | back << _ITEM_BITS | width << 2 * _ITEM_BITS)
     _announce(k, board)
     _work(k, board, k.number(0))
@@ -189,7 +188,6 @@ def _yield(k: Builder) -> None:
 def _call(step: Pointer, item: Value, thread: Value) -> None:
     k = step.k
     function, buffers, arguments = (k.pointer(step[at]) for at in (FUNCTION, BUFFERS, ARGUMENTS))
-    item = k.select(step[BACKWARDS] > 0, step[ITEMS] - 1 - item, item)
     k.do(f"call void {function.name}({buffers}, {arguments}, {item}, {thread})")
 
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from moorage.plugins.compiler import Convolution, Epilogue, Launch, MatMul
-from moorage_cpu._jit.builder import Builder
+from moorage_cpu._jit.builder import Builder, Variable
 from moorage_cpu._jit.values import Pointer, Value
 from moorage_cpu._kernels.factors import MOST_BLOCK_ROWS, Factor
 from moorage_cpu._kernels.output import Output, output_buffers
@@ -71,49 +71,45 @@ class Product:
             left, panel = factor.steps(done, steps), block.panel(k.buffer(1) + right, steps)
             last = (done + steps).equals(a.depth)
             for rows in block.tiles():
-                corner = group * a.out_group + (top + rows.first) * a.out_pitch + column
-                ending = _Ending(k, a, self.tile, output, corner, rows.count)
-                with k.when(last):
-                    ending.prefetch()
                 place = sums + rows.first * sums_pitch
                 block.multiply(left, panel, rows, place, resume=done > 0)
                 with k.when(last):
-                    ending.store(place, group * a.channel_group + column, a.columns - column)
+                    corner = group * a.out_group + (top + rows.first) * a.out_pitch + column
+                    ending = _Ending(k, self.tile, output, place, corner, a.out_pitch, rows.count)
+                    ending.store(group * a.channel_group + column, a.columns - column)
 
 
 @dataclass(frozen=True, slots=True)
 class _Ending:
-    """Where one tile's results go."""
+    """Takes one tile's sums to the output, and fetches the lines that the next tile will need."""
 
     k: Builder
-    a: Any
     tile: Tile
     output: Output
+    sums: Pointer
     corner: Value
+    pitch: Value
     rows: Value
 
-    def prefetch(self) -> None:
-        with self.k.busy_loop(0, self.rows) as row:
-            for column in range(0, self.tile.columns, LINE):
-                self.output.prefetch(self.corner + row * self.a.out_pitch + column)
-
-    def store(self, sums: Pointer, channel: Value, columns: Value) -> None:
+    def store(self, channel: Value, columns: Value) -> None:
         k, width = self.k, self.tile.columns
         for case in k.cases([columns >= width]):
             if case == 0:
-                self._store(sums, channel, [k.number(at) for at in range(0, width, k.lanes)], None)
+                self._store(channel, [k.number(at) for at in range(0, width, k.lanes)], None)
             else:
                 with k.busy_loop(0, columns, k.lanes) as column:
-                    self._store(sums, channel, [column], k.first(columns - column))
+                    self._store(channel, [column], k.first(columns - column))
 
-    def _store(
-        self, sums: Pointer, channel: Value, columns: Sequence[Value], mask: Value | None
-    ) -> None:
+    def _store(self, channel: Value, columns: Sequence[Value], mask: Value | None) -> None:
+        k, below = self.k, self.rows * self.pitch
         stores = [self.output.channels(channel + column, mask) for column in columns]
-        with self.k.busy_loop(0, self.rows) as row:
+        offset = Variable(self.corner)
+        with k.busy_loop(0, self.rows * self.tile.columns, self.tile.columns) as row:
             for column, store in zip(columns, stores, strict=True):
-                result = (sums + row * self.tile.columns + column).load(self.k.lanes)
-                store(result, self.corner + row * self.a.out_pitch + column)
+                store((self.sums + row + column).load(k.lanes), offset.value + column)
+            for column in columns[:: LINE // k.lanes]:
+                self.output.prefetch(offset.value + below + column)
+            offset.value += self.pitch
 
 
 def multiply(

@@ -6,6 +6,7 @@ slice of the right factor, as wide as the tile, and stored row after row.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -86,7 +87,10 @@ class Strided:
     steps: Value
 
     def feed(self, sums: Sums, rows: Sequence[Value]) -> None:
-        starts = [self.start.k.opaque(self.start + row * self.row_stride) for row in rows]
+        k = self.start.k
+        starts = [k.opaque(self.start + rows[0] * self.row_stride)]
+        for above, row in itertools.pairwise(rows):
+            starts.append(k.opaque(starts[-1] + (row - above) * self.row_stride))
         sums.add(starts, self.steps, lambda step: step)
 
 
