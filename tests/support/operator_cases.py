@@ -1,52 +1,15 @@
 """Seeded one-node models, in old and new opsets, with the corners that ONNX's own cases omit.
 
-    model, feeds = draw("Conv", seed=3)
+model, feeds = draw("Conv", seed=3)
 """
-
-import random
 
 import numpy as np
 
+from tests.support.dice import Dice
 from tests.support.models import single
 
 F32, I32, I64, U8, I8 = np.float32, np.int32, np.int64, np.uint8, np.int8
 CASES = {}
-
-
-class Dice(random.Random):
-    def pick(self, *options):
-        return self.choice(options)
-
-    def ints(self, count, low, high):
-        return [self.randint(low, high) for _ in range(count)]
-
-    def shape(self, rank=None, empty=True):
-        rank = self.randint(1, 4) if rank is None else rank
-        return [self.pick(1, 1, 2, 3, 3, 4, 5, 7, 9, 0 if empty else 2) for _ in range(rank)]
-
-    def like(self, shape):
-        """A shape that broadcasts to this one."""
-        return [self.pick(dim, dim, 1) for dim in shape[self.randint(0, len(shape)) :]]
-
-    def axis(self, shape):
-        return self.randrange(-len(shape), len(shape))
-
-    def axes(self, shape):
-        return self.sample(range(len(shape)), self.randint(1, len(shape)))
-
-    def array(self, shape, dtype=F32, low=-9, high=9):
-        source, kind = np.random.default_rng(self.getrandbits(32)), np.dtype(dtype).kind
-        if kind == "f":
-            return np.asarray(source.standard_normal(shape), dtype)
-        low, high = (0, 1) if kind == "b" else (max(low, np.iinfo(dtype).min), high)
-        return np.asarray(source.integers(low, high, shape, endpoint=True), dtype)
-
-    def wild(self, shape):
-        """Floats with infinities, NaNs, zeros and halves among them."""
-        array = self.array(shape)
-        for place in range(0, array.size, 2):
-            array.flat[place] = self.pick(np.inf, -np.inf, np.nan, 0, 1, -1, 0.5, 2.5, -1.5)
-        return array
 
 
 def case(names):
@@ -172,7 +135,9 @@ def gemm(d, op):
 
 @case("Einsum")
 def einsum(d, op):
-    equation = d.pick("ij,jk", "bij,bkj->bik", "ii->i", "ji", "...ij,j->...i", "ij,jk,kl->li", "i,i")
+    equation = d.pick(
+        "ij,jk", "bij,bkj->bik", "ii->i", "ji", "...ij,j->...i", "ij,jk,kl->li", "i,i"
+    )
     dims = dict(zip("bijkl.", d.shape(6, False), strict=True))
     words = equation.replace("...", ".").partition("->")[0].split(",")
     return [d.array([dims[label] for label in word]) for word in words], {"equation": equation}
@@ -183,7 +148,7 @@ def einsum(d, op):
     "ReduceLogSum ReduceLogSumExp"
 )
 def reduction(d, op):
-    shape, options = d.shape(empty=op != "ReduceMean"), {"keepdims": d.pick(0, 1)}
+    shape, options = d.shape(), {"keepdims": d.pick(0, 1)}
     x = np.abs(d.array(shape)) + 1
     if d.pick(True, False):
         return [x], {**options, "opset": 11, **d.pick({}, {"axes": d.axes(shape)})}
@@ -236,7 +201,11 @@ def layer_normalisation(d, op):
 
 @case("LRN")
 def lrn(d, op):
-    return [d.array(d.shape(4, empty=False))], {"size": d.pick(1, 3, 5), "alpha": 0.3}
+    return [d.array(d.shape(4, empty=False))], {
+        "size": d.pick(1, 3, 5),
+        "alpha": 0.3,
+        "beta": d.pick(0.75, 0.6),
+    }
 
 
 @case("Transpose")
@@ -392,3 +361,64 @@ def matmul_integer(d, op):
     (rows, depth, columns), dtype = d.shape(3, empty=False), d.pick(U8, I8)
     a, b = d.array([2, rows, depth], U8, 0, 127), d.array([depth, columns], dtype, -128, 127)
     return [a, b, d.array([], U8), d.array(d.pick([], [columns]), dtype)], {}
+
+
+@case("ConvInteger QLinearConv")
+def conv_integer(d, op):
+    (group, depth, filters), options = d.ints(3, 1, 2), window(d, 2)
+    x = d.array([1, group * depth, 7, 8], U8, 0, 127)
+    weights = d.array([group * filters, depth, *options["kernel_shape"]], U8, 0, 127)
+    options["group"], zeros = group, [d.array([], U8) for _ in range(3)]
+    if op == "ConvInteger":
+        return [x, weights, *zeros[:2]], options
+    scales = np.abs(d.array(d.pick([1], [group * filters]))) / 9
+    bias = d.array([group * filters], I32, -99, 99)
+    return [x, 0.02, zeros[0], weights, scales, zeros[1], 0.7, zeros[2], bias], options
+
+
+@case("STFT")
+def stft(d, op):
+    length = d.pick(4, 7, 16)
+    return [d.array([2, 30, 1]), d.randint(1, 5), d.pick(None, d.array([length])), length], {}
+
+
+@case("RoiAlign")
+def roi_align(d, op):
+    boxes = np.sort(d.array([3, 2, 2]) * 4 + 3, axis=1).reshape(3, 4)
+    options = {"sampling_ratio": d.pick(1, 2), "output_height": 2, "output_width": 3}
+    inputs = [d.array([2, 2, 5, 6]), boxes, d.array([3], I64, 0, 1)]
+    return inputs, {**options, "spatial_scale": 0.8, "opset": d.pick(10, 16)}
+
+
+@case("Col2Im")
+def column_to_image(d, op):
+    (height, width), stride = d.ints(2, 3, 6), d.pick(1, 2)
+    blocks = (height // stride + 1) * ((width - 3) // stride + 1)
+    options = {"strides": [stride] * 2, "pads": [2, 0, 1, 0], "opset": 18}
+    return [d.array([2, 18, blocks]), [height, width], [3, 3]], options
+
+
+@case("SoftmaxCrossEntropyLoss")
+def loss(d, op):
+    rest = d.ints(d.pick(0, 2), 1, 3)
+    labels = d.array([4, *rest], I64, -1, 2)
+    labels.flat[0] = 0
+    options = {"ignore_index": -1, "reduction": d.pick("none", "sum", "mean")}
+    return [d.array([4, 3, *rest]), labels, *d.pick([], [np.abs(d.array([3]))])], options
+
+
+@case("DepthToSpace SpaceToDepth")
+def blocks(d, op):
+    options = {"mode": d.pick("DCR", "CRD")} if op == "DepthToSpace" else {}
+    return [d.array([d.pick(1, 2), 36, 6, 12])], {**options, "blocksize": d.pick(1, 2, 3)}
+
+
+@case("OneHot")
+def one_hot(d, op):
+    shape = d.shape(empty=False)
+    return [d.array(shape, I64, -6, 6), d.randint(1, 5), d.array([2])], {"axis": d.axis(shape)}
+
+
+@case("Trilu")
+def trilu(d, op):
+    return [d.array(d.shape(d.pick(2, 3))), d.randint(-3, 3)], {"upper": d.pick(0, 1)}

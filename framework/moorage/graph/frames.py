@@ -185,7 +185,7 @@ def _whole(name: str, value: object, low: int, high: int) -> int:
 
 def _check_factors(name: str, value: object) -> None:
     numbers = listed(value)
-    finite = all(isinstance(each, Real) and abs(each) < 1e30 for each in numbers)
+    finite = all(isinstance(each, Real) and each < 1e30 and -each < 1e30 for each in numbers)
     if not finite or len(numbers) not in (1, 3):
         raise InputError(f"A frame's {name} must be one finite number or three: {value!r}.")
 

@@ -5,8 +5,9 @@ import pytest
 
 from moorage.graph import meaning
 from moorage.graph.load import load
+from tests.support.dice import Dice
 from tests.support.formulas import run_formulas
-from tests.support.models import assert_close, oracle
+from tests.support.models import assert_close, oracle, single
 from tests.support.operator_cases import CASES, draw
 
 
@@ -26,3 +27,16 @@ def test_random_nodes_agree_with_onnxruntime(op, seeds):
         graph, expected = load(model, simplify=False), oracle(model, feeds)
         assert_close(run_formulas(graph, feeds), expected, 2e-5)
         assert_close(evaluated(graph, feeds), expected, 2e-5)
+
+
+@pytest.mark.parametrize(
+    ("op", "shape", "attributes"),
+    [
+        ("MaxPool", (1, 1, 2), {"kernel_shape": [3], "strides": [2]}),
+        ("AveragePool", (1, 1, 2), {"kernel_shape": [3], "strides": [2]}),
+        ("ReduceMean", (2, 0), {"axes": [1]}),
+    ],
+)
+def test_what_onnx_leaves_open_follows_onnxruntime(op, shape, attributes):
+    model, feeds = single(op, Dice(0).array(shape), **attributes)
+    assert_close(run_formulas(load(model, simplify=False), feeds), oracle(model, feeds))

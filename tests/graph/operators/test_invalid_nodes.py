@@ -12,9 +12,10 @@ from moorage.graph import meaning
 from moorage.graph.interpreter import interpret
 from moorage.graph.load import load
 from moorage.graph.values import Tensor
+from tests.support.dice import Dice
 from tests.support.formulas import run_formulas
 from tests.support.models import single
-from tests.support.operator_cases import CASES, Dice, draw
+from tests.support.operator_cases import CASES, draw
 
 ODD = (0, 0, 1, 1, -1, -1, 2, 3, -2, 5, -7, 2**31, 2**63 - 1, -(2**63))
 
@@ -89,3 +90,10 @@ def test_an_index_out_of_range_is_an_error(op, index):
         run_formulas(graph, feeds)
     with pytest.raises(InputError, match=f"{op} node"):
         meaning.evaluate(graph.nodes[0], arrays)
+
+
+def test_a_pool_cannot_ask_for_endless_work():
+    x = np.ones((1, 1, 2, 2), np.float32)
+    model, _ = single("MaxPool", x, kernel_shape=[2**20] * 2, auto_pad="SAME_UPPER")
+    with pytest.raises(ModelError, match="far larger than its input"):
+        load(model)

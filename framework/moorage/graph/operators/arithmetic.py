@@ -85,6 +85,8 @@ def _pow(op: Builder, x: Term, y: Term) -> Term:
         power = exponent.value().item()
         if power in (1, 2, 3):
             return functools.reduce(Term.__mul__, [x] * int(power))
+        if power == 0.5 and x.dtype.kind == "f":
+            return where(x.eq(-math.inf), math.inf, sqrt(x))
     if x.dtype.kind == "f":
         return call("pow", x, y.to(x.dtype))
     result = call("pow", x.to(FLOAT64), y.to(FLOAT64))

@@ -212,6 +212,10 @@ def local_response_normalisation(op: Builder) -> None:
             value = x[replaced(index, 1, nearest(channel, x.shape[1]))]
             return where(inside(channel, x.shape[1]), value * value, 0)
 
-        return x[index] * call("pow", op.sum((width,), square) * (alpha / width) + bias, -beta)
+        base = op.sum((width,), square) * (alpha / width) + bias
+        # Nearly every model has this beta, and roots are much quicker than `pow`.
+        return x[index] / (
+            sqrt(base) * sqrt(sqrt(base)) if beta == 0.75 else call("pow", base, beta)
+        )
 
     op.output(x.dtype, x.shape, element)

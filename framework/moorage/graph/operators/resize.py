@@ -42,6 +42,10 @@ class Stretch:
     end: float = 1.0
 
     @property
+    def ratio(self) -> float:
+        return self.factor or self.target / max(self.source, 1)
+
+    @property
     def scale(self) -> Term:
         if self.factor is None:
             return size(self.target, FLOAT32) / size(self.source, FLOAT32)
@@ -52,15 +56,13 @@ class Stretch:
         return size(self.source - 1, FLOAT32)
 
 
-def half_pixel(x: Term, axis: Stretch) -> Term:
+def _half_pixel(x: Term, axis: Stretch) -> Term:
     return (x + 0.5) / axis.scale - 0.5
 
 
 def _symmetric(x: Term, axis: Stretch) -> Term:
-    source = size(axis.source, FLOAT32)
-    return source * 0.5 * (1 - size(axis.target, FLOAT32) / (axis.scale * source)) + half_pixel(
-        x, axis
-    )
+    source, target = size(axis.source, FLOAT32), size(axis.target, FLOAT32)
+    return source * 0.5 * (1 - target / (axis.scale * source)) + _half_pixel(x, axis)
 
 
 def _corners(x: Term, axis: Stretch) -> Term:
@@ -74,9 +76,9 @@ def _crop(x: Term, axis: Stretch) -> Term:
 
 
 _COORDINATES: dict[str, Callable[[Term, Stretch], Term]] = {
-    "half_pixel": half_pixel,
+    "half_pixel": _half_pixel,
     "half_pixel_symmetric": _symmetric,
-    "pytorch_half_pixel": lambda x, axis: half_pixel(x, axis) if axis.target > 1 else x,
+    "pytorch_half_pixel": lambda x, axis: _half_pixel(x, axis) if axis.target > 1 else x,
     "align_corners": _corners,
     "asymmetric": lambda x, axis: x / axis.scale,
     "tf_half_pixel_for_nn": lambda x, axis: (x + 0.5) / axis.scale,
@@ -122,6 +124,7 @@ class _Resize:
     def declare(self) -> None:
         op, mode = self.op, self.op.text("mode", "nearest")
         op.require(0 in self.shape or 0 not in self.x.shape, "it cannot enlarge an empty axis")
+        op.require(mode == "nearest" or len(self.axes) <= 6, "it blends along over 6 axes")
         filtered = mode == "cubic" or (mode != "nearest" and op.integer("antialias", 0))
         step = self._filtered if filtered else self._nearest if mode == "nearest" else self._linear
         read: Reader = self.x.__getitem__
@@ -144,16 +147,18 @@ class _Resize:
     def _nearest(self, read: Reader, position: int, axis: Stretch) -> Reader:
         old = "ceil" if axis.target < axis.source else "floor"
         rounding = old if self.old else self.op.text("nearest_mode", "round_prefer_floor")
+        whole = axis.ratio % 1 == 0
+        repeats = whole and (self.transform, rounding) == ("asymmetric", "floor")
 
         def element(index: Index) -> Term:
-            place = _ROUNDINGS[rounding](self._coordinate(index[position], axis)).to(INDEX)
+            # Half a step keeps whole ratios exact where a device's division is not.
+            part = index[position].to(FLOAT32) + (0.5 if repeats else 0)
+            place = _ROUNDINGS[rounding](self._coordinate(part, axis)).to(INDEX)
             return read(replaced(index, position, nearest(place, axis.source)))
 
         return element
 
     def _linear(self, read: Reader, position: int, axis: Stretch) -> Reader:
-        self.op.require(len(self.axes) <= 6, "it interpolates along more than 6 axes")
-
         def element(index: Index) -> Term:
             low, high, weight = between(self._coordinate(index[position], axis), axis.source)
             first, second = (read(replaced(index, position, place)) for place in (low, high))
@@ -177,9 +182,8 @@ class _Resize:
     def _filter(self, position: int, axis: Stretch) -> tuple[Operand, Operand]:
         """For each output along an axis, the first input that it reads, and the weights."""
         op, is_cubic = self.op, self.op.text("mode") == "cubic"
-        ratio = axis.factor or axis.target / max(axis.source, 1)
-        stretched = op.integer("antialias", 0) and 0 < ratio < 1
-        reach = math.ceil((2 if is_cubic else 1) / (ratio if stretched else 1))
+        stretched = op.integer("antialias", 0) and 0 < axis.ratio < 1
+        reach = math.ceil((2 if is_cubic else 1) / (axis.ratio if stretched else 1))
 
         def start(index: Index) -> Term:
             return floor(self._coordinate(index[0], axis)).to(INDEX) - size(reach - 1)

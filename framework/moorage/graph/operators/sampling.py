@@ -89,7 +89,7 @@ def _reflected(position: Term, length: int, corners: int) -> Term:
 def grid_sample(op: Builder) -> None:
     x = op.input(0)
     grid, dims = op.input(1, x.rank), x.shape[2:]
-    fits = dims and (grid.shape[0], grid.shape[-1]) == (x.shape[0], len(dims))
+    fits = 0 < len(dims) <= 6 and (grid.shape[0], grid.shape[-1]) == (x.shape[0], len(dims))
     op.require(fits and 0 not in dims, "its grid does not fit its input")
     corners, padding = op.integer("align_corners", 0), op.text("padding_mode", "zeros")
 
@@ -127,7 +127,8 @@ def affine_grid(op: Builder) -> None:
 
     def element(index: Index) -> Term:
         units = [*map(unit, index[1:-1], dims)][::-1]
-        return total(theta[index[0], index[-1], k] * part for k, part in enumerate([*units, 1]))
+        *row, shift = (theta[index[0], index[-1], column] for column in range(len(dims) + 1))
+        return total(map(Term.__mul__, row, units)) + shift
 
     op.output(theta.dtype, (image[0], *dims, len(dims)), element)
 

@@ -39,8 +39,9 @@ class Slices:
         return self._op.reduce(function, self.extents, lambda point: value(self.index(key, point)))
 
     def mean(self, key: Index, value: Reader) -> Term:
+        """ONNX leaves the mean of nothing open; as in ONNX Runtime, it is 0."""
         result = self.reduce("add", key, value)
-        return result / size(math.prod(self.extents), result.dtype)
+        return result / size(max(math.prod(self.extents), 1), result.dtype)
 
     def each(self, label: str, dtype: DType, element: Reader) -> Operand:
         """A temporary with one number for each slice."""

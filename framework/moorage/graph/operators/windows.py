@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from moorage.graph.operators.builder import Builder, Shape
@@ -57,7 +58,11 @@ def window_of(op: Builder) -> Window:
         ones, zeros = (1,) * len(dims), (0,) * len(dims)
         return Window(dims, ones, ones, zeros, zeros, zeros, ones)
     if "Conv" not in op.node.op:
-        return sliding(op, dims, op.ints("kernel_shape"))
+        kernel = op.ints("kernel_shape")
+        # No tensor vouches for a pool's kernel, so a tiny model could ask for endless work.
+        room = max(2**16, 2 ** len(dims) * math.prod(dims))
+        op.require(math.prod(kernel) <= room, "its kernel is far larger than its input")
+        return sliding(op, dims, kernel)
     kernel = op.input(3 if op.node.op == "QLinearConv" else 1, x.rank).shape[2:]
     op.require(op.ints("kernel_shape", kernel) == kernel, "kernel_shape is not the weights'")
     return (_transposed if op.node.op == "ConvTranspose" else sliding)(op, dims, kernel)
@@ -81,7 +86,7 @@ def _halves(padding: int, auto: str) -> tuple[int, int]:
 
 def sliding(op: Builder, dims: Shape, kernel: Shape) -> Window:
     strides, dilations, pads, auto = _attributes(op, len(dims), kernel)
-    ceil, axes = op.integer("ceil_mode", 0), []
+    ceil, pools, axes = op.integer("ceil_mode", 0), op.node.op.endswith("Pool"), []
     for axis, (dim, stride) in enumerate(zip(dims, strides, strict=True)):
         span = (kernel[axis] - 1) * dilations[axis] + 1
         before, after = pads[axis], pads[axis + len(dims)]
@@ -90,7 +95,8 @@ def sliding(op: Builder, dims: Shape, kernel: Shape) -> Window:
         room = dim + before + after - span
         length = room // stride + 1
         # With ceil_mode, one more window may hang over the end if it starts before the padding.
-        if ceil and room % stride and length * stride < dim + before:
+        # ONNX Runtime also lets a pool's only window do so, and models have come to rely on it.
+        if (ceil or (pools and not length)) and room % stride and length * stride < dim + before:
             length += 1
         op.require(length >= 0, "its kernel is larger than its padded input")
         overhang = max((length - 1) * stride - room, 0)
