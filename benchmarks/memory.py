@@ -62,8 +62,8 @@ def allocator_view(runtime, winograd, runs):
             network.run(feeds)
     extra, later = tracked.stats.peak_bytes / MIB - weights, tracked.stats.allocations - loaded
     print(
-        f"resnet50, winograd={winograd}: {weights:.1f} MiB of weights + {extra:.1f} MiB at the peak, "
-        f"{later} allocations in {runs} runs, {tracked.stats.live_bytes} bytes left after the unload"
+        f"resnet50, winograd={winograd}: {weights:.1f} MiB of weights + {extra:.1f} MiB at most, "
+        f"{later} allocations in {runs} runs, {tracked.stats.live_bytes} bytes left when unloaded"
     )
     allowed = working + 0.2 * weights if winograd else 10
     return extra <= allowed and later == tracked.stats.live_bytes == 0
@@ -86,7 +86,8 @@ def swap_cost(runtime, make, rounds=9):
             del fresh
     swap, copy = statistics.median(swaps), statistics.median(copies)
     print(
-        f"swap to {make.__name__}: {swap * 1e3:.0f} ms, a plain copy {copy * 1e3:.0f} ms, {swap / copy:.2f}×"
+        f"swap to {make.__name__}: {swap * 1e3:.0f} ms, "
+        f"a plain copy {copy * 1e3:.0f} ms, {swap / copy:.2f}×"
     )
     return swap <= 2 * copy
 

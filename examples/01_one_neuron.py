@@ -32,7 +32,10 @@ with moorage.Runtime(allocators={"cl": PageAllocator()}) as runtime:
     network = runtime.load(model, backends=["cl"])
     x = runtime.allocate_tensor("cl", (1, 1), "float32")
     y = runtime.allocate_tensor("cl", (1, 1), "float32")
-    binding = network.bind({"x": x}, {"y": y}, copy=False)
+    if x.zero_copy:
+        binding = network.bind({"x": x}, {"y": y}, copy=False)
+    else:  # a discrete GPU keeps a shadow of host memory, which copy=False would refuse
+        binding = network.bind({"x": x}, {"y": y})
 
     with x.map("w") as array:
         array[0, 0] = 10
