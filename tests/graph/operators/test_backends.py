@@ -40,12 +40,17 @@ def test_random_nodes_agree_with_onnxruntime(load, op, seeds):
         network.unload()
 
 
-@pytest.mark.parametrize("name", FORMATS)
-def test_padded_frames_match_opencv(load, name):
-    planes = random_planes(name, 70, 46)
-    frame, buffer = padded_frame(name, 70, planes)
-    network = load(passing(1, 3, 53, 37), frames={"x": frame})
-    expected = cv2.resize(opencv_rgb(name, 70, planes), (37, 53)).transpose(2, 0, 1)
+@pytest.mark.parametrize(
+    ("name", "width"),
+    [(name, 37) for name in FORMATS]
+    + [("nv12", 35), ("yuyv422", 70)]
+    + [pytest.param(name, w, marks=pytest.mark.full) for name in FORMATS for w in (20, 28, 140)],
+)
+def test_padded_frames_match_opencv(load, name, width):
+    planes = random_planes(name, 140, 46)
+    frame, buffer = padded_frame(name, 140, planes)
+    network = load(passing(1, 3, 53, width), frames={"x": frame})
+    expected = cv2.resize(opencv_rgb(name, 140, planes), (width, 53)).transpose(2, 0, 1)
     assert np.abs(network.run({"x": buffer})["y"][0] - expected).max() <= 1
 
 

@@ -26,12 +26,12 @@ def read(frame, buffer, shape, dtype=np.float32):
     return run_formulas(graph, {"x": buffer})["y"]
 
 
-@pytest.mark.parametrize("size", [(38, 26), (17, 11), (50, 61), (38, 7), (19, 13), (1, 1)])
+@pytest.mark.parametrize("size", [(36, 24), (17, 11), (50, 61), (9, 7), (18, 8), (12, 4), (1, 1)])
 @pytest.mark.parametrize("name", FORMATS)
 def test_padded_frames_match_opencv(name, size):
-    planes = random_planes(name, 38, 26)
-    frame, buffer = padded_frame(name, 38, planes)
-    expected = cv2.resize(opencv_rgb(name, 38, planes), size)
+    planes = random_planes(name, 36, 24)
+    frame, buffer = padded_frame(name, 36, planes)
+    expected = cv2.resize(opencv_rgb(name, 36, planes), size)
     actual = read(frame, buffer, (1, size[1], size[0], 3))[0]
     assert np.abs(actual - expected).max() <= 1
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from moorage.errors import InputError
 from moorage.graph.formula import INDEX
@@ -30,8 +31,23 @@ from moorage.graph.operators.terms import (
 )
 from moorage.graph.values import PRIVATE_DOMAIN
 
+
+class Tap(NamedTuple):
+    """The source position `step * at + offset`, kept apart so that halving it can stay affine."""
+
+    at: Term
+    step: int = 1
+    offset: int = 0
+
+    def within(self, share: int) -> Term:
+        """The position in a plane where `share` pixels, 1 or 2, have one sample."""
+        if self.step % share:
+            return call("shr", self.at * self.step + self.offset, 1)
+        return self.at * (self.step // share) + self.offset // share
+
+
 Colour = Sequence[Term]
-Sampler = Callable[[Term, Callable[[Term], Colour]], Colour]
+Sampler = Callable[[Term, Callable[[Tap], Colour]], Colour]
 """From an output position, and the colour at any source position, to the blended colour."""
 
 _DTYPES = {dtype.name: dtype for dtype in DTYPES.values()}
@@ -48,13 +64,10 @@ def _frame(op: Builder) -> Frame:
         op.refuse(str(error).rstrip("."))
 
 
-def _sample(raw: Operand, frame: Frame, part: Component, row: Term, column: Term) -> Term:
-    if FORMATS[frame.format].planes[part.plane].down == 2:
-        row = call("shr", row, 1)
-    if part.across == 2:
-        column = call("shr", column, 1)
-    start = row * listed(frame.stride)[part.plane] + listed(frame.offsets)[part.plane] + part.first
-    return raw[start + column * part.step].to(INT32)
+def _sample(raw: Operand, frame: Frame, part: Component, row: Tap, column: Tap) -> Term:
+    line = row.within(FORMATS[frame.format].planes[part.plane].down)
+    start = line * listed(frame.stride)[part.plane] + listed(frame.offsets)[part.plane] + part.first
+    return raw[start + column.within(part.across) * part.step].to(INT32)
 
 
 def _coefficients(frame: Frame) -> tuple[float, float, float, float, float]:
@@ -84,7 +97,7 @@ def _from_yuv(frame: Frame, y: Term, u: Term, v: Term) -> tuple[Term, Colour]:
     return y, (y + v * v_red, y + v * v_green + u * u_green, y + u * u_blue)
 
 
-def _colour(raw: Operand, frame: Frame, channels: int, row: Term, column: Term) -> Colour:
+def _colour(raw: Operand, frame: Frame, channels: int, row: Tap, column: Tap) -> Colour:
     """One pixel of the frame: R, G and B, or brightness."""
     layout = FORMATS[frame.format]
     colour = [_sample(raw, frame, part, row, column) for part in layout.components]
@@ -97,9 +110,22 @@ def _colour(raw: Operand, frame: Frame, channels: int, row: Term, column: Term) 
     return [value.to(FLOAT32) for value in colour]
 
 
+def _regular(ratio: int) -> Sampler:
+    """At a whole ratio, each output lies on one source position or midway between two."""
+
+    def blend(position: Term, colour: Callable[[Tap], Colour]) -> Colour:
+        middle = colour(Tap(position, ratio, ratio // 2))
+        if ratio % 2:
+            return middle
+        before = colour(Tap(position, ratio, ratio // 2 - 1))
+        return [(a + b) * 0.5 for a, b in zip(before, middle, strict=True)]
+
+    return blend
+
+
 def _sampler(op: Builder, label: str, source: int, target: int) -> Sampler:
-    if source == target:
-        return lambda position, colour: colour(position)
+    if target and source % target == 0:
+        return _regular(source // target)
 
     def taps(index: Index) -> tuple[Term, Term, Term]:
         return between((index[0].to(FLOAT32) + 0.5) * (source / target) - 0.5, source)
@@ -109,8 +135,8 @@ def _sampler(op: Builder, label: str, source: int, target: int) -> Sampler:
     highs = op.temporary(f"{label}.high", INT32, (target,), lambda index: taps(index)[1])
     weights = op.temporary(f"{label}.weight", FLOAT32, (target,), lambda index: taps(index)[2])
 
-    def blend(position: Term, colour: Callable[[Term], Colour]) -> Colour:
-        low, high = (colour(table[position].to(INDEX)) for table in (lows, highs))
+    def blend(position: Term, colour: Callable[[Tap], Colour]) -> Colour:
+        low, high = (colour(Tap(table[position].to(INDEX))) for table in (lows, highs))
         return [a + (b - a) * weights[position] for a, b in zip(low, high, strict=True)]
 
     return blend
@@ -136,7 +162,7 @@ def read_frame(op: Builder) -> None:
     def packed(index: Index) -> Term:
         """A formula stores one number, so a pixel's channels travel as the bytes of one."""
 
-        def along(row: Term) -> Colour:
+        def along(row: Tap) -> Colour:
             return columns(index[1], lambda column: _colour(raw, frame, channels, row, column))
 
         colour = [(value + 0.5).to(INT32) for value in rows(index[0], along)]
