@@ -20,7 +20,6 @@ def example(path):
 class TestTheFirstExample(BackendSuite):
     backend = "dinghy"
     plugin = example("plugin/moorage_dinghy.py")
-    full = True
 
 
 def assert_passes(verdict, *, skipping):

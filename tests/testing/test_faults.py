@@ -88,3 +88,18 @@ def test_a_sound_allocator_passes_and_gets_every_block_back(make):
     tracked = Track(make())
     check_allocator(tracked)
     assert tracked.stats.allocations == tracked.stats.frees > 0
+
+
+def test_an_exception_while_a_backend_is_asked_about_a_node_names_the_case():
+    class Careless(faulty.Sound):
+        def why_not(self, node):
+            return node.attributes["missing"]
+
+    verdict = check_backend("suspect", plugin=Plugin(Careless), only=["operators"])
+    assert verdict.failures[0].detail == "When offered a residual perceptron: KeyError: 'missing'"
+
+
+def test_a_backend_with_only_operators_of_its_own_has_its_memory_checked_and_the_rest_skipped():
+    own = type("Own", (faulty.Sound,), {"operators": {"acme.Blur": print}})
+    verdict = check_backend("suspect", plugin=Plugin(own), only=["allocators", "dtypes", "bounds"])
+    assert [result.state for result in verdict.results] == ["passed", "skipped", "skipped"]

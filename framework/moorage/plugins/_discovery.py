@@ -30,7 +30,8 @@ def candidates() -> list[Candidate]:
     A contested name goes to the first, so the distribution that ships the framework leads: no
     other package can displace a backend that a user already relies on by taking its name.
     """
-    importlib.invalidate_caches()
+    with suppress(KeyError):  # two threads may drop the same stale finder
+        importlib.invalidate_caches()
     found: dict[str, list[Candidate]] = {}
     for distribution in importlib_metadata.distributions():
         if offered := _offered_by(distribution):
@@ -47,7 +48,8 @@ def imported(entry: importlib_metadata.EntryPoint) -> Iterator[object]:
     try:
         yield entry.load()
     except BaseException:
-        if fresh:
+        # A package must stay: its submodules would not attach themselves to a second copy.
+        if fresh and not hasattr(sys.modules.get(entry.module), "__path__"):
             sys.modules.pop(entry.module, None)
         raise
 

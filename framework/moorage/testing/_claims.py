@@ -35,6 +35,7 @@ _SMALL_CHANGE = 256 << 10
 
 def dtypes(trial: Trial) -> str:
     """The backend computes, rightly, on each element type that it claims."""
+    trial.probe()  # skips a backend that has only operators of its own
     unchecked = []
     for dtype in sorted(trial.capabilities.dtypes):
         if next(_published_with(dtype), None) is None:

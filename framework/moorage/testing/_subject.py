@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
 
 import moorage
+from moorage.errors import UnsupportedError
 from moorage.graph.values import Array
 from moorage.memory import Allocator, TensorHandle
-from moorage.plugins import Rejected
 from moorage.runtime.network import Network
 from moorage.testing import _onnx_cases, _own_cases
 from moorage.testing._case import Case
-from moorage.testing._verdict import NotChecked
+from moorage.testing._verdict import NotChecked, during
 
 _TRIES = 8
 """How many of an operator's cases a quick check offers, before it takes the operator as absent."""
@@ -53,13 +53,11 @@ class Trial:
 
     def takes(self, case: Case) -> bool:
         backend = self.slot.backend
-        if case.graph is None or any(backend.why_not(node) for node in case.graph.nodes):
-            return False
-        try:
-            backend.prepare(case.graph, dict(self.slot.options))
-        except Rejected:
-            return False
-        return case.undisputed
+        with during(f"When offered {case.name}"), suppress(UnsupportedError):
+            if case.graph and not any(backend.why_not(node) for node in case.graph.nodes):
+                backend.prepare(case.graph, dict(self.slot.options))
+                return case.undisputed
+        return False
 
     def taken(self, cases: Iterable[Case]) -> Iterator[Case]:
         return filter(self.takes, cases)
