@@ -72,6 +72,14 @@ def test_weights_left_in_the_file_read_as_onnx_reads_them(kind):
     np.testing.assert_array_equal(value, array)
 
 
+def test_floats_outside_raw_data_are_read_too():
+    model, values = dense_layer(), np.arange(64 * 48, dtype=np.float32)
+    model.graph.initializer[0].CopyFrom(
+        helper.make_tensor("w", TensorProto.FLOAT, (64, 48), values)
+    )
+    assert_close(initializers(model.SerializeToString())["w"].value(), values.reshape(64, 48), 0)
+
+
 def test_a_load_does_not_hold_the_weights(tmp_path):
     graph = Builder()
     x = graph.Conv(graph.input("x", (1, 512, 4, 4)), graph.weight(512, 512, 3, 3))
@@ -248,6 +256,17 @@ def test_branches_survive_export(flag):
     assert_close(results["second"], expected if flag else -expected[0])
 
 
+def test_a_loop_survives_export():
+    graph = Builder()
+    body = graph.branch()
+    body.input("turn", (), np.int64)
+    going, grown = body.input("going", (), bool), body.input("grown", (None,))
+    outputs = body.Identity(going), body.Concat(grown, graph.input("x", (2,)), axis=0)
+    model = graph.model(y=graph.Loop(3, True, "x", body=body.graph(*outputs)))
+    assert load(model).outputs[0].shape is None
+    assert_same_results(load(model), model)
+
+
 def test_a_branch_may_be_wrong_for_the_shapes_that_avoid_it():
     graph = Builder()
     x = graph.input("x", (2, 3))
@@ -283,6 +302,8 @@ def test_an_old_opset_is_accepted_only_where_nothing_has_changed():
     assert load(single("GlobalAveragePool", x, opset=1)[0]).nodes[0].opset == 7
     with pytest.raises(UnsupportedError, match="version_converter"):
         load(single("Add", x, x, opset=6)[0])
+    with pytest.raises(UnsupportedError, match="not in opset 13"):
+        load(single("Gelu", x, opset=13)[0])
     with pytest.raises(UnsupportedError, match="Upgrade onnx"):
         load(single("Add", x, x, opset=999)[0])
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -24,6 +25,9 @@ def inline(model: onnx.ModelProto) -> onnx.ModelProto:
     import onnx_ir
     from onnx_ir.passes.common import InlinePass
 
+    # It logs the faults that the reader is about to refuse, which Python would print as they are.
+    log, mute = logging.getLogger("onnx_ir"), logging.NullHandler()
+    log.addHandler(mute)
     try:
         editable = onnx_ir.from_proto(model)
         InlinePass()(editable)
@@ -31,6 +35,8 @@ def inline(model: onnx.ModelProto) -> onnx.ModelProto:
     except Exception as error:
         cause = error.__cause__ or error
         raise ModelError(f"The model's functions cannot be inlined: {cause!s:.300}") from None
+    finally:
+        log.removeHandler(mute)
 
 
 def definition(node: Node) -> onnx.FunctionProto | None:

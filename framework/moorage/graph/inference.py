@@ -6,7 +6,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
+import numpy as np
 import onnx
+from numpy.typing import DTypeLike
 
 from moorage.errors import ModelError
 from moorage.graph import meaning, schemas
@@ -135,13 +137,19 @@ class Inference:
         for position, outer in enumerate(given):
             if outer and outer.dtype is not None:
                 inputs[position] = replace(inputs[position], dtype=outer.dtype)
+        if node.op == "Loop":
+            inputs[:2] = self._single(inputs[0], np.int64), self._single(inputs[1], np.bool_)
         return inputs
+
+    def _single(self, tensor: Tensor, dtype: DTypeLike) -> Tensor:
+        """A loop's turn or condition. Some exporters make those vectors of one element."""
+        shape = (1,) if self._as_declared(tensor).shape == (1,) else ()
+        return Tensor(tensor.name, np.dtype(dtype), shape)
 
     def _control_outputs(self, node: Node) -> Outputs:
         graphs = list(bodies(node).values())
         results = [graph.outputs[1:] if node.op == "Loop" else graph.outputs for graph in graphs]
         if node.op == "If":
-            check_branches(node)
             return [
                 t and self._either(node, t, a, b)
                 for t, a, b in zip(node.outputs, *results, strict=False)
@@ -174,14 +182,6 @@ def is_settled(node: Node) -> bool:
         return False
     deciding = (node.inputs[position] for position in meaning.static_inputs(node))
     return all(tensor.constant for tensor in deciding if tensor)
-
-
-def check_branches(node: Node) -> None:
-    for name, branch in bodies(node).items():
-        if branch.inputs or len(branch.outputs) < len(node.outputs):
-            raise ModelError(
-                f"The {name} of {node} must have no inputs, and {len(node.outputs)} outputs."
-            )
 
 
 def _loop_arguments(node: Node) -> list[Tensor | None]:

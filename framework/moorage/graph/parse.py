@@ -34,7 +34,10 @@ _LEADS = {
         onnx.AttributeProto.T_FIELD_NUMBER: "tensor",
         onnx.AttributeProto.G_FIELD_NUMBER: "graph",
     },
-    "tensor": {onnx.TensorProto.RAW_DATA_FIELD_NUMBER: "payload"},
+    "tensor": {
+        onnx.TensorProto.RAW_DATA_FIELD_NUMBER: "payload",
+        onnx.TensorProto.FLOAT_DATA_FIELD_NUMBER: "payload",  # Packed floats are the same bytes.
+    },
 }
 
 _LOOKALIKES = {

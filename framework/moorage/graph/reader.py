@@ -118,14 +118,14 @@ class Reader:
         node = Node(name, op, inputs, outputs, opset=self._opset(op, domain), domain=domain)
         attributes = self._checked_attributes(node, proto)
         if (op, domain) == ("Constant", ""):
-            _define(scope, proto.output[0], self._constant(node, proto))
+            _define(scope, proto.output[0], self._constant(node, [*attributes.values()]))
             return None
         values = {key: self._attribute(value, scope) for key, value in attributes.items()}
         for key, tensor in zip(proto.output, outputs, strict=False):
             if tensor:
                 _define(scope, key, tensor)
         node = replace(node, attributes=values)
-        return with_bodies(node, bodies(node))
+        return with_bodies(node, _branches(node) if (op, domain) == ("If", "") else bodies(node))
 
     def _output(self, name: str) -> Tensor:
         return Tensor(self.tensor_names.fresh(text(name)), None, None)
@@ -147,18 +147,20 @@ class Reader:
         return OLDEST_OPSET
 
     def _checked_attributes(self, node: Node, proto: NodeProto) -> dict[str, AttributeProto]:
-        given = {text(attribute.name): attribute for attribute in proto.attribute}
+        # Names that start with two underscores are for tools' own notes.
+        given = {text(a.name): a for a in proto.attribute if not text(a.name).startswith("__")}
         schema = schemas.of(node)
         if schema is None:
+            schemas.check_not_premature(node)
             return given
         schemas.check_arity(node, schema)
-        schemas.check_attributes(node, proto.attribute, schema)
+        schemas.check_attributes(node, list(given.values()), schema)
         return dict(schemas.defaults(schema)) | given
 
-    def _constant(self, node: Node, proto: NodeProto) -> Tensor:
-        if len(proto.attribute) != 1:
+    def _constant(self, node: Node, attributes: Sequence[AttributeProto]) -> Tensor:
+        if len(attributes) != 1:
             raise ModelError(f"{node} must have exactly one value.")
-        name, attribute = next(node.writes).name, proto.attribute[0]
+        name, attribute = next(node.writes).name, attributes[0]
         if attribute.type == AttributeProto.TENSOR:
             return weights.dense(name, attribute.t, self._files)
         if attribute.type == AttributeProto.SPARSE_TENSOR:
@@ -201,6 +203,15 @@ def _opsets(model: onnx.ModelProto) -> dict[str, int]:
     if not all(0 < version < 2**31 for version in opsets.values()):
         raise ModelError(f"The model imports an opset that cannot exist: {opsets}.")
     return opsets
+
+
+def _branches(node: Node) -> dict[str, Subgraph]:
+    """The branches of an If, less the outputs that the node leaves out at the end."""
+    count = len(node.outputs)
+    for name, branch in bodies(node).items():
+        if branch.inputs or len(branch.outputs) < count:
+            raise ModelError(f"The {name} of {node} must have no inputs, and {count} outputs.")
+    return {name: replace(b, outputs=b.outputs[:count]) for name, b in bodies(node).items()}
 
 
 def _trimmed(names: Sequence[str]) -> list[str]:

@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 from onnx.defs import OpSchema
 
-from moorage.errors import ModelError
+from moorage.errors import ModelError, UnsupportedError
 from moorage.graph.values import Node, Tensor
 
 _OPTIONAL = OpSchema.FormalParameterOption.Optional
@@ -27,6 +27,14 @@ def find(op: str, opset: int, domain: str = "") -> OpSchema | None:
 
 def of(node: Node) -> OpSchema | None:
     return find(node.op, node.opset, node.domain)
+
+
+def check_not_premature(node: Node) -> None:
+    """Refuse a node without a schema if a later opset has one, since its meaning may differ."""
+    if not node.domain and onnx.defs.has(node.op):
+        raise UnsupportedError(
+            f"{node} is not in opset {node.opset}. Export the model for a newer opset."
+        )
 
 
 def check_arity(node: Node, schema: OpSchema) -> None:

@@ -16,9 +16,10 @@ from moorage.graph.absorb import absorb
 from moorage.graph.edit import bodies, map_bodies, walk
 from moorage.graph.folding import Folder
 from moorage.graph.functions import definition
-from moorage.graph.inference import Inference, check_branches, is_settled
+from moorage.graph.inference import Inference, is_settled
 from moorage.graph.order import lower_peak
 from moorage.graph.reader import Reader
+from moorage.graph.stabilise import stabilised
 from moorage.graph.values import Node, Subgraph, Tensor
 
 _RANDOM = frozenset({"Bernoulli", "Dropout", "Multinomial"})
@@ -32,7 +33,8 @@ def simplified(graph: Subgraph, inputs: Sequence[Tensor], reader: Reader) -> Sub
 
 def _finished(graph: Subgraph, reader: Reader) -> Subgraph:
     nodes = tuple(map_bodies(node, lambda body: _finished(body, reader)) for node in graph.nodes)
-    return lower_peak(absorb(replace(graph, nodes=nodes), reader.tensor_names, reader.node_names))
+    graph = stabilised(replace(graph, nodes=nodes))
+    return lower_peak(absorb(graph, reader.tensor_names, reader.node_names))
 
 
 class _Simplifier(Inference):
@@ -157,7 +159,6 @@ def _taken_branch(node: Node) -> Subgraph | None:
         return None
     if condition.dtype != np.bool_ or condition.nbytes != 1:
         return None
-    check_branches(node)
     return bodies(node)["then_branch" if condition.value().item() else "else_branch"]
 
 
@@ -167,7 +168,7 @@ def _does_nothing(node: Node) -> bool:
         return False
     match node.op:
         case "Identity":
-            return True
+            return source.dtype is not None or result.dtype is None  # Else it has the only type.
         case "Dropout":
             return not _is_random(node)
         case "Concat" | "Sum" | "Min" | "Max":

@@ -80,10 +80,12 @@ class _ControlFlow:
         trips, condition = [*inputs, None, None][:2]
         body, carried = self._bodies["body"], inputs[2:]
         going = np.array(True) if condition is None else condition
+        turn, flag = body.graph.inputs[:2]
         turns: list[list[Any]] = []
         while going.item() and (trips is None or len(turns) < trips.item()):
             self._check_turn(len(turns))
-            going, *results = body([np.array(len(turns), np.int64), going, *carried], values)
+            counters = np.full(turn.dims, len(turns), np.int64), going.reshape(flag.dims)
+            going, *results = body([*counters, *carried], values)
             turns.append(results[len(carried) :])
             carried = results[: len(carried)]
         return [*carried, *_stacked(turns, body.graph.outputs[1 + len(carried) :])]
