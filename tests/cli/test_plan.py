@@ -101,3 +101,19 @@ def test_a_mistake_gets_one_message(moorage_plan, tmp_path, arguments, complaint
     assert (status, out, len(err.splitlines())) == (1, "", 1)
     assert complaint in err
     assert (tmp_path / "in.csv").read_text() == TABLE
+
+
+def test_a_training_step_is_shown_by_manager(moorage_plan):
+    def managers(optimizer):
+        status, out, _ = moorage_plan(DIGITS, "--train", optimizer, "--backend", "cpu", "--json")
+        assert status == 0
+        return {name: each["lower_bound"] for name, each in json.loads(out)["managers"].items()}
+
+    plain, adam = managers("sgd"), managers("adam")
+    assert set(adam) == {"trainable", "disposable", "layer_scope", "activations"}
+    assert adam == plain | {"trainable": 3 * plain["trainable"]}
+    _, out, _ = moorage_plan(
+        DIGITS, "--train", "adam", "--backend", "cpu", "--manager", "disposable"
+    )
+    assert "layer_scope" in out
+    assert "The disposable manager:" in out

@@ -56,10 +56,10 @@ def cnn():
 
 def residual():
     first = [nn.Conv2d(5, 17, 3, 2, 1, bias=False), frozen_norm(17), nn.ReLU()]
-    branch = nn.Sequential(*first, nn.Conv2d(17, 17, 3, padding=1))
+    branch = nn.Sequential(*first, nn.Conv2d(17, 17, 3, padding=1), frozen_norm(17))
     block = Wired(lambda x, f, skip: (f(x) + skip(x)).relu(), branch, nn.Conv2d(5, 17, 1, 2))
     head = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(17, 4)]
-    return nn.Sequential(nn.Conv2d(3, 5, 1), nn.ReLU(), block, *head)
+    return nn.Sequential(nn.Conv2d(3, 5, 1), nn.ReLU(), frozen_norm(5), block, *head)
 
 
 NETWORKS = {"mlp": (mlp, (7,)), "cnn": (cnn, (3, 9, 9)), "residual": (residual, (3, 9, 8))}
@@ -142,7 +142,8 @@ def test_weights_agree_after_ten_steps(shared_runtime, backend, network, optimis
             found = trainer.step({"x": x.numpy()}, labels.numpy())
             assert found == pytest.approx(loss.item(), 1e-4)
         expected = {name: each.detach().numpy() for name, each in module.named_parameters()}
-        assert_close(trainer.weights(), expected)
+        # Adam divides by a gradient's size, and so magnifies the rounding of one near 0.
+        assert_close(trainer.weights(), expected, 1e-3 if optimiser == "adam" else 1e-5)
 
 
 FUNCTIONS = {

@@ -57,6 +57,13 @@ def plan(
     compare: Annotated[
         bool, typer.Option(help="Also try the strategies that do not search.")
     ] = True,
+    train: Annotated[
+        str | None,
+        typer.Option(metavar="OPTIMIZER", help="Plan a training step: sgd, momentum or adam."),
+    ] = None,
+    manager: Annotated[
+        str, typer.Option(metavar="NAME", help="With --train, the memory manager to show in full.")
+    ] = "activations",
     backend: flags.Backends = None,
     shape: flags.Shapes = None,
     option: flags.Options = None,
@@ -69,10 +76,18 @@ def plan(
     _refuse_to_overwrite(source, output, plot)
     limit = None if capacity is None else parse_size(capacity)
     with flags.open_runtime(option) as runtime:
-        strategies = runtime._registry.planners()
+        strategies = runtime._roster.registry.planners()
         if strategy not in strategies:
             raise unknown("strategy", strategy, strategies)
-        if _is_model(source):
+        managers = {}
+        if train is not None:
+            from moorage.cli.managers import managers_of
+
+            managers = managers_of(runtime, source, train, backend, shape)
+            if manager not in managers:
+                raise unknown("memory manager", manager, managers)
+            buffers: Sequence[Buffer] = managers[manager].buffers
+        elif _is_model(source):
             buffers = _largest_arena(runtime, source, backend, shape)
         elif backend or shape or option:
             raise InputError("--backend, --shape and --option are for models, not for tables.")
@@ -90,6 +105,10 @@ def plan(
         **_describe(buffers, chosen),
         "comparison": list(_compare(buffers, others)) if compare else [],
     }
+    if managers:
+        plans = {name: arena.plan for name, arena in managers.items()} | {manager: chosen}
+        sizes = {name: {"size": p.size, "lower_bound": p.lower_bound} for name, p in plans.items()}
+        result |= {"manager": manager, "managers": sizes}
     (print_json if as_json else _show)(result)
 
 
@@ -156,6 +175,8 @@ def _compare(
 
 
 def _show(result: Mapping[str, Any]) -> None:
+    if "managers" in result:
+        _show_managers(result["managers"], result["manager"])
     say(f"{result['buffers']:,} buffers, planned by {result['strategy']}", "bold")
     say(f"  size         {_bytes(result['size'])}")
     say(f"  lower bound  {_bytes(result['lower_bound'])}")
@@ -169,6 +190,14 @@ def _show(result: Mapping[str, Any]) -> None:
         ranked = sorted([result, *result["comparison"]], key=lambda each: each["size"])
         rows = ((each["strategy"], f"{each['size']:,}", f"{each['waste']:.2%}") for each in ranked)
         table(("strategy", "bytes", "waste"), rows, right=("bytes", "waste"))
+
+
+def _show_managers(managers: Mapping[str, Mapping[str, int]], shown: str) -> None:
+    total = {key: sum(each[key] for each in managers.values()) for key in ("size", "lower_bound")}
+    plans = {**managers, "all": total}.items()
+    rows = ((name, f"{each['size']:,}", f"{each['lower_bound']:,}") for name, each in plans)
+    table(("manager", "bytes", "lower bound"), rows, right=("bytes", "lower bound"))
+    say(f"\nThe {shown} manager:")
 
 
 def _show_peak(peak: Mapping[str, Any], total: int) -> None:

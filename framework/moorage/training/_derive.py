@@ -45,8 +45,7 @@ class _Derivation:
     def __init__(self, forward: Subgraph, weights: Sequence[Weight], optimiser: Optimiser) -> None:
         self._forward, self._tape, self._update = forward, Tape(forward), optimiser._update()
         self._rates = self._tape.input("rates", np.float32, (len(optimiser._rates(1)),))
-        self._stored = dict(map(self._admit, weights))
-        """The weights as the trainable manager holds them, by their names in the graph."""
+        self._stored = {weight.name: (weight, self._admit(weight)) for weight in weights}
         self._gradients: dict[str, Tensor] = {}
         self._ready: list[str] = []
         """The weights whose gradients are whole, and that have not moved yet."""
@@ -57,28 +56,30 @@ class _Derivation:
 
     def step(self, loss: Loss) -> Step:
         tape, (output,) = self._tape, self._forward.outputs
-        trained = [weight.name for weight, _ in self._stored.values()]
-        _forward.record(tape, self._forward.nodes, output, trained)
-        self._pools |= dict.fromkeys((t.name for t in tape.choices.values()), LAYER_SCOPE)
-        nodes, tape.subject = list(tape.nodes), "loss"
+        first = len(tape.nodes)
+        _forward.record(tape, self._forward.nodes, output, self._stored)
+        scratch = (*tape.forgotten, *(tensor.name for tensor in tape.choices.values()))
+        self._pools |= dict.fromkeys(scratch, LAYER_SCOPE)
+        nodes, tape.subject = tape.nodes[first:], "loss"
         targets = loss.targets(tape, output)
         value, self._gradients[output.name] = loss.record(tape, output, targets)
         self._backward(nodes)
-        fed = (tensor for tensor in self._forward.inputs if tensor.name not in trained)
+        fed = (tensor for tensor in self._forward.inputs if tensor.name not in self._stored)
         inputs = (*fed, targets, self._rates, *self._olds)
         graph = without_dead_code(Subgraph(tuple(tape.nodes), inputs, (value, *self._news)))
         ties = {new.name: old.name for new, old in zip(self._news, self._olds, strict=True)}
         return Step(graph, output, targets, self._rates, value, self._variables, ties, self._pools)
 
-    def _admit(self, weight: Weight) -> tuple[str, tuple[Weight, Tensor]]:
+    def _admit(self, weight: Weight) -> Tensor:
+        """The input that holds a weight. The model may see it through a Transpose."""
         tensor = Tensor(weight.name, np.dtype(np.float32), weight.shape)
         if weight.axes is None:
-            return weight.name, (weight, tensor)
+            return tensor
         stored = self._tape.input(f"{weight.name}:stored", np.float32, weight.stored_shape)
         self._tape.subject = weight.name
         self._tape.transpose(stored, np.argsort(weight.axes).tolist())
         self._tape.rename(tensor)
-        return stored.name, (weight, stored)
+        return stored
 
     def _backward(self, nodes: Sequence[Node]) -> None:
         active = _forward.dependents(nodes, self._stored)
@@ -116,18 +117,20 @@ class _Derivation:
         self._gradients[tensor.name] = tape("Add", earlier, share) if earlier else share
 
     def _move_weights(self) -> None:
-        tape, (op, attributes, variables) = self._tape, self._update
         for name in self._ready:
             if gradient := self._gradients.pop(name, None):
-                weight, stored = self._stored[name]
-                tape.subject = weight.name
-                kept = (
-                    tape.input(f"{weight.name}:{v}", np.float32, stored.dims) for v in variables
-                )
-                olds = [stored, *kept]
-                news = tape.several(len(olds), op, self._rates, gradient, *olds, **attributes)
-                for side in (olds, news):
-                    self._variables |= {t.name: (weight.name, k) for k, t in enumerate(side)}
-                self._olds += olds
-                self._news += news
+                self._move(*self._stored[name], gradient)
         self._ready.clear()
+
+    def _move(self, weight: Weight, stored: Tensor, gradient: Tensor) -> None:
+        tape, (op, attributes, variables) = self._tape, self._update
+        tape.subject = weight.name
+        if weight.axes:
+            gradient = tape.transpose(gradient, weight.axes)
+        kept = (tape.input(f"{weight.name}:{name}", np.float32, stored.dims) for name in variables)
+        olds = [stored, *kept]
+        news = tape.several(len(olds), op, self._rates, gradient, *olds, **attributes)
+        for side in (olds, news):
+            self._variables |= {t.name: (weight.name, region) for region, t in enumerate(side)}
+        self._olds += olds
+        self._news += news

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from moorage.graph import meaning
@@ -23,49 +23,75 @@ def dependents(nodes: Iterable[Node], weights: Collection[str]) -> set[str]:
 
 def record(tape: Tape, nodes: Sequence[Node], output: Tensor, weights: Collection[str]) -> None:
     active = dependents(nodes, weights)
-    for node in _pooled_first(nodes, output):
-        result = next(node.writes)
-        tape.subject = result.name
-        op = node.op if result.name in active else None
-        if op == "BatchNormalization":
-            _batch_norm(tape, node)
-        elif op == "LayerNormalization":
-            _layer_norm(tape, node)
-        else:
-            tape.nodes.append(node)
-        if op in ("GlobalMaxPool", "MaxPool"):
-            geometry = attributes_of(meaning.window(node))
-            tape.choices[result.name] = tape("PoolChoice", next(node.reads), result, **geometry)
-
-
-def _pooled_first(nodes: Sequence[Node], output: Tensor) -> Iterable[Node]:
-    """A Relu and a MaxPool commute, and only the pooled result then has to be kept."""
-    uses = Counter([output.name, *(tensor.name for node in nodes for tensor in node.reads)])
-    relus = {next(n.writes).name: n for n in nodes if (n.domain, n.op) == ("", "Relu")}
-    pools = (n for n in nodes if (n.domain, n.op, len(n.outputs)) == ("", "MaxPool", 1))
-    sources = {pool: next(pool.reads).name for pool in pools}
-    pairs = {
-        pool: relus[name] for pool, name in sources.items() if name in relus and uses[name] == 1
+    relus = _pairs(nodes, output, "Relu", "MaxPool")
+    convolutions = {
+        norm: convolution
+        for norm, convolution in _pairs(nodes, output, "Conv", "BatchNormalization").items()
+        if list(convolution.reads)[1].name in active
     }
-    moved = set(pairs.values())
+    absorbed = {*relus.values(), *convolutions.values()}
     for node in nodes:
-        if relu := pairs.get(node):
-            between = replace(next(node.writes), name=sources[node])
-            yield replace(node, inputs=relu.inputs, outputs=(between,))
-            yield replace(relu, inputs=(between,), outputs=node.outputs)
-        elif node not in moved:
-            yield node
+        tape.subject = next(node.writes).name
+        if node in absorbed:
+            continue
+        if tape.subject not in active and node not in relus:
+            tape.nodes.append(node)
+        elif node in convolutions:
+            _normed_convolution(tape, convolutions[node], node)
+        elif node in relus:
+            _pool_first(tape, relus[node], node)
+        else:
+            _FORMS.get(node.op, _as_it_is)(tape, node)
+
+
+def _pairs(nodes: Sequence[Node], output: Tensor, first: str, second: str) -> dict[Node, Node]:
+    """By each `second` node, the `first` node whose result is its input 0 and nothing else."""
+    uses = Counter([output.name, *(tensor.name for node in nodes for tensor in node.reads)])
+    plain = [node for node in nodes if not node.domain and not any(node.outputs[1:])]
+    makers = {next(node.writes).name: node for node in plain if node.op == first}
+    sources = {node: next(node.reads).name for node in plain if node.op == second}
+    return {n: makers[name] for n, name in sources.items() if name in makers and uses[name] == 1}
+
+
+def _as_it_is(tape: Tape, node: Node) -> None:
+    tape.nodes.append(node)
+
+
+def _max_pool(tape: Tape, node: Node) -> None:
+    result, geometry = next(node.writes), attributes_of(meaning.window(node))
+    tape.nodes.append(node)
+    tape.choices[result.name] = tape("PoolChoice", next(node.reads), result, **geometry)
+
+
+def _pool_first(tape: Tape, relu: Node, pool: Node) -> None:
+    """A Relu and a MaxPool commute, and only the pooled result then has to be kept."""
+    between = replace(next(pool.writes), name=next(relu.writes).name)
+    _max_pool(tape, replace(pool, inputs=relu.inputs, outputs=(between,)))
+    tape.nodes.append(replace(relu, inputs=(between,), outputs=pool.outputs))
+
+
+def _gain_and_shift(tape: Tape, norm: Node, offset: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """A batch norm that is frozen, so that its statistics are the stored ones, of `x + offset`."""
+    _, scale, bias, mean, variance = norm.reads
+    spread = tape("Sqrt", tape("Add", variance, norm.attributes.get("epsilon", 1e-5)))
+    gain, centre = tape("Div", scale, spread), tape("Sub", mean, offset) if offset else mean
+    return gain, tape("Sub", bias, tape("Mul", centre, gain))
 
 
 def _batch_norm(tape: Tape, node: Node) -> None:
-    """Frozen: the statistics are the stored ones."""
-    x, scale, bias, mean, variance = node.reads
-    spread = tape("Sqrt", tape("Add", variance, node.attributes.get("epsilon", 1e-5)))
-    gain = tape("Div", scale, spread)
-    shift = tape("Sub", bias, tape("Mul", mean, gain))
+    x, (gain, shift) = next(node.reads), _gain_and_shift(tape, node)
     column = gain.dims + (1,) * (len(x.dims) - 2)
     tape("Add", tape("Mul", x, tape.reshape(gain, column)), tape.reshape(shift, column))
     tape.rename(next(node.writes))
+
+
+def _normed_convolution(tape: Tape, convolution: Node, norm: Node) -> None:
+    """With the gain in the filters, its gradient follows from theirs, and no image is kept."""
+    image, filters, *bias = convolution.reads
+    gain, shift = _gain_and_shift(tape, norm, *bias)
+    scaled = tape("Mul", filters, tape.reshape(gain, gain.dims + (1,) * (len(filters.dims) - 1)))
+    tape.forgotten[scaled.name] = tape.nodes[-1]
+    tape.nodes.append(replace(convolution, inputs=(image, scaled, shift), outputs=norm.outputs[:1]))
 
 
 def _layer_norm(tape: Tape, node: Node) -> None:
@@ -78,3 +104,11 @@ def _layer_norm(tape: Tape, node: Node) -> None:
     if bias:
         tape("Add", scaled, bias[0])
     tape.rename(next(node.writes))
+
+
+_FORMS: Mapping[str, Callable[[Tape, Node], None]] = {
+    "BatchNormalization": _batch_norm,
+    "GlobalMaxPool": _max_pool,
+    "LayerNormalization": _layer_norm,
+    "MaxPool": _max_pool,
+}

@@ -110,10 +110,9 @@ class Model:
             file.write(proto.SerializeToString())
 
     def _proto(self) -> onnx.ModelProto:
-        source = self._source
-        return onnx.ModelProto.FromString(
-            source.read_bytes() if isinstance(source, Path) else source
-        )
+        source, proto = self._source, onnx.ModelProto()
+        proto.ParseFromString(source.read_bytes() if isinstance(source, Path) else source)
+        return proto
 
     def _cut(self, graph: Subgraph) -> Subgraph:
         outputs = tuple(tensor for tensor in graph.outputs if tensor.name == self._output)

@@ -28,6 +28,8 @@ class Tape:
         """What new tensors are named after."""
         self.choices: dict[str, Tensor] = {}
         """By the result of each max pool, the taps that it chose."""
+        self.forgotten: dict[str, Node] = {}
+        """The makers of tensors that are cheaper to make again than to keep."""
         made = (tensor for node in forward.nodes for tensor in node.writes)
         self._tensors = Names(t.name for t in (*forward.inputs, *forward.constants, *made))
         self._nodes = Names(node.name for node in forward.nodes)
@@ -53,6 +55,11 @@ class Tape:
     def rename(self, result: Tensor) -> None:
         """Let the latest node make a tensor of the model."""
         self.nodes[-1] = replace(self.nodes[-1], outputs=(result,))
+
+    def recall(self, tensor: Tensor) -> Tensor:
+        """A tensor of the forward pass, for the backward one."""
+        node = self.forgotten.get(tensor.name)
+        return self(node.op, *node.reads, **node.attributes) if node else tensor
 
     def base(self, tensor: Tensor) -> str:
         """The tensor of which this one is a view, or else itself."""

@@ -16,10 +16,12 @@ from moorage._progress import progress
 from moorage.errors import InputError, ModelError, StateError, UnsupportedError, unknown
 from moorage.graph.values import Array
 from moorage.planning import Strategy
-from moorage.runtime.choices import candidates, mapping_of
+from moorage.runtime.arguments import mapping_of
+from moorage.runtime.choices import candidates
 from moorage.runtime.report import BackendMemory, Report
+from moorage.runtime.roster import Options
 from moorage.runtime.routes import Arrangement
-from moorage.runtime.runtime import Options, Runtime
+from moorage.runtime.runtime import Runtime
 from moorage.runtime.slots import Slot
 from moorage.runtime.tensors import as_array
 from moorage.training import _checkpoints
@@ -177,7 +179,7 @@ class Trainer:
             slot = self._variables.slot
             if not self._variables.leases:
                 raise StateError(f"The trainer of {self._model.name!r} is closed.")
-            if self._runtime._open_slots().get(slot.id) is not slot:
+            if self._runtime._roster.open_slots().get(slot.id) is not slot:
                 raise StateError(
                     f"Backend {slot.id!r} was deregistered, and took the training along."
                 )
@@ -186,9 +188,9 @@ class Trainer:
     def _settle(self) -> None:
         regions = ("weights", *self._optimiser._update().variables)
         planner, model = self._planners[TRAINABLE], self._model
-        with self._runtime._changing("make a trainer"):
+        with self._runtime._fleet.changing("make a trainer"):
             self._variables = Variables(self._slots[0], model.weights, regions, planner, model.name)
-            self._runtime._residents.add(self._variables)
+            self._runtime._fleet.residents.add(self._variables)
 
     def _fill(self) -> None:
         stored, variables = self._model.initial(), self._variables
@@ -213,7 +215,7 @@ class Trainer:
 
     def _runner(self, shapes: Mapping[str, tuple[int, ...]]) -> Runner:
         key = tuple(shapes.values())
-        self._runners[key] = self._runners.pop(key, None) or self._load(shapes)
+        self._runners[key] = self._runners.pop(key) if key in self._runners else self._load(shapes)
         if len(self._runners) > _KEPT_SHAPES:
             self._runners.pop(next(iter(self._runners))).network.unload()
         return self._runners[key]
@@ -225,7 +227,7 @@ class Trainer:
             raise InputError(f"These inputs do not fit the model. {error}") from None
         step = derive(forward, self._model.weights, self._loss, self._optimiser)
         planners = {**self._planners, "": self._planners[_ACTIVATIONS]}
-        network = self._runtime._load_graph(
+        network = self._runtime._fleet.load(
             step.graph,
             self._model.name,
             arrangement=Arrangement(
@@ -233,7 +235,7 @@ class Trainer:
             ),
             backends=[slot.id for slot in self._slots],
             options=self._options,
-            share_memory_with=self._latest and self._latest.network,
+            share_memory_with=self._latest.network if self._latest else None,
         )
         with ExitStack() as undo:
             undo.callback(network.unload)
@@ -254,12 +256,12 @@ def _planners(runtime: Runtime, given: Mapping[str, str | Strategy] | None) -> d
     chosen = {**_PLANNERS, **mapping_of("planners", given)}
     for manager in chosen.keys() - _PLANNERS.keys():
         raise unknown("memory manager", manager, _PLANNERS)
-    return {manager: runtime._planner(choice) for manager, choice in chosen.items()}
+    return {manager: runtime._roster.planner(choice) for manager, choice in chosen.items()}
 
 
 def _slots(runtime: Runtime, backends: Sequence[str] | None) -> list[Slot]:
     """The backends that are available. Those before the first that can train are left out."""
-    listed = candidates(runtime._open_slots(), runtime._slot, backends, None)
+    listed = candidates(runtime._roster, backends)
     slots = [slot for slot in listed if slot.available]
     for position, slot in enumerate(slots):
         if slot.capabilities.non_const_weights:

@@ -40,7 +40,7 @@ def convolution(tape: Tape, node: Node, gradient: Tensor, position: int) -> Tens
     image, filters, *_ = node.reads
     window = meaning.window(node)
     if position == 0:
-        return _for_image(tape, gradient, filters, window, image.dims)
+        return _for_image(tape, gradient, tape.recall(filters), window, image.dims)
     if position == 1:
         shares = _by_products if window.group == 1 else _by_sums
         stored, rank = shares(tape, image, gradient, window), len(filters.dims)
