@@ -27,7 +27,7 @@ from moorage._files import atomic_write
 
 SHARED = Path(__file__).resolve().parents[2] / "shared" / "data" / "models"
 TOLERANCE = 1e-4
-TURNS, RUNS = 5, 20
+TURNS, RUNS, BURST = 5, 20, 8
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,9 @@ CASES = (
     Case("minilm", 1, 0.6),
     Case("mobilenetv2"),
     Case("vit"),
+    Case("efficientnet"),
+    Case("densenet"),
+    Case("unet"),
 )
 RANDOM = np.random.default_rng(0)
 SMALL_MODELS = {
@@ -131,9 +134,9 @@ def torch_runs(model, feeds):
     return runs
 
 
-def milliseconds(runs):
+def milliseconds(runs, turns=TURNS):
     times = {name: [] for name in runs}
-    for _ in range(TURNS):
+    for _ in range(turns):
         for name, run in runs.items():
             for count in range(RUNS + 3):
                 start = time.perf_counter()
@@ -143,16 +146,27 @@ def milliseconds(runs):
     return {name: 1000 * statistics.median(seconds) for name, seconds in times.items()}
 
 
+def overlapped(network, feeds):
+    """The milliseconds for each run, when one arena uploads while the other computes."""
+
+    def burst():
+        for future in [network.submit(feeds) for _ in range(BURST)]:
+            future.result()
+
+    return milliseconds({"burst": burst}, turns=1)["burst"] / BURST
+
+
 def measure(runtime, case, path):
     feeds = models.inputs(case.model, case.batch)
     shapes = {name: array.shape for name, array in feeds.items()}
-    network = runtime.load(path, backends=["cl"], shapes=shapes)
+    network = runtime.load(path, backends=["cl"], shapes=shapes, concurrency=2)
     outputs = network.run(feeds)
     inputs = {name: on_device(runtime, array) for name, array in feeds.items()}
     results = {name: on_device(runtime, array) for name, array in outputs.items()}
     binding = network.bind(inputs, results, copy=False)
     runs = {"moorage": binding.run, "moorage_from_host": lambda: network.run(feeds)}
     times = milliseconds(runs | torch_runs(module(case.model), feeds))
+    times["moorage_from_host_overlapped"] = overlapped(network, feeds)
     network.unload()
     return {
         "name": case.name,

@@ -15,6 +15,14 @@ def convolution(shape, weights, *, fed=False, inner=False, residual=False, **att
     return graph.model(graph.Relu(graph.Add(y, x) if residual else y))
 
 
+def flipped_filters():
+    """As training passes them: stored [height, width, in, out], and read backwards."""
+    graph = Builder()
+    flipped = graph.Slice(graph.input("w", (3, 2, 5, 32)), [-1, -1], [-9, -9], [0, 1], [-1, -1])
+    filters = graph.Transpose(flipped, perm=[3, 2, 0, 1])
+    return graph.model(graph.Conv(graph.input("x", (2, 5, 6, 5)), filters, pads=PADS))
+
+
 def product(left, right, *, fed=False):
     graph = Builder()
     w = graph.input("w", right) if fed else graph.weight(*right)
@@ -103,6 +111,7 @@ CASES = {
     "groups": lambda: convolution((1, 12, 6, 6), (12, 4, 3, 3), residual=True, group=3, pads=PADS),
     "dilated 1d": lambda: convolution((2, 5, 31), (7, 5, 3), dilations=[4], pads=[3, 6]),
     "fed weights": lambda: convolution((1, 6, 6, 5), (10, 3, 2, 3), fed=True, group=2),
+    "flipped filters": flipped_filters,
     "depthwise": lambda: convolution((2, 20, 7, 6), (20, 1, 3, 3), group=20, pads=PADS),
     "odd depthwise": lambda: convolution((1, 7, 9, 9), (7, 1, 5, 3), group=7, strides=[2, 2]),
     "joined branches": joined_branches,

@@ -37,7 +37,7 @@ def claim(anchor: Anchor, limits: Limits) -> Claim | None:
         if anchor.constant and anchor.weights[:2] == (anchor.groups, 1):
             return Claim(packing=Taps.packing(anchor), wide_output=True)
         packing = Panels.packing(anchor, limits) if anchor.constant else None
-        return Claim(reads="any", packing=packing, wide_output=True)
+        return Claim(reads="any", packing=packing, wide_output=True, strided_weights=True)
     if anchor.kind is MatMul:
         return Claim(packing=Panels.packing(anchor, limits) if anchor.constant else None)
     if anchor.kind is Attention:

@@ -74,6 +74,8 @@ class Image(NamedTuple):
     window: Window
     shape: tuple[int, ...]
     strides: tuple[int, ...]
+    tap_strides: tuple[int, ...]
+    """Of weights that are not packed, down the window and across it. They may be negative."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -111,16 +113,20 @@ class Product:
     def of_convolution(cls, task: Convolution) -> Product:
         images, outputs, height, width = task.output.shape
         columns, channels = outputs // task.groups, task.input.shape[1] // task.groups
-        taps = math.prod(task.window.kernel)
-        depth, strides = taps * channels, task.input.strides
-        plain = Strides(columns * depth, depth, taps)
+        depth, strides = math.prod(task.window.kernel) * channels, task.input.strides
+        if isinstance(task.packing, Panels):
+            weights: Strides | Panels = task.packing
+        else:
+            to_column, to_channel = task.weights.strides[:2]
+            weights = Strides(columns * to_column, to_column, to_channel)
+        image = Image(task.window, task.input.shape, strides, task.weights.strides[2:])
         return cls(
             sizes=Sizes(task.groups, images * height * width, columns, depth),
             input=Strides(channels * strides[1], strides[3], strides[1]),
-            weights=task.packing if isinstance(task.packing, Panels) else plain,
+            weights=weights,
             output=Strides(columns, task.output.strides[3] or outputs, 1),
             epilogue=task.epilogue,
-            image=None if _pointwise(task) else Image(task.window, task.input.shape, strides),
+            image=None if _pointwise(task) else image,
             channel_batch=columns,
         )
 
@@ -128,6 +134,11 @@ class Product:
     def channels(self) -> int:
         """The depth of one tap."""
         return self.sizes.depth // (math.prod(self.image.window.kernel) if self.image else 1)
+
+    @property
+    def backwards(self) -> bool:
+        """Whether it reads memory before the start of its weights."""
+        return min(self._weights_numbers(1).values()) < 0
 
     @property
     def signature(self) -> str:
@@ -143,7 +154,7 @@ class Product:
         batch, rows, columns, _ = self.sizes
         groups: tuple[int, ...]
         choices = ranked(self.sizes, limits)
-        tile = self.tile if self.tile in choices and self.tile else choices[0]
+        tile = self.tile if self.tile and self.tile in choices else choices[0]
         macros |= {name.upper(): value for name, value in tile._asdict().items()}
         if isinstance(tile, Strip):
             macros |= {"DENSE_WEIGHTS": self._dense_weights(panel)}
@@ -151,8 +162,9 @@ class Product:
             groups = (parts(rows, tile.rows), parts(columns, panel), batch)
         else:
             macros |= {"DENSE_WEIGHTS": self._dense_weights(4), "DENSE_INPUT": self._dense_input()}
+            macros |= {"PACKED": isinstance(self.weights, Panels)}
             kernel, size = "product_tiled", tile.group_size
-            groups = (tile.groups(self.sizes), batch)
+            groups = (tile.groups(self.sizes) * batch,)
         fixed, numbers = split_numbers(limits, *self._numbers(panel))
         sources = (kernel_file("vectors"), epilogue_function(self.epilogue), kernel_file("product"))
         return Dispatch(
@@ -175,7 +187,8 @@ class Product:
         if isinstance(self.weights, Panels):
             return True
         batch, column, depth = self.weights
-        return column == 1 and self.sizes.columns % run == 0 and _quads(batch, depth)
+        taps = self.image.tap_strides if self.image else ()
+        return column == 1 and self.sizes.columns % run == 0 and _quads(batch, depth, *taps)
 
     def _numbers(self, panel: int) -> tuple[Mapping[str, int], Mapping[str, int]]:
         """Those that stay as they are when the input changes its shape, and the others."""
@@ -188,7 +201,7 @@ class Product:
         along = {"input_x" if self.image else "input_row": self.input.line}
         (steady if self.input.depth == 1 else varying).update(along, input_depth=self.input.depth)
         if self.image:
-            window, shape, strides = self.image
+            window, shape, strides, _ = self.image
             steady |= window_numbers(window)
             varying |= {"height": shape[2], "width": shape[3]}
             varying |= {"input_image": strides[0], "input_y": strides[2]}
@@ -201,11 +214,14 @@ class Product:
         if isinstance(self.weights, Panels):
             to_panel = self.sizes.depth * panel
             batch, column, depth = parts(self.sizes.columns, panel) * to_panel, 1, panel
-            tap = self.channels * panel
+            across = self.channels * panel
+            down = across * (self.image.window.kernel[1] if self.image else 1)
         else:
             batch, column, depth = self.weights
-            to_panel, tap = panel * column, 1
-        strides = {"batch": batch, "panel": to_panel, "column": column, "depth": depth, "tap": tap}
+            to_panel = panel * column
+            down, across = self.image.tap_strides if self.image else (0, 0)
+        strides = {"batch": batch, "panel": to_panel, "column": column, "depth": depth}
+        strides |= {"y": down, "x": across}
         return {f"weights_{name}": stride for name, stride in strides.items()}
 
 

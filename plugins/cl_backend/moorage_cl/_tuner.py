@@ -39,7 +39,9 @@ class Tuner:
 
     def _tune(self, works: Sequence[Work], level: str) -> None:
         products = {
-            w.job.signature: (w.job, w.operands) for w in works if isinstance(w.job, Product)
+            job.signature: (job, operands)
+            for job, operands in works
+            if isinstance(job, Product) and not job.backwards  # that would leave its stand-ins
         }
         known = {name for name, choice in self._choices.items() if choice.covers(level)}
         wanted = [name for name in products if name not in known]

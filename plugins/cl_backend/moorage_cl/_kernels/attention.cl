@@ -39,7 +39,8 @@ KERNEL {
     (t->name + batch * t->name##_batch + head * t->name##_head + (line) * t->name##_line)
 
     local float4 *query = queries + own * KEY_PITCH, *shares = all_shares + own * SHARE_PITCH;
-    stash(queries, KEY_PITCH, QUERIES, KEY_QUADS, LINE(query, top), t->query_line, t->queries - top);
+    stash(queries, KEY_PITCH, QUERIES, KEY_QUADS,
+          LINE(query, top), t->query_line, t->queries - top);
     float peak = -INFINITY, total = 0;
     float4 sums[OWN_QUADS];
     UNROLL for (int q = 0; q < OWN_QUADS; q++) sums[q] = 0;
@@ -54,7 +55,8 @@ KERNEL {
         UNROLL for (int k = 0; k < OWN_KEYS; k++) {
             const int key = k * LANES + lane;
             float4 products = 0;
-            UNROLL for (int q = 0; q < KEY_QUADS; q++) products += query[q] * keys[key * KEY_PITCH + q];
+            UNROLL for (int q = 0; q < KEY_QUADS; q++)
+                products += query[q] * keys[key * KEY_PITCH + q];
             scores[k] = add_lanes(products) * as_float((int)t->scale_bits);
 #if MASKED
             if (key < left) scores[k] += LINE(mask, row)[first + key];

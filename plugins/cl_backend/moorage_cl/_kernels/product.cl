@@ -2,7 +2,7 @@
 //
 // A convolution is a product too: a row is an output pixel, a column an output channel, and the
 // depth runs over the taps of the window and, within each tap, over the input channels.
-// The third dimension of the grid is the batch of a product, or the group of a convolution.
+// A convolution's groups are the entries of the batch.
 
 typedef struct { index start, y, x; } Corner;  // of one row's window in the input
 
@@ -42,6 +42,14 @@ INLINE bool inside(const Task *t, Corner from, Corner by) {
 INLINE global const float *weights_at(const Task *t, index batch, index column) {
     const index within = column / PANEL * t->weights_panel + column % PANEL * t->weights_column;
     return t->weights + batch * t->weights_batch + within;
+}
+
+INLINE index tap_weights(const Task *t, index tap) {
+#if WINDOWED
+    return tap / t->taps_x * t->weights_y + tap % t->taps_x * t->weights_x;
+#else
+    return 0;
+#endif
 }
 
 INLINE real load_weights(const Task *t, global const float *from, index column) {

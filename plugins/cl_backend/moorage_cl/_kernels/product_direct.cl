@@ -41,7 +41,7 @@ KERNEL {
             starts[r] = present[r] ? corners[r].start + by.start : 0;
             padded |= !present[r];
         }
-        global const float *weights = weights_at(t, batch, left) + tap * t->weights_tap;
+        global const float *weights = weights_at(t, batch, left) + tap_weights(t, tap);
         // Two copies of the loop, so that the usual one tests nothing.
         if (padded) add_tap(t, sums, weights, left, starts, present, true);
         else add_tap(t, sums, weights, left, starts, present, false);

@@ -52,9 +52,11 @@ INLINE float4 fetch_input(const Task *t, Corner from, index k) {
 }
 
 INLINE float4 fetch_weights(const Task *t, global const float *weights, uindex k, index column) {
-    const bool even = !WINDOWED || t->weights_tap == t->channels * t->weights_depth;
-    const index at = even ? k * t->weights_depth
-                          : k / t->channels * t->weights_tap + k % t->channels * t->weights_depth;
+#if PACKED || !WINDOWED
+    const index at = k * t->weights_depth;
+#else
+    const index at = tap_weights(t, k / t->channels) + k % t->channels * t->weights_depth;
+#endif
     return within_depth(t, k) ? load_weights(t, weights + at, column) : (float4)0;
 }
 
@@ -73,7 +75,9 @@ INLINE int item_row(int y, int r) {
     return TRANSPOSED ? (r / 4 * DOWN + y) * 4 + r % 4 : r * DOWN + y;
 }
 
-INLINE void multiply(local const float4 *stage, float4 sums[ITEM_ROWS][QUADS], int slice, int y, int x) {
+INLINE void multiply(
+    local const float4 *stage, float4 sums[ITEM_ROWS][QUADS], int slice, int y, int x
+) {
     local const float4 *weights = stage + INPUT_SIZE + slice * SHARE * WEIGHTS_LINE + x;
 #if TRANSPOSED
     local const float4 *input = stage + slice * SHARE * INPUT_LINE + y;
@@ -96,7 +100,8 @@ INLINE void multiply(local const float4 *stage, float4 sums[ITEM_ROWS][QUADS], i
         UNROLL for (int k = 0; k < 4; k++)
             UNROLL for (int q = 0; q < QUADS; q++) {
                 const float4 factors = weights[(quad * 4 + k) * WEIGHTS_LINE + q * ACROSS];
-                UNROLL for (int r = 0; r < ITEM_ROWS; r++) sums[r][q] += values[r].lane[k] * factors;
+                UNROLL for (int r = 0; r < ITEM_ROWS; r++)
+                    sums[r][q] += values[r].lane[k] * factors;
             }
     }
 #endif
@@ -110,8 +115,9 @@ KERNEL {
 
     // Neighbouring groups share their rows, so that the input is read from memory only once.
     const uindex tiles_across = (t->columns + COLUMNS - 1) / COLUMNS, tile = get_group_id(0);
-    const index top = tile / tiles_across * ROWS, left = tile % tiles_across * COLUMNS;
-    const index batch = get_group_id(1);
+    const uindex tiles_down = (t->rows + ROWS - 1) / ROWS, band = tile / tiles_across;
+    const index batch = band / tiles_down;
+    const index top = band % tiles_down * ROWS, left = tile % tiles_across * COLUMNS;
 
     const int input_quad = item % (DEPTH / 4), input_line = item / (DEPTH / 4);
     Corner corners[INPUT_FETCHES];
@@ -160,12 +166,14 @@ KERNEL {
 #if SLICES == 1
     // All loads of the epilogue come before any store, so that they can be in flight together.
     UNROLL for (int i = 0; i < ITEM_ROWS * QUADS; i++) {
-        const index row = top + item_row(y, i / QUADS), column = left + (i % QUADS * ACROSS + x) * 4;
+        const index row = top + item_row(y, i / QUADS);
+        const index column = left + (i % QUADS * ACROSS + x) * 4;
         float4 *sum = &sums[i / QUADS][i % QUADS];
         if (row < t->rows && column < t->columns) *sum = finished(t, *sum, batch, row, column);
     }
     UNROLL for (int i = 0; i < ITEM_ROWS * QUADS; i++) {
-        const index row = top + item_row(y, i / QUADS), column = left + (i % QUADS * ACROSS + x) * 4;
+        const index row = top + item_row(y, i / QUADS);
+        const index column = left + (i % QUADS * ACROSS + x) * 4;
         if (row < t->rows && column < t->columns)
             store_result(t, sums[i / QUADS][i % QUADS], batch, row, column);
     }

@@ -1,0 +1,57 @@
+"""Runs: in threads, interrupted, warm and profiled."""
+
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import pyopencl as cl
+import pytest
+
+from moorage_cl import _binding, _driver
+from tests.cl.cases import case, product
+from tests.cl.devices import cl_runtime
+from tests.support.models import assert_close, oracle, random_feeds
+
+
+@pytest.fixture(scope="module")
+def runtime():
+    with cl_runtime() as runtime:
+        yield runtime
+
+
+def test_arenas_run_at_once_and_keep_their_results_apart(runtime):
+    model, _ = case("residual 3x3")
+    network = runtime.load(model, backends=["cl"], concurrency=4)
+    feeds = [random_feeds(model, seed) for seed in range(8)]
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(network.run, feeds * 10))
+    for result, expected in zip(results, [oracle(model, feed) for feed in feeds] * 10, strict=True):
+        assert_close(result, expected)
+
+
+def test_a_warm_run_makes_no_kernel_and_sets_no_argument(runtime):
+    model, feeds = case("residual 3x3")
+    network = runtime.load(model, backends=["cl"])
+    network.run(feeds)
+    with mock.patch.object(_driver, "_api", side_effect=AssertionError):
+        assert_close(network.run(feeds), oracle(model, feeds))
+
+
+def test_an_interrupted_run_returns_only_when_its_kernels_have_ended(runtime):
+    model, events = product((512, 512), (512, 512)), []
+    network, feeds = runtime.load(model, backends=["cl"]), random_feeds(model)
+
+    def interrupted(queue, kernels):
+        events.extend(kernel.timed(queue) for kernel in kernels * 5)
+        raise KeyboardInterrupt
+
+    with mock.patch.object(_binding, "launch_all", interrupted), pytest.raises(KeyboardInterrupt):
+        network.run(feeds)
+    assert events[-1].command_execution_status == cl.command_execution_status.COMPLETE
+    assert_close(network.run(feeds), oracle(model, feeds))
+
+
+def test_a_profile_has_the_devices_time_for_each_step(runtime):
+    model, feeds = case("residual 3x3")
+    profile = runtime.load(model, backends=["cl"]).profile(feeds)
+    assert sum("product" in step.label for step in profile.steps) == 2
+    assert all(0 < step.seconds < 60 for step in profile.steps)
