@@ -8,7 +8,9 @@ Each takes any `Capabilities` field as a keyword. `plugin.backend` is its newest
 """
 
 import mmap
+import runpy
 from collections import Counter
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -17,6 +19,7 @@ from moorage import plugins
 from moorage.errors import UnsupportedError
 from moorage.memory import Block, MemorySource, Region
 from moorage.plugins import Backend, Capabilities, Constant, Prepared, Program, Rejected, Step
+from tests.support import ROOT
 
 DTYPES = frozenset(
     ["bool", "float16", "float32", "float64"]
@@ -215,3 +218,8 @@ def host_plugin(id="host", ops=None, rejects=(), **capabilities):
 def device_plugin(id="vault", ops=None, rejects=("rejected",), **capabilities):
     """The same in memory that the host cannot address. `VaultAllocator(plugin)` gives more."""
     return DevicePlugin(lambda: EvaluatingBackend(id, ops, rejects), **capabilities)
+
+
+def example_plugin(path):
+    """A plugin from `examples/`, without installing it."""
+    return SimpleNamespace(**runpy.run_path(str(ROOT / "examples" / path)))

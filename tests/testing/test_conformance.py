@@ -2,24 +2,18 @@
 
 import math
 import re
-import runpy
-from types import SimpleNamespace
 
 import pytest
 
 import moorage
 from moorage.testing import BackendSuite, check_backend
-from tests.support import ROOT, require
-from tests.support.backends import device_plugin
-
-
-def example(path):
-    return SimpleNamespace(**runpy.run_path(str(ROOT / "examples" / path)))
+from tests.support import require
+from tests.support.backends import device_plugin, example_plugin
 
 
 class TestTheFirstExample(BackendSuite):
     backend = "dinghy"
-    plugin = example("plugin/moorage_dinghy.py")
+    plugin = example_plugin("plugin/moorage_dinghy.py")
 
 
 def assert_passes(verdict, *, skipping):
@@ -36,7 +30,7 @@ def test_a_device_that_the_host_cannot_address_passes():
 
 
 def test_an_engine_that_is_not_ours_passes():
-    plugin = example("plugin-onnxruntime/moorage_onnxruntime.py")
+    plugin = example_plugin("plugin-onnxruntime/moorage_onnxruntime.py")
     assert_passes(check_backend("onnxruntime", plugin=plugin), skipping=UNMANAGED)
 
 
