@@ -203,3 +203,15 @@ def test_no_color_is_respected_even_on_a_terminal():
     plain = command("run", "absent.onnx", FORCE_COLOR="1", TERM="xterm", NO_COLOR="1")
     assert "31m" in coloured.stderr
     assert "31m" not in plain.stderr
+
+
+def test_what_an_allocator_prints_stays_out_of_the_result(cli):
+    Path("chatty.py").write_text(
+        "from moorage_cpu import HostAllocator\n"
+        "class Chatty(HostAllocator):\n"
+        "    def free(self, block):\n"
+        "        print('Goodbye!')\n"
+    )
+    ended = cli(*RUN, "--allocator", "chatty:Chatty", "--json")
+    assert "logits" in ended.json["outputs"]
+    assert "Goodbye!" in ended.err

@@ -43,7 +43,7 @@ def test_what_is_written_through_a_map_is_read_through_the_next(handle):
 
 def test_a_mapped_handle_refuses_a_map_a_run_and_a_release(handle):
     with handle.map():
-        for action in (handle.map, handle._begin_run, handle.release):
+        for action in (handle.map, lambda: handle._begin_run(0), handle.release):
             with pytest.raises(StateError, match="while it is mapped"):
                 action()
 
@@ -60,7 +60,7 @@ def test_an_unmap_needs_a_map(handle):
 def test_a_released_handle_refuses_everything_but_another_release(handle):
     handle.release()
     handle.release()
-    for action in (handle.map, handle._begin_run, handle.export_fd, handle.__dlpack__):
+    for action in (handle.map, lambda: handle._begin_run(0), handle.export_fd, handle.__dlpack__):
         with pytest.raises(StateError, match="released"):
             action()
 
@@ -92,12 +92,12 @@ def test_a_slice_that_outlives_its_map_keeps_the_memory(allocated):
 
 def test_a_run_keeps_maps_and_the_free_away(allocated):
     handle, ledger = allocated
-    handle._begin_run()
+    handle._begin_run(0)
     with pytest.raises(StateError, match="while a run uses it"):
         handle.map()
     handle.release()
     assert ledger.held == 64
-    handle._end_run()
+    handle._end_run(0)
     assert ledger.held == 0
 
 

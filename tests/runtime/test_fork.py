@@ -1,4 +1,5 @@
 import multiprocessing
+import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -11,7 +12,7 @@ from moorage_cpu import HostAllocator
 from tests.support import require
 from tests.support.forks import in_child
 from tests.support.models import Builder, assert_close
-from tests.support.networks import Case, mlp
+from tests.support.networks import Case, mlp, until
 
 WEIGHT_BYTES = 4 * 2048 * 2048
 
@@ -75,9 +76,11 @@ def test_a_child_is_not_held_up_by_the_runs_of_its_parent(runtime):
         mlp().check(network)
 
     with ThreadPoolExecutor(1) as other:
-        workspace = other.submit(workspaces.take).result()
+        long_run = threading.Event()
+        other.submit(workspaces.lend, lambda workspace: long_run.wait(60))
+        until(lambda: workspaces._holders)
         in_child(child)
-        workspaces.give(workspace)
+        long_run.set()
 
 
 def test_opencl_refuses_in_a_child_and_the_cpu_takes_over(runtime):

@@ -132,11 +132,13 @@ def test_an_interrupted_wait_leaves_everything_as_it_was(runtime, backend, wait)
         "release": network.release_memory,
         "unload": network.unload,
     }
+    long_run = threading.Event()
     with ThreadPoolExecutor(1) as other:
-        workspace = other.submit(workspaces.take).result()  # as a long run would
+        other.submit(workspaces.lend, lambda workspace: long_run.wait(60))
+        until(lambda: workspaces._holders)
         with interrupted_when(lambda: workspaces._queue):
             waits[wait]()
-        workspaces.give(workspace)
+        long_run.set()
     assert (old.live, new.allocations) == (held, 0)
     assert_close(network.submit(mlp().feeds).result(), mlp().expected)
     network.unload()

@@ -6,12 +6,13 @@ Each command imports what it needs when it runs, so that `--help` is instant.
 import os
 import sys
 import warnings
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
 
 from moorage.cli import bench, check, demo, listing, plan, run
-from moorage.cli.console import complain, progress_bars
+from moorage.cli.console import complain, progress_bars, results_apart
 from moorage.errors import MoorageError
 
 app = typer.Typer(
@@ -21,13 +22,17 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command()(demo.demo)
-app.command()(listing.plugins)
-app.command()(listing.backends)
-app.command()(run.run)
-app.command()(bench.bench)
-app.command()(plan.plan)
-app.command()(check.check)
+_COMMANDS: tuple[Callable[..., None], ...] = (
+    demo.demo,
+    listing.plugins,
+    listing.backends,
+    run.run,
+    bench.bench,
+    plan.plan,
+    check.check,
+)
+for command in _COMMANDS:
+    app.command()(results_apart()(command))
 
 
 def _print_version(wanted: bool) -> None:
@@ -64,3 +69,6 @@ def main(arguments: list[str] | None = None) -> None:
     except BrokenPipeError:  # the reader left early, as `head` does
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
+    except OSError as error:  # such as a full disk under standard output
+        complain("Error", error)
+        sys.exit(1)

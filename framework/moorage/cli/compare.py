@@ -12,7 +12,6 @@ from moorage import Runtime
 from moorage.errors import FallbackWarning
 from moorage.graph.load import load
 from moorage.graph.values import Array
-from moorage.runtime.routes import Arrangement
 
 TOLERANCE = 1e-4
 """Of a tensor's largest value, for float32 and wider. Narrower floats get ten of their steps."""
@@ -44,7 +43,7 @@ def compare(
     outputs: Mapping[str, Array],
     sides: tuple[Sequence[str], Sequence[str]],
 ) -> dict[str, Any]:
-    """Run on the second side's backends, and if the outputs differ, find the first node that does."""
+    """Run on the second side's backends. If the outputs differ, find the first node that does."""
     with warnings.catch_warnings(action="ignore", category=FallbackWarning):
         with runtime.load(model, backends=sides[1]) as network:
             theirs = network.run(feeds)
@@ -66,10 +65,9 @@ def _first_node(
         graph = load(model)
         every = tuple(t for node in graph.nodes for t in node.writes if t.dtype is not None)
         opened = replace(graph, outputs=every)
-        with runtime._load_graph(
-            opened, model.name, arrangement=Arrangement(), backends=backends
-        ) as n:
-            results.append(n.run(feeds))
+        network = runtime._fleet.load(opened, model.name, backends=backends)
+        with network:
+            results.append(network.run(feeds))
     ours, theirs = results
     for node in graph.nodes:
         for name in (tensor.name for tensor in node.writes if tensor.name in ours):

@@ -6,8 +6,8 @@ import math
 import sys
 import time
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+from contextlib import contextmanager, redirect_stdout
+from typing import Any, TextIO, cast
 
 from rich.console import Console
 from rich.table import Table
@@ -20,8 +20,30 @@ _PATIENCE = 1.0
 """Seconds of work before a bar appears."""
 
 
+class _Diversion:
+    """Stands in for standard output, and passes what it is given to standard error."""
+
+    def __init__(self, results: TextIO) -> None:
+        self.results = results
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(sys.stderr, name)
+
+
+@contextmanager
+def results_apart() -> Iterator[None]:
+    """Keep what a plugin or an allocator prints out of the results, which may be JSON."""
+    with redirect_stdout(cast("TextIO", _Diversion(_results()))):
+        yield
+
+
+def _results() -> TextIO:
+    return sys.stdout.results if isinstance(sys.stdout, _Diversion) else sys.stdout
+
+
 def _console(*, stderr: bool = False) -> Console:
-    return Console(stderr=stderr, highlight=False, markup=False, emoji=False)
+    file = sys.stderr if stderr else _results()
+    return Console(file=file, highlight=False, markup=False, emoji=False)
 
 
 def _text(value: object, style: str = "") -> Text:
@@ -56,8 +78,7 @@ def table(
 
 def print_json(value: object) -> None:
     _clear_bars()
-    sys.stdout.write(json.dumps(_finite(value), indent=2, default=str) + "\n")
-    sys.stdout.flush()
+    print(json.dumps(_finite(value), indent=2, default=str), file=_results(), flush=True)
 
 
 def _finite(value: Any) -> Any:

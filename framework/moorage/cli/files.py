@@ -45,7 +45,7 @@ def write_outputs(path: Path, outputs: Mapping[str, Array]) -> None:
         raise InputError(f"An .npy file holds one array, and there are {len(outputs)}. Use .npz.")
     with atomic_write(path) as file:
         if path.suffix.lower() == ".npy":
-            np.save(file, *outputs.values())
+            np.save(file, next(iter(outputs.values())))
             return
         with zipfile.ZipFile(file, "w") as archive:
             for name, array in outputs.items():

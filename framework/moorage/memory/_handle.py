@@ -14,7 +14,7 @@ from moorage.errors import InputError, ProtectedError, StateError, UnsupportedEr
 from moorage.memory._aliases import true_extent
 from moorage.memory._block import HOST_ADDRESSABLE, Extent, MemorySource, duplicate_fd
 from moorage.memory._lease import Lease
-from moorage.memory._region import Bytes, Mode, Region, at_address
+from moorage.memory._region import Bytes, Mode, at_address
 
 
 def bytes_of(array: NDArray[Any]) -> Bytes:
@@ -113,11 +113,8 @@ class TensorHandle:
         with self._lock:
             if self._lease is None:
                 return
-            lease, self._lease = self._idle("release"), None
-            if self._runs:
-                self._parting = lease
-                return
-        lease.release()
+            self._parting, self._lease = self._idle("release"), None
+        self._part()
 
     def __enter__(self) -> Self:
         return self
@@ -152,16 +149,22 @@ class TensorHandle:
         kind = f"{self._dtype}{list(self._shape)}"
         return f"<TensorHandle {kind} on {self._backend!r}, {self._source.name}{state}>"
 
-    def _begin_run(self) -> Region:
-        """Keep maps and frees away until `_end_run`."""
+    def _begin_run(self, run: object) -> None:
+        """Keep maps and frees away until `_end_run` is called with the same token."""
         with self._lock:
-            region = self._idle("run with").region
-            self._runs += 1
-            return region
+            if self._mapped is not None or self._lease is None:
+                self._idle("run with")
+            self._runs.add(run)
 
-    def _end_run(self) -> None:
+    def _end_run(self, run: object) -> None:
+        """It does no harm to end a run twice, or one that never began."""
+        self._runs.discard(run)
+        if self._parting is not None:
+            self._part()
+
+    def _part(self) -> None:
+        """Let go of the memory of a released handle, unless a run still uses it."""
         with self._lock:
-            self._runs -= 1
             if self._runs or self._parting is None:
                 return
             lease, self._parting = self._parting, None
@@ -193,7 +196,7 @@ class TensorHandle:
 
     def _after_fork(self) -> None:
         self._lock = threading.RLock()  # a user's finaliser may release this very handle
-        self._runs = 0
+        self._runs: set[object] = set()
         self._parting = None
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
@@ -24,7 +24,7 @@ from moorage.runtime.report import Unplanned
 from moorage.runtime.routes import Action, Cross, Execute, Load, Store
 from moorage.runtime.slots import Slot
 from moorage.runtime.stages import Call, Stage
-from moorage.runtime.transfers import Value, fetch, put
+from moorage.runtime.transfers import Value, direct_view, fetch, put
 from moorage.runtime.workspaces import Workspace
 
 
@@ -79,7 +79,7 @@ class Binder:
         self._stage, self._footing, self._workspace = stage, footing, workspace
         self._layout, self._profiler = footing.layout(stage), profiler
         self._ports = {stage.origin(name): port for name, port in ports.items()}
-        self._outputs = {stage.origin(name): name for name in footing.ends[1]}
+        self._outputs = {stage.origin(name): name for name in footing.ends.outputs}
 
     def bind(self) -> Bound:
         for name, port in self._ports.items():
@@ -96,14 +96,21 @@ class Binder:
             case Execute():
                 return self._execute(action)
             case Load(name, place):
-                if self._in_place(place) is not None:
-                    return None
-                return partial(_load, self._stage.tensors[name], self._span(place))
+                return self._load(self._stage.tensors[name], place)
             case Cross(source, target):
                 size = self._stage.tensors[source.name].nbytes
                 return partial(_copy, self._span(source), self._span(target), size)
             case Store(name, place):
                 return self._store(self._stage.tensors[name], place)
+
+    def _load(self, tensor: Tensor, place: Place) -> Task | None:
+        span = self._span(place)
+        if self._in_place(place) is not None:
+            is_input = tensor.name in self._footing.ends.inputs
+            return None if is_input else partial(_fill, tensor, self._ports[tensor.name].span)
+        if not tensor.constant and (view := direct_view(span, tensor)) is not None:
+            return partial(_load_view, tensor, span, view)
+        return partial(_fill, tensor, span)
 
     def _store(self, tensor: Tensor, place: Place) -> Task | None:
         span, port = self._span(place), self._ports.get(tensor.name)
@@ -112,6 +119,8 @@ class Binder:
                 return partial(_deliver, tensor, span, port.span)
             return partial(_note, tensor.name, port.span) if self._stage.rest else None
         if tensor.name in self._outputs or tensor.name in self._stage.awaits:
+            if (view := direct_view(span, tensor)) is not None:
+                return partial(_take_view, tensor.name, view)
             return partial(_take, tensor, span)
         return partial(_carry, tensor, span, self._footing.supplies[place.backend])
 
@@ -137,7 +146,8 @@ class Binder:
     def _execute(self, action: Execute) -> Task:
         call, slot = action.call, action.call.slot.require()
         weights = self._footing.weights[slot.id]
-        memory = {name: weights.span(name) for name in weights.places}
+        read = (name for step in call.program.steps for name in step.reads)
+        memory = {name: weights.span(name) for name in read if name in weights.places}
         memory |= {name: self._span(place, slot.id) for name, place in action.places.items()}
         run: Run
         if self._profiler is None:
@@ -147,6 +157,8 @@ class Binder:
             run = partial(self._profiler.measure, call, memory)
         if brackets := _brackets(call, memory):
             run = partial(_bracketed, run, brackets)
+        if slot.turn is not None:
+            run = partial(_in_turn, run, slot.turn)
         if call.unsized:
             return partial(_call_and_hold, slot, run, call.unsized, self._footing.supplies[slot.id])
         return partial(_call, slot, run)
@@ -173,8 +185,18 @@ def finish(bound: Bound, passage: Passage, ports: Mapping[str, Port]) -> None:
             put(value, port.span, tensor.nbytes)
 
 
-def _load(tensor: Tensor, span: Span, passage: Passage) -> None:
-    put(tensor.value() if tensor.constant else passage.values[tensor.name], span, tensor.nbytes)
+def _fill(tensor: Tensor, span: Span, passage: Passage) -> None:
+    """The span may be a bound output, which an earlier stage may or may not have written."""
+    value = tensor.value() if tensor.constant else passage.values[tensor.name]
+    if value is not span:
+        put(value, span, tensor.nbytes)
+
+
+def _load_view(tensor: Tensor, span: Span, view: Array, passage: Passage) -> None:
+    if isinstance(value := passage.values[tensor.name], Span):
+        put(value, span, view.nbytes)
+    else:
+        view[...] = value
 
 
 def _copy(source: Span, target: Span, size: int, passage: Passage) -> None:
@@ -194,14 +216,17 @@ def _take(tensor: Tensor, span: Span, passage: Passage) -> None:
     passage.values[tensor.name] = fetch(span, tensor)
 
 
+def _take_view(name: str, view: Array, passage: Passage) -> None:
+    passage.values[name] = view.copy()
+
+
 def _carry(tensor: Tensor, span: Span, supply: Supply, passage: Passage) -> None:
     passage.hold(tensor, span, supply, "it outlives a point where the data decides what follows")
 
 
 def _call(slot: Slot, run: Run, passage: object) -> Mapping[str, Array] | None:
     try:
-        with slot.turn:
-            return run()
+        return run()
     except MoorageError:
         raise
     except (Exception, SystemExit) as error:
@@ -221,6 +246,11 @@ def _call_and_hold(
             )
         passage.found.append(Tensor(declared.name, array.dtype, array.shape))
         passage.hold(passage.found[-1], array, supply, "its size depends on the data")
+
+
+def _in_turn(run: Run, turn: AbstractContextManager[object]) -> Mapping[str, Array] | None:
+    with turn:
+        return run()
 
 
 def _brackets(call: Call, memory: Mapping[str, Span]) -> dict[Region, Mode]:

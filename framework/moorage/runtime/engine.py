@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 
@@ -40,11 +40,14 @@ class Ports:
 
     def __init__(self, ports: Mapping[str, Port]) -> None:
         self.by_name = ports
-        self.tickets: weakref.WeakKeyDictionary[Layout, _Ticket] = weakref.WeakKeyDictionary()
+        self.tickets: weakref.WeakKeyDictionary[Stage, _Ticket] = weakref.WeakKeyDictionary()
 
 
 class _Ticket:
-    """A cache key that dies with either the binding or the layout."""
+    """A cache key that dies with either the binding or the stage."""
+
+
+_NO_TICKET = _Ticket()
 
 
 @dataclass(eq=False)
@@ -61,7 +64,7 @@ class Engine:
     footing: Footing | None = None
     """None once the network is unloaded."""
     reserved: dict[ArenaKey, int] = field(default_factory=dict)
-    last: tuple[tuple[Stage, ...], tuple[Unplanned, ...]] = ((), ())
+    last: tuple[Sequence[Stage], Sequence[Unplanned]] = ((), ())
     """The stages of the latest run, and what it had to allocate."""
     plain: Ports = field(default_factory=lambda: Ports({}))
 
@@ -74,6 +77,7 @@ class Engine:
         """The stage that starts a run on these sized inputs."""
         facts: list[Hashable] = [tensor.shape for tensor in inputs.values()]
         if self.keys:
+            self.loaded()  # or its backends may be closed, and unfit to specialise
             inputs = {**inputs, **{key: _with_value(inputs[key], values) for key in self.keys}}
             facts += (inputs[key].value().tobytes() for key in self.keys)
         return self.specialiser.after(None, tuple(facts), inputs.values())
@@ -82,12 +86,22 @@ class Engine:
         self, stage: Stage, values: dict[str, Value], ports: Ports, profiler: Profiler | None = None
     ) -> Stage:
         """Run from `stage` on, and return the last one. Unbound outputs appear in `values`."""
+        return self.household.workspaces.lend(self.run_in, stage, values, ports, profiler)
+
+    def run_in(
+        self,
+        workspace: Workspace,
+        stage: Stage,
+        values: dict[str, Value],
+        ports: Ports,
+        profiler: Profiler | None,
+    ) -> Stage:
         passage, stages = Passage(values), [stage]
-        workspaces = self.household.workspaces
-        workspace = workspaces.take()
         try:
             while True:
-                bound = self._bound(stage, workspace, ports, passage, profiler)
+                bound = workspace.bound.get(ports.tickets.get(stage, _NO_TICKET))
+                if bound is None or profiler is not None:
+                    bound = self._settle(workspace, stage, ports, passage, profiler)
                 for task in bound.tasks:
                     task(passage)
                 if not stage.rest:
@@ -95,47 +109,36 @@ class Engine:
                 stages.append(stage := self._following(stage, passage))
             if bound.leftover:
                 finish(bound, passage, ports.by_name)
-            self.last = tuple(stages), tuple(passage.unplanned)
+            self.last = stages, passage.unplanned
             return stage
         finally:
-            try:
-                if passage.leases:
-                    release_all(passage.leases)
-            finally:
-                workspaces.give(workspace)
+            if passage.leases:
+                release_all(passage.leases)
 
     def warm(self, stage: Stage, ports: Ports) -> None:
         """Do now what the first run would have to do: find room, and bind."""
-        workspace = self.household.workspaces.take()
-        try:
-            self._bound(stage, workspace, ports, Passage({}), None)
-        finally:
-            self.household.workspaces.give(workspace)
+        self.household.workspaces.lend(self._settle, stage, ports, Passage({}), None)
 
     def bind(self, stage: Stage, footing: Footing, workspace: Workspace, ports: Ports) -> Bound:
+        """The result stays in the workspace until a swap, an unload or a new arena empties that."""
         if self.protected:
             _refuse_read_back(stage)
         bound = Binder(stage, footing, workspace, ports.by_name).bind()
-        workspace.bound[ports.tickets.setdefault(footing.layout(stage), _Ticket())] = bound
+        workspace.bound[ports.tickets.setdefault(stage, _Ticket())] = bound
         return bound
 
-    def _bound(
+    def _settle(
         self,
-        stage: Stage,
         workspace: Workspace,
+        stage: Stage,
         ports: Ports,
         passage: Passage,
         profiler: Profiler | None,
     ) -> Bound:
         footing = self.loaded()
-        layout = footing.layout(stage)
-        ticket = ports.tickets.get(layout)
-        bound: Bound | None = workspace.bound.get(ticket) if ticket else None
-        if bound is not None and profiler is None:
-            return bound
         for slot in self.slots.values():
             slot.require()
-        self._grow(workspace, footing, layout, passage)
+        self._grow(workspace, footing, footing.layout(stage), passage)
         if profiler is not None:
             return Binder(stage, footing, workspace, ports.by_name, profiler).bind()
         return self.bind(stage, footing, workspace, ports)
@@ -144,14 +147,17 @@ class Engine:
         self, workspace: Workspace, footing: Footing, layout: Layout, passage: Passage
     ) -> None:
         """The old arena goes only once the new one is there, so that a refusal costs nothing."""
-        short = {key: size for key, size in layout.arenas.items() if workspace.size(key) < size}
-        if not short:
+        sizes = {
+            key: max(size, self.reserved.get(key, 0))
+            for key, size in layout.arenas.items()
+            if not workspace.fits(key, size, layout.alignment)
+        }
+        if not sizes:
             return
-        sizes = {key: max(size, self.reserved.get(key, 0)) for key, size in short.items()}
         with ExitStack() as undo:
             draft = workspace.draft(sizes, footing.supplies, layout.alignment, self.name, undo)
             workspace.become(draft)
-        reason = "no arena this large was reserved for these shapes"
+        reason = "no arena this large was at hand for these shapes"
         passage.unplanned += (Unplanned("(arena)", k.backend, n, reason) for k, n in sizes.items())
 
     def _following(self, stage: Stage, passage: Passage) -> Stage:

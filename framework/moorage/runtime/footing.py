@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from moorage.memory import MemoryManager
 from moorage.memory._lease import Lease
 from moorage.memory._supply import Supply
-from moorage.runtime.layout import Layout, lay_out
+from moorage.runtime.layout import Ends, Layout, lay_out
 from moorage.runtime.routes import Arrangement
 from moorage.runtime.stages import Stage
 from moorage.runtime.weights import Weights
@@ -21,7 +21,7 @@ class Footing:
 
     supplies: Mapping[str, Supply]
     weights: Mapping[str, Weights]
-    ends: tuple[Set[str], Set[str]]
+    ends: Ends
     arrangement: Arrangement
     _layouts: weakref.WeakKeyDictionary[Stage, Layout] = field(
         default_factory=weakref.WeakKeyDictionary, init=False

@@ -15,6 +15,13 @@ from moorage.runtime.routes import Action, Arrangement, Execute, Routes
 from moorage.runtime.stages import Stage
 
 
+class Ends(NamedTuple):
+    """The names at a network's two ends."""
+
+    inputs: Set[str]
+    outputs: Set[str]
+
+
 class ArenaKey(NamedTuple):
     backend: str
     pool: str
@@ -48,12 +55,11 @@ class Layout:
 def lay_out(
     stage: Stage,
     supplies: Mapping[str, Supply],
-    ends: tuple[Set[str], Set[str]],
+    ends: Ends,
     arrangement: Arrangement,
 ) -> Layout:
-    """`ends` holds the names of the network's inputs, and those of its outputs."""
-    outputs = {stage.origin(name) for name in ends[1]}
-    routes = Routes(stage, supplies, ends[0] | outputs, outputs | stage.carried, arrangement)
+    outputs = {stage.origin(name) for name in ends.outputs}
+    routes = Routes(stage, supplies, ends.inputs | outputs, outputs | stage.carried, arrangement)
     needs = routes.needs
     aliases = alias(needs)
     pools: dict[ArenaKey, list[Buffer]] = defaultdict(list)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,7 @@ from moorage.runtime.changes import move_in
 from moorage.runtime.engine import Engine, Household
 from moorage.runtime.footing import Footing
 from moorage.runtime.hosting import SMALL_BYTES, Hosting, branches, hosting
+from moorage.runtime.layout import Ends
 from moorage.runtime.network import Network, Placement
 from moorage.runtime.placement import Placer
 from moorage.runtime.report import PlacedNode
@@ -58,18 +60,12 @@ def load(graph: Subgraph, request: Request, unload: Callable[[Network], None]) -
     stages = [] if hosted.keys else _reserved_stages(engine, request.signature)
     with ExitStack() as undo:
         weights = {
-            name: Weights.write(
-                slot,
-                (p for p in parts(schedule) if p.slot is slot),
-                supplies[name],
-                request.name,
-                undo,
-            )
+            name: Weights.write(slot, schedule, supplies[name], request.name, undo)
             for name, slot in slots.items()
         }
         _drop_weights(graph, hosted)
-        ends = dict.fromkeys(request.signature.inputs), dict.fromkeys(request.signature.outputs)
-        footing = Footing(supplies, weights, (ends[0].keys(), ends[1].keys()), request.arrangement)
+        ends = Ends(request.signature.inputs.keys(), request.signature.outputs.keys())
+        footing = Footing(supplies, weights, ends, request.arrangement)
         network = Network(engine, request.signature, placement, unload)
         move_in(engine, footing, stages, undo)
     return network
@@ -106,32 +102,33 @@ def _placement(
         for placed in nodes
         if placed.backend and (placed.reasons or slots[placed.backend].capabilities.fallback)
     )
+    writers: dict[str, list[Slot]] = defaultdict(list)
+    readers: dict[str, list[Slot]] = defaultdict(list)
+    _note_users(schedule, writers, readers)
+    anywhere = list(slots.values())[:1]
     users = {
-        name: tuple(dict.fromkeys(_users(schedule, name))) or tuple(slots.values())[:1]
+        name: tuple(dict.fromkeys(writers[name] or readers[name] or anywhere))
         for name in (*request.signature.inputs, *request.signature.outputs)
     }
     return Placement(nodes, fallbacks, users)
 
 
-def _users(schedule: Schedule, name: str) -> Iterator[Slot]:
-    """The backend that writes an output, or those that read an input."""
-    readers: list[Slot] = []
+def _note_users(
+    schedule: Schedule, writers: dict[str, list[Slot]], readers: dict[str, list[Slot]]
+) -> None:
+    """The output of an `If` has the writers of both its sides."""
     for item in schedule:
         if isinstance(item, Branch):
-            outputs = [tensor and tensor.name for tensor in item.node.outputs]
             for side, graph in zip(item.sides, branches(item.node), strict=True):
-                if name in outputs:
-                    yield from _users(side, graph.outputs[outputs.index(name)].name)
-                else:
-                    readers += _users(side, name)
-            if name in outputs:
-                return
-        elif item.slot and any(tensor.name == name for tensor in item.subgraph.outputs):
-            yield item.slot
-            return
-        elif item.slot and any(tensor.name == name for tensor in item.subgraph.inputs):
-            readers.append(item.slot)
-    yield from readers
+                _note_users(side, writers, readers)
+                for outer, inner in zip(item.node.outputs, graph.outputs, strict=True):
+                    if outer:
+                        writers[outer.name] += dict.fromkeys(writers[inner.name])
+        elif item.slot:
+            for tensor in item.subgraph.inputs:
+                readers[tensor.name].append(item.slot)
+            for tensor in item.subgraph.outputs:
+                writers[tensor.name].append(item.slot)
 
 
 def _answer_for(fallbacks: Sequence[PlacedNode], hosted: Hosting, request: Request) -> None:

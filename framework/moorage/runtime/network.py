@@ -7,14 +7,18 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import Any, Self, cast
+from typing import Any, NoReturn, Self
 
-from moorage.errors import InputError, ProtectedError
+import numpy as np
+
+from moorage.errors import ProtectedError, UnsupportedError
 from moorage.graph.values import Array, Tensor
 from moorage.memory import TensorHandle
-from moorage.runtime.binding import Binding, begin_runs, end_runs
+from moorage.runtime.arguments import checked_copy
+from moorage.runtime.binding import Binding
 from moorage.runtime.engine import Engine
 from moorage.runtime.footing import Footing
+from moorage.runtime.guard import guarded
 from moorage.runtime.profile import Profile, Profiler
 from moorage.runtime.queue import RunQueue
 from moorage.runtime.report import BackendMemory, PlacedNode, Report
@@ -44,6 +48,8 @@ class Network:
     ) -> None:
         self._engine, self._signature, self._placement = engine, signature, placement
         self._unload = unload
+        self._latest: dict[str, Tensor] = {}
+        """Each input as it was last accepted. Another array like it needs no check."""
         self._queue = RunQueue(engine.name, len(engine.household.workspaces.all))
         self._bindings: weakref.WeakKeyDictionary[Binding, None] = weakref.WeakKeyDictionary()
 
@@ -74,9 +80,9 @@ class Network:
         return self._run(inputs, None)
 
     def submit(self, inputs: Mapping[str, Any]) -> Future[dict[str, Array]]:
-        """Queue a run; this blocks if the queue is full. Leave the inputs alone until it is done."""
+        """Queue a run, or wait for room to. Leave the inputs alone until the future is done."""
         given = dict(inputs) if isinstance(inputs, Mapping) else inputs
-        return self._queue.submit(lambda: self.run(given))
+        return self._queue.submit(self.run, given)
 
     def bind(
         self,
@@ -118,7 +124,7 @@ class Network:
             dict(self._memory(footing)),
             tuple(arena for layout in layouts for arena in layout.describe()),
             tuple(crossings),
-            unplanned,
+            tuple(unplanned),
         )
 
     def release_memory(self) -> None:
@@ -139,6 +145,9 @@ class Network:
     def __exit__(self, *error: object) -> None:
         self.unload()
 
+    def __reduce__(self) -> NoReturn:
+        raise UnsupportedError("A network cannot be pickled or copied. Load the model again.")
+
     def __repr__(self) -> str:
         state = "unloaded" if self._engine.footing is None else f"on {', '.join(self.backends)}"
         return f"<Network {self.name!r}, {list(self.inputs)} to {list(self.outputs)}, {state}>"
@@ -152,15 +161,27 @@ class Network:
                 "Use bind(), and pass the outputs on with export_fd()."
             )
         signature.check_names(inputs)
-        begun = begin_runs([value for value in inputs.values() if isinstance(value, TensorHandle)])
-        try:
-            sized, values = {}, {}
-            for name in signature.inputs:
-                sized[name], values[name] = self._input(name, inputs[name])
-            stage = engine.run(engine.first(sized, values), values, engine.plain, profiler)
-        finally:
-            end_runs(begun)
-        return {name: cast("Array", values[stage.origin(name)]) for name in signature.outputs}
+        sized: dict[str, Tensor] = {}
+        values: dict[str, Any] = {}
+        handles = []
+        for name in signature.inputs:
+            value, tensor = inputs[name], self._latest.get(name)
+            if tensor is None or not _is_like(value, tensor):
+                if isinstance(value, TensorHandle):
+                    handles.append(value)
+                tensor, value = self._input(name, value)
+                self._latest[name] = tensor
+            sized[name], values[name] = tensor, value
+        if handles:
+            return guarded(handles, self._compute, sized, values, profiler)
+        return self._compute(sized, values, profiler)
+
+    def _compute(
+        self, sized: Mapping[str, Tensor], values: dict[str, Any], profiler: Profiler | None
+    ) -> dict[str, Array]:
+        engine = self._engine
+        stage = engine.run(engine.first(sized, values), values, engine.plain, profiler)
+        return {name: values[stage.origin(name)] for name in self._signature.outputs}
 
     def _input(self, name: str, given: Any) -> tuple[Tensor, Value]:
         if isinstance(given, TensorHandle):
@@ -185,7 +206,5 @@ class Network:
             yield backend, memory
 
 
-def checked_copy(copy: object) -> bool | None:
-    if not isinstance(copy, bool | None):
-        raise InputError(f"`copy` is False (never), None (if need be) or True, not {copy!r}.")
-    return copy
+def _is_like(value: object, tensor: Tensor) -> bool:
+    return type(value) is np.ndarray and value.shape == tensor.shape and value.dtype == tensor.dtype

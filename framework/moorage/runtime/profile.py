@@ -9,6 +9,7 @@ from typing import Any
 
 from moorage._files import atomic_write
 from moorage._text import printable
+from moorage.errors import InputError
 from moorage.graph.values import Array
 from moorage.memory import Span
 from moorage.runtime.stages import Call
@@ -37,6 +38,8 @@ class Profile:
 
     def write_trace(self, path: str | os.PathLike[str]) -> None:
         """Save the steps, laid end to end, for Perfetto or chrome://tracing."""
+        if not isinstance(path, str | os.PathLike):
+            raise InputError(f"A path is a string or a Path, not {path!r:.60}.")
         events, start = [], 0.0
         for step in self.steps:
             span = {"ph": "X", "ts": start, "dur": step.seconds * 1e6, "pid": 0, "tid": 0}

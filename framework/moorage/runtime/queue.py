@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
+from typing import TypeVar, TypeVarTuple
 
 from moorage._fork import watch_forks
 from moorage.errors import StateError
@@ -12,6 +12,7 @@ from moorage.memory._ledger import refuse_inside_allocator
 WAITING = 64
 """Past this many unfinished runs for each worker, `submit` blocks."""
 
+_Arguments = TypeVarTuple("_Arguments")
 _Result = TypeVar("_Result")
 
 
@@ -42,14 +43,16 @@ class RunQueue:
         self._after_fork()
         watch_forks(self)
 
-    def submit(self, work: Callable[[], _Result]) -> Future[_Result]:
+    def submit(
+        self, work: Callable[[*_Arguments], _Result], *arguments: *_Arguments
+    ) -> Future[_Result]:
         refuse_inside_allocator("submit a run")
         room = self._room
         if not room.acquire(blocking=not on_worker()):
             raise StateError("The queue is full, and a callback cannot wait for it to drain.")
         try:
             with self._lock:
-                future = self._open_executor().submit(work)
+                future = self._open_executor().submit(work, *arguments)
         except BaseException as error:
             room.release()
             if type(error) is RuntimeError:  # the interpreter is exiting, or has no thread to give
@@ -61,13 +64,16 @@ class RunQueue:
     def close(self) -> None:
         """Refuse new work, and wait for what was submitted."""
         with self._lock:
-            self._closed, executor = True, self._executor
-        if executor is not None:
-            executor.shutdown()
+            self._closed = True
+            if self._executor is not None:
+                self._draining.append(self._executor)
+                self._executor = None
+        while self._draining:  # one that an interrupt left behind is waited for next time
+            self._draining[-1].shutdown()
+            self._draining.pop()
 
     def reopen(self) -> None:
-        with self._lock:
-            self._closed, self._executor = False, None
+        self._closed = False
 
     def _open_executor(self) -> ThreadPoolExecutor:
         if self._closed:
@@ -80,3 +86,4 @@ class RunQueue:
         self._lock = threading.RLock()
         self._room = threading.Semaphore(WAITING * self._workers)
         self._executor = None
+        self._draining: list[ThreadPoolExecutor] = []

@@ -78,6 +78,7 @@ class Routes:
         """`ports` are the tensors that a caller may bind; `leaving` those that are taken out."""
         self._stage, self._supplies, self._ports = stage, supplies, ports
         self._leaving, self._arrangement = leaving, arrangement
+        self._slots = {call.slot.id: call.slot for call in stage.calls}
         self._made: dict[str, Place] = {}
         self._present: dict[tuple[str, str], Place] = {}
         self._uses: list[Use] = []
@@ -154,15 +155,12 @@ class Routes:
             return "copy", f"only {made.backend!r} can address its DEVICE memory"
         if theirs.source not in slot.capabilities.shared_sources:
             return "copy", f"{slot.id!r} cannot use {kind} memory in place"
-        if theirs.source not in self._slot(made.backend).capabilities.shared_sources:
+        if theirs.source not in self._slots[made.backend].capabilities.shared_sources:
             return "copy", f"{made.backend!r} works on a shadow copy of its {kind} memory"
         best = [type(supply.opener.factories[0]) for supply in (theirs, ours)]
         if best[0] is best[1]:
             return "direct", f"both use {kind} memory through the same handle factory"
         return "import", f"{slot.id!r} imports {kind} memory in place"
-
-    def _slot(self, backend: str) -> Slot:
-        return next(call.slot for call in self._stage.calls if call.slot.id == backend)
 
     def _place(self, slot: Slot, name: str) -> Place:
         place = Place(slot.id, name)

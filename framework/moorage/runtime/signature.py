@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from numbers import Integral
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -12,6 +12,7 @@ import numpy as np
 from moorage.errors import InputError, UnsupportedError, unknown
 from moorage.graph.values import Array, Subgraph, Tensor
 from moorage.memory import TensorHandle
+from moorage.runtime.arguments import items_of
 from moorage.runtime.tensors import as_array
 
 Shapes: TypeAlias = Mapping[str, Sequence[int | range | tuple[int, int] | None]]
@@ -22,10 +23,7 @@ def parse_shapes(shapes: Shapes) -> Ranges:
     """Each dimension as the sizes that it may take; None where it stays open."""
     if not isinstance(shapes, Mapping):
         raise InputError(f"`shapes` is a dict from input names to shapes, not {shapes!r}.")
-    for name, shape in shapes.items():
-        if not isinstance(shape, Iterable) or isinstance(shape, str):
-            raise InputError(f"The shape of {name!r} must be a tuple, not {shape!r}.")
-    return {name: tuple(_sizes(name, dim) for dim in shape) for name, shape in shapes.items()}
+    return {name: _ranges(name, shape) for name, shape in shapes.items()}
 
 
 def fixed(ranges: Ranges) -> dict[str, tuple[int | None, ...]]:
@@ -35,16 +33,22 @@ def fixed(ranges: Ranges) -> dict[str, tuple[int | None, ...]]:
     }
 
 
+def _ranges(name: str, shape: Any) -> tuple[range | None, ...]:
+    if (dims := items_of(shape)) is None:
+        raise InputError(f"The shape of {name!r} must be a tuple, not {shape!r}.")
+    return tuple(_sizes(name, dim) for dim in dims)
+
+
 def _sizes(name: str, dim: Any) -> range | None:
     match dim:
         case None:
             return None
-        case numbers.Integral() if int(dim) >= 0:
+        case Integral() if int(dim) >= 0:
             return range(int(dim), int(dim) + 1)
         case range() if dim and dim.step > 0 and dim.start >= 0:
             return dim
-        case (int(least), int(most)) if 0 <= least <= most:
-            return range(least, most + 1)
+        case (Integral() as least, Integral() as most) if 0 <= int(least) <= int(most):
+            return range(int(least), int(most) + 1)
     raise InputError(
         f"A dimension of {name!r} is a size, a pair (least, most), a range or None, not {dim!r}."
     )
@@ -78,7 +82,7 @@ class Signature:
         return corners[1:] if corners[0] == corners[1] else corners
 
     def check_names(self, given: Mapping[str, Any]) -> None:
-        if not isinstance(given, Mapping):
+        if type(given) is not dict and not isinstance(given, Mapping):
             example = next(iter(self.inputs), "name")
             raise InputError(f"Inputs go in a dict by name, such as {{{example!r}: array}}.")
         if given.keys() == self.inputs.keys():

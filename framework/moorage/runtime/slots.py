@@ -6,8 +6,9 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from moorage._fork import watch_forks
@@ -49,8 +50,6 @@ class Slot:
     """Everything that arrives and leaves with one backend."""
 
     opener: Opener
-    supply: Supply
-    """Where new networks and tensors take their memory."""
 
     def __init__(self, backend: Backend, registry: Registry, options: Mapping[str, Any]) -> None:
         self.id = backend.id
@@ -60,9 +59,10 @@ class Slot:
         self.options |= checked(self.id, backend.options, options, at_load=False)
         self.capabilities = _NOTHING
         self.reason: str | None = None
-        self.turn: AbstractContextManager[object] = nullcontext()
+        self.turn: AbstractContextManager[object] | None = None
         """Held around each run of a backend that cannot overlap them."""
         self._registry = registry
+        self._supply: Supply | None = None
         self._lock = threading.RLock()
         self._closer: Callable[[], object] | None = None
         watch_forks(self)
@@ -74,6 +74,17 @@ class Slot:
                 self._open()
             return self.reason is None
 
+    @property
+    def supply(self) -> Supply:
+        """Where new networks and tensors take their memory."""
+        if not self.available or (supply := self._supply) is None:
+            raise self._unavailable()
+        return supply
+
+    @supply.setter
+    def supply(self, supply: Supply) -> None:
+        self._supply = supply
+
     def info(self) -> BackendInfo:
         available = self.available
         capabilities = self.capabilities if available else _NOTHING
@@ -81,7 +92,7 @@ class Slot:
 
     def require(self) -> Slot:
         if not self.available:
-            raise BackendError(f"Backend {self.id!r} is unavailable: {self.reason}")
+            raise self._unavailable()
         return self
 
     def supply_of(self, allocator: Allocator | None) -> Supply:
@@ -114,9 +125,12 @@ class Slot:
     def close(self) -> None:
         with self._lock:
             self.reason = self.reason or "its plugin was deregistered, or its runtime closed."
-            vars(self).pop("supply", None)
+            self._supply = None
             if self._closer is not None:
                 self._closer()
+
+    def _unavailable(self) -> BackendError:
+        return BackendError(f"Backend {self.id!r} is unavailable: {self.reason}")
 
     def _open(self) -> None:
         try:
@@ -155,7 +169,7 @@ class Slot:
             self.reason = str(error)
             self._closer = None  # the device is the parent's to close
         else:
-            self._closer = self.backend.close
+            self._closer = partial(_close, self.backend, os.getpid())
 
 
 def _close(backend: Backend, process: int) -> None:

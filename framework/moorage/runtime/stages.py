@@ -9,6 +9,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -66,7 +67,7 @@ class Stage:
     def origin(self, name: str) -> str:
         return self.origins.get(name, name)
 
-    @property
+    @cached_property
     def awaits(self) -> tuple[str, ...]:
         """The values that the next stage depends on."""
         names = map(self.origin, self.rest[0].awaits if self.rest else ())
@@ -85,6 +86,7 @@ class Specialiser:
         self._start = Stage((), (), {}, {}, schedule)
         self._hosting = hosting
         self._cache: OrderedDict[tuple[Hashable, ...], Stage] = OrderedDict()
+        self._room = CACHED_STAGES + 2 * len(hosting.pauses)  # one run may need a stage for each
         self._after_fork()
         watch_forks(self)
 
@@ -92,13 +94,16 @@ class Specialiser:
         """The next stage, or the first. `facts` sums up `tensors`, which are newly known."""
         stage = stage or self._start
         key = (*stage.key, facts)
+        try:  # with no lock, so that a known shape never waits for a new one
+            self._cache.move_to_end(key)
+            return self._cache[key]
+        except KeyError:
+            pass
         with self._lock:
-            if (found := self._cache.get(key)) is not None:
-                self._cache.move_to_end(key)
-                return found
-            self._cache[key] = found = _Walk(stage, tensors, self._hosting).finish(key)
-            if len(self._cache) > CACHED_STAGES:
-                self._cache.popitem(last=False)
+            if (found := self._cache.get(key)) is None:
+                self._cache[key] = found = _Walk(stage, tensors, self._hosting).finish(key)
+                if len(self._cache) > self._room:
+                    self._cache.popitem(last=False)
             return found
 
     def _after_fork(self) -> None:

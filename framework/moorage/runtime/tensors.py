@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Iterable
+import sys
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
@@ -18,8 +18,12 @@ from moorage.memory._handle import bytes_of
 from moorage.memory._lease import Lease
 from moorage.memory._region import Bytes, at_address
 from moorage.memory._supply import Opener, Supply
+from moorage.runtime.arguments import items_of
 from moorage.runtime.slots import Slot
 from moorage.runtime.transfers import put
+
+_NUMBERS = (int, float, list, tuple)
+_UNREADABLE = (TypeError, ValueError, BufferError, RuntimeError, OverflowError)
 
 
 class Requirements(NamedTuple):
@@ -31,16 +35,40 @@ class Requirements(NamedTuple):
 
 def tensor_type(shape: Any, dtype: DTypeLike | None) -> tuple[tuple[int, ...], np.dtype[Any], int]:
     """A caller's shape and dtype, checked, and the bytes that they come to."""
+    sizes = items_of(shape)
     try:
-        dims = tuple(map(operator.index, shape if isinstance(shape, Iterable) else (shape,)))
+        dims = tuple(map(operator.index, [shape] if sizes is None else sizes))
         element = np.dtype(dtype)
     except (TypeError, ValueError) as error:
         raise InputError(f"{shape!r} and {dtype!r} are not a shape and a dtype: {error}.") from None
     if min(dims, default=0) < 0 or len(dims) > 64:
         raise InputError(f"The shape {list(dims)} has a negative size, or over 64 dimensions.")
-    if dtype is None or element.hasobject or element.kind in "SUMm" or element.names:
+    if dtype is None or not _holds_numbers(element):
         raise InputError(f"A tensor holds numbers, not {dtype!r}.")
+    if math.prod(filter(None, dims)) * element.itemsize > sys.maxsize:
+        raise InputError(f"The shape {list(dims)} is larger than any memory.")
     return dims, element, math.prod(dims) * element.itemsize
+
+
+def _holds_numbers(dtype: np.dtype[Any]) -> bool:
+    """NumPy's extensions, such as bfloat16, are of the kind "V" but not of the type `void`."""
+    return dtype.kind in "biufcV" and dtype.type is not np.void
+
+
+def has_memory(value: Any) -> bool:
+    """Whether `as_array` gives the object's own memory, and not a passing copy of its values."""
+    if isinstance(value, (*_NUMBERS, np.generic)):
+        return False
+    if isinstance(value, np.ndarray) or hasattr(value, "__dlpack__") or not _converts(value):
+        return True
+    try:
+        return np.may_share_memory(np.asarray(value), np.asarray(value))
+    except _UNREADABLE:
+        return True  # for `as_array` to explain
+
+
+def _converts(value: Any) -> bool:
+    return hasattr(value, "__array__") or hasattr(value, "__array_interface__")
 
 
 def as_array(value: Any, what: str, dtype: np.dtype[Any] | None) -> Array:
@@ -50,12 +78,12 @@ def as_array(value: Any, what: str, dtype: np.dtype[Any] | None) -> Array:
     try:
         if isinstance(value, np.ndarray | np.generic):
             return np.asarray(value)
-        if isinstance(value, int | float | list | tuple):
+        if isinstance(value, _NUMBERS):
             return _from_python(value, dtype)
         if hasattr(value, "__dlpack__"):
             return np.from_dlpack(value)
-        return np.asarray(value if hasattr(value, "__array__") else memoryview(value))
-    except (TypeError, ValueError, BufferError, RuntimeError, OverflowError) as error:
+        return np.asarray(value if _converts(value) else memoryview(value))
+    except _UNREADABLE as error:
         raise InputError(
             f"{what} is a {type(value).__name__} that cannot be read as an array: {error}."
         ) from None
@@ -96,8 +124,8 @@ def adopt(
             raise InputError("A block is only bytes. Say what it holds with shape= and dtype=.")
         return _adopt_block(slot, source, shape, dtype, copy, what)
     array = as_array(source, what, None if dtype is None else tensor_type((), dtype)[1])
-    if isinstance(source, int | float | list | tuple) and copy is False:
-        raise _needs_copy(slot, what, f"it is a Python {type(source).__name__}")
+    if copy is False and not has_memory(source):
+        raise _needs_copy(slot, what, f"a {type(source).__name__} does not lend its memory")
     array = _viewed(array, shape, dtype, what)
     if (obstacle := _obstacle(array)) is None:
         return _adopt_block(slot, Block.from_buffer(array), array.shape, array.dtype, copy, what)
@@ -206,7 +234,7 @@ class _StridedRegion(Region):
 
     def __init__(self, block: Block, array: Array) -> None:
         super().__init__(block)
-        self._array, self._dtype = array, array.dtype.newbyteorder("=")
+        self._array, self._dtype = array.view(), array.dtype.newbyteorder("=")
 
     @classmethod
     def lease(cls, array: Array) -> Lease:
@@ -216,7 +244,10 @@ class _StridedRegion(Region):
         return Lease.open(block, lambda opened: cls(opened, array), block.close)
 
     def read(self, offset: int, out: Bytes) -> None:
-        np.ndarray(self._array.shape, self._dtype, out)[...] = self._array
+        if out.size == self._array.nbytes:
+            np.ndarray(self._array.shape, self._dtype, out)[...] = self._array
+        else:  # a frame may be longer than its layout
+            out[:] = bytes_of(np.ascontiguousarray(self._array, self._dtype))[offset:][: out.size]
 
     def write(self, offset: int, data: Bytes) -> None:
         self._array[...] = np.ndarray(self._array.shape, self._dtype, data)

@@ -8,6 +8,7 @@ from moorage.errors import ProtectedError
 from moorage.graph.values import Array, Tensor
 from moorage.memory import MemorySource, Span
 from moorage.memory._handle import bytes_of
+from moorage.memory._host import HostRegion
 
 Value: TypeAlias = Array | Span
 
@@ -33,6 +34,12 @@ def fetch(value: Value, tensor: Tensor) -> Array:
     if array.size:
         value.region.read(value.offset, bytes_of(array))
     return array
+
+
+def direct_view(span: Span, tensor: Tensor) -> Array | None:
+    """The tensor as an array, if it lies in memory that the host may touch without ceremony."""
+    plain = type(span.region) is HostRegion and not span.region.bracketed
+    return span.array(tensor.dims, np.dtype(tensor.dtype)) if plain else None
 
 
 def _protected(span: Span) -> bool:

@@ -17,7 +17,7 @@ from moorage.memory._lease import Lease
 from moorage.memory._sizes import round_up
 from moorage.memory._supply import Supply
 from moorage.plugins import Constant
-from moorage.runtime.schedule import Part
+from moorage.runtime.schedule import Schedule, parts
 from moorage.runtime.slots import Slot
 
 BLOCK_BYTES = 64 << 20
@@ -34,9 +34,9 @@ class Weights:
 
     @classmethod
     def write(
-        cls, slot: Slot, parts: Iterable[Part], supply: Supply, owner: str, undo: ExitStack
+        cls, slot: Slot, schedule: Schedule, supply: Supply, owner: str, undo: ExitStack
     ) -> Weights:
-        declared = _declared(slot, parts)
+        declared = _declared(slot, schedule)
         alignment = max(slot.capabilities.alignment, 64)
         sizes, places = _arrange((constant for constant, _ in declared), alignment)
         weights = cls(_lease(sizes, alignment, supply, owner, undo), sizes, places, alignment)
@@ -64,9 +64,9 @@ class Weights:
         return self.leases[block].span(offset, size)
 
 
-def _declared(slot: Slot, parts: Iterable[Part]) -> list[tuple[Constant, Tensor]]:
+def _declared(slot: Slot, schedule: Schedule) -> list[tuple[Constant, Tensor]]:
     found: dict[str, tuple[Constant, Tensor]] = {}
-    for part in parts:
+    for part in (part for part in parts(schedule) if part.slot is slot):
         sources = {tensor.name: tensor for tensor in part.subgraph.constants}
         for constant in part.prepared.constants:
             if constant.source not in sources:

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence, Set
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from itertools import combinations
 from typing import Any
 
 from moorage.errors import InputError, ProtectedError, UnsupportedError, unknown
 from moorage.graph.values import Tensor
 from moorage.memory import Block, Region, Span, TensorHandle
+from moorage.memory._block import Extent
 from moorage.memory._lease import Lease
 from moorage.runtime import tensors
 from moorage.runtime.bound import Port
@@ -114,7 +114,7 @@ class Wirer:
             value = self._undo.enter_context(
                 tensors.allocate(supply, expected.shape, expected.dtype)
             )
-        elif isinstance(value, int | float | list | tuple):
+        elif not isinstance(value, TensorHandle | Block) and not tensors.has_memory(value):
             raise InputError(f"Output {name!r} needs memory to write to, not {value!r:.40}.")
         handle = self._handle(expected, value, f"Output {name!r}")
         check_protection(self._engine, name, handle, output=True)
@@ -175,14 +175,14 @@ class Wirer:
         self, sources: Mapping[str, TensorHandle], targets: Mapping[str, TensorHandle]
     ) -> None:
         ties = self._engine.loaded().arrangement.ties
-        written = {n: h._extent() for n, h in targets.items() if n not in sources and n not in ties}
-        read = {name: handle._extent() for name, handle in sources.items()}
-        for (one, first), (other, second) in _pairs(written, read):
-            if first.overlaps(second):
-                raise InputError(
-                    f"Output {one!r} overlaps {other!r} in memory, so a run would spoil it. "
-                    "Give each output memory of its own."
-                )
+        written = {name for name in targets if name not in sources and name not in ties}
+        handles = {**sources, **{name: targets[name] for name in written}}
+        extents = {name: handle._extent() for name, handle in handles.items()}
+        for output, other in _clashes(extents, written):
+            raise InputError(
+                f"Output {output!r} overlaps {other!r} in memory, so a run would spoil it. "
+                "Give each output memory of its own."
+            )
 
 
 def _is_raw(value: Any) -> bool:
@@ -194,6 +194,15 @@ def _is_raw(value: Any) -> bool:
         return False
 
 
-def _pairs(written: Mapping[str, Any], read: Mapping[str, Any]) -> Iterator[tuple[Any, Any]]:
-    yield from combinations(written.items(), 2)
-    yield from ((output, source) for output in written.items() for source in read.items())
+def _clashes(extents: Mapping[str, Extent], written: Set[str]) -> Iterator[tuple[str, str]]:
+    """Pairs that overlap, a written one first. If there are any, this finds at least one."""
+    furthest: dict[tuple[Hashable, bool], str] = {}
+    for name in sorted(extents, key=lambda name: (extents[name].start, name)):
+        extent, writes = extents[name], name in written
+        for rival_writes in (True, False) if writes else (True,):
+            rival = furthest.get((extent.space, rival_writes))
+            if rival is not None and extents[rival].overlaps(extent):
+                yield (rival, name) if rival_writes else (name, rival)
+        leader = furthest.setdefault((extent.space, writes), name)
+        if extents[leader].end < extent.end:
+            furthest[extent.space, writes] = name

@@ -7,8 +7,9 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from contextlib import ExitStack, contextmanager, suppress
+from queue import SimpleQueue
+from typing import Any, TypeVar, TypeVarTuple
 
 from moorage._fork import watch_forks
 from moorage.errors import AllocatorError, StateError, UnsupportedError
@@ -17,6 +18,9 @@ from moorage.memory._lease import Lease
 from moorage.memory._ledger import refuse_inside_allocator
 from moorage.memory._supply import Opener, Supply
 from moorage.runtime.layout import ArenaKey
+
+_Arguments = TypeVarTuple("_Arguments")
+_Result = TypeVar("_Result")
 
 
 def release_all(leases: Iterable[Lease]) -> None:
@@ -33,11 +37,15 @@ class Workspace:
         self.arenas = dict(arenas or {})
         self.bound: weakref.WeakKeyDictionary[object, Any] = weakref.WeakKeyDictionary()
         """By whatever a bound stage was made for, and so gone with that."""
-        self.holder: int | None = None
         self._borrowed: dict[tuple[str, ArenaKey], Lease] = {}
 
     def size(self, key: ArenaKey) -> int:
         return self.arenas[key].region.block.size if key in self.arenas else -1
+
+    def fits(self, key: ArenaKey, size: int, alignment: int) -> bool:
+        return (
+            self.size(key) >= size and not self.arenas[key].region.block._extent().start % alignment
+        )
 
     def region(self, key: ArenaKey, user: Opener) -> Region:
         """An arena as one backend sees it, which need not be the backend that owns it."""
@@ -66,10 +74,11 @@ class Workspace:
         draft = Workspace()
         undo.callback(draft.empty)
         for key in {**self.arenas, **sizes}:
-            size = max(sizes.get(key, 0), self.size(key))
-            if size == self.size(key) and key.backend != renew:
+            suits = key not in sizes or self.fits(key, sizes[key], alignment)
+            if suits and key.backend != renew:
                 draft.arenas[key] = self.arenas[key].share()
             else:
+                size = max(sizes.get(key, 0), self.size(key))
                 why = f"the {key.pool or 'working'} memory of {owner!r}"
                 supply = supplies[key.backend]
                 draft.arenas[key] = supply.lease(size, why, alignment=alignment, arena=True)
@@ -89,81 +98,114 @@ class Workspace:
         release_all(leases)
 
 
+class _Claim:
+    """One thread's wish for workspaces, from its arrival until it has given them back."""
+
+    __slots__ = ("bell", "thread")
+    bell: SimpleQueue[None]
+    """Rung when it may be this claim's turn. Only one that waits has it."""
+
+    def __init__(self) -> None:
+        self.thread = threading.get_ident()
+
+
 class Workspaces:
-    """Hands workspaces out in order of arrival. Taking them all keeps every run away."""
+    """Lends workspaces in order of arrival. Taking them all keeps every run away.
+
+    A KeyboardInterrupt can strike between any two lines. So each change here is one operation on a
+    built-in container, and `_leave` undoes a claim however far it came, and however often called.
+    """
 
     def __init__(self, count: int) -> None:
         self.all = tuple(Workspace() for _ in range(count))
+        self._holders: dict[Workspace, _Claim] = {}
+        self._queue: deque[_Claim] = deque()
         self._inherited: list[Workspace] = []
         self._exiting = False
-        self._renew()
         watch_forks(self)
         _living.add(self)
 
-    def take(self) -> Workspace:
-        with self._changed:
-            if self._queue or not self._idle:
-                self._wait(lambda: bool(self._idle))
+    def lend(
+        self,
+        work: Callable[[Workspace, *_Arguments], _Result],
+        *arguments: *_Arguments,
+    ) -> _Result:
+        """Call `work` with a workspace that nobody else uses meanwhile."""
+        claim = _Claim()
+        try:
+            if self._queue or (workspace := self._take_one(claim)) is None:
+                workspace = self._wait(claim, self._take_one)
             if self._exiting and threading.current_thread().daemon:
                 raise StateError("The interpreter is exiting, so a daemon thread cannot run.")
-            workspace = self._idle.pop()
-            workspace.holder = threading.get_ident()
-            return workspace
-
-    def give(self, workspace: Workspace) -> None:
-        with self._changed:
-            workspace.holder = None
-            self._idle.append(workspace)
+            result = work(workspace, *arguments)
+            del self._holders[workspace]
             if self._queue:
-                self._changed.notify_all()
+                self._ring()
+            return result
+        except BaseException:
+            self._leave(claim)
+            raise
 
     @contextmanager
     def exclusively(self) -> Iterator[tuple[Workspace, ...]]:
         """Block new runs, and wait for those in flight."""
-        me = threading.get_ident()
-        self.refuse_reentry()
+        claim = _Claim()
         try:
-            with self._changed:
-                self._wait(lambda: len(self._idle) == len(self.all))
-                while self._idle:
-                    self._idle.pop().holder = me
-            yield self.all
-        finally:
-            for workspace in self.all:
-                if workspace.holder == me:
-                    self.give(workspace)
+            yield self._wait(claim, self._take_all)
+            self._leave(claim)
+        except BaseException:
+            self._leave(claim)
+            raise
 
     def refuse_reentry(self) -> None:
-        if any(workspace.holder == threading.get_ident() for workspace in self.all):
+        if any(claim.thread == threading.get_ident() for claim in self._holders.copy().values()):
             raise StateError(
                 "This thread is inside a run of the network, and would wait for itself."
             )
 
-    def _wait(self, ready: Callable[[], bool]) -> None:
+    def _take_one(self, claim: _Claim) -> Workspace | None:
+        for workspace in self.all:
+            if self._holders.setdefault(workspace, claim) is claim:
+                return workspace
+        return None
+
+    def _take_all(self, claim: _Claim) -> tuple[Workspace, ...] | None:
+        """What it gets it keeps, until the others have come back too."""
+        holders = {self._holders.setdefault(workspace, claim) for workspace in self.all}
+        return self.all if holders == {claim} else None
+
+    def _wait(self, claim: _Claim, take: Callable[[_Claim], _Result | None]) -> _Result:
         refuse_inside_allocator("wait for a network")
         self.refuse_reentry()
-        ticket = object()
-        try:
-            self._queue.append(ticket)
-            self._changed.wait_for(lambda: self._queue[0] is ticket and ready())
-        finally:
-            self._queue.remove(ticket)
-            self._changed.notify_all()
+        claim.bell = SimpleQueue()
+        self._queue.append(claim)
+        while self._queue[0] is not claim or (taken := take(claim)) is None:
+            claim.bell.get()
+        self._queue.popleft()
+        self._ring()
+        return taken
+
+    def _leave(self, claim: _Claim) -> None:
+        with suppress(ValueError):
+            self._queue.remove(claim)
+        for workspace in self.all:
+            if self._holders.get(workspace) is claim:
+                del self._holders[workspace]
+        self._ring()
+
+    def _ring(self) -> None:
+        with suppress(IndexError):
+            self._queue[0].bell.put(None)
 
     def _settle(self) -> None:
-        with self._changed:
-            self._exiting = True
-            self._wait(lambda: len(self._idle) == len(self.all))
-
-    def _renew(self) -> None:
-        self._changed = threading.Condition()
-        self._queue: deque[object] = deque()
-        self._idle = list(self.all)
+        self._exiting = True
+        with self.exclusively():
+            pass
 
     def _after_fork(self) -> None:
         self._inherited.extend(self.all)  # never used again, nor destroyed: drivers may hang
         self.all = tuple(Workspace() for _ in self.all)
-        self._renew()
+        self._holders, self._queue = {}, deque()
 
 
 _living: weakref.WeakSet[Workspaces] = weakref.WeakSet()

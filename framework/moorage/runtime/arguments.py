@@ -1,0 +1,34 @@
+"""Checks of a caller's plain arguments."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+
+from moorage.errors import InputError
+
+_Value = TypeVar("_Value")
+
+
+def mapping_of(argument: str, given: Mapping[str, _Value] | None) -> Mapping[str, _Value]:
+    if given is not None and not isinstance(given, Mapping):
+        raise InputError(f"`{argument}` is a dict, not {given!r:.60}.")
+    return given or {}
+
+
+def items_of(given: object) -> list[Any] | None:
+    """What a list or its like holds. None for one thing alone, such as a string or a number."""
+    single = isinstance(given, str | bytes) or getattr(given, "ndim", None) == 0
+    return list(given) if isinstance(given, Iterable) and not single else None
+
+
+def checked_flag(argument: str, given: object) -> bool:
+    if not isinstance(given, int | np.bool_ | None):
+        raise InputError(f"`{argument}` is True or False, not {given!r:.60}.")
+    return bool(given)
+
+
+def checked_copy(copy: object) -> bool | None:
+    if not isinstance(copy, bool | None):
+        raise InputError(f"`copy` is False (never), None (if need be) or True, not {copy!r:.60}.")
+    return copy
