@@ -155,3 +155,12 @@ def test_a_transposed_convolution_becomes_a_convolution(trial, pack, kernel, att
     x = g.input("x", (2, 3, *(5, 4)[: len(kernel)]))
     y = g.Relu(g.ConvTranspose(x, g.weight(3, 2, *kernel), g.weight(2), **attributes))
     assert [type(task) for task in tasks(trial(g.model(y=y), pack=pack).run())] == [c.Convolution]
+
+
+def test_no_work_is_put_off_past_a_node_that_writes_an_output(trial):
+    g = Builder()
+    x = g.input("x", (3,))
+    early = g.Exp(x)
+    output = g.Neg(x)
+    program = trial(g.model(output, g.Add(early, output))).run()
+    assert [step.label for step in program.steps] == ["Exp", "Neg", "Add"]
