@@ -73,12 +73,13 @@ def _kernels(
     launches: Sequence[Launch], machine: Machine
 ) -> tuple[list[Kernel], list[tuple[int, ...]]]:
     """Each launch's kernel and arguments, with a nest given the form of a tuned launch."""
-    loops: dict[Nest, Loops] = {}
+    loops: dict[Loops, Loops] = {}
     kernels, arguments = [], []
     for launch in launches:
         kernel, numbers = launch.kernel, launch.arguments
         if isinstance(kernel, Nest):
-            kernel = loops.setdefault(kernel, Loops(kernel))
+            fresh = Loops.of(kernel, numbers)
+            kernel = loops.setdefault(fresh, fresh)
             numbers = kernel.arguments(numbers, machine)
         kernels.append(kernel)
         arguments.append(numbers)

@@ -58,6 +58,7 @@ class Builder:
     def __init__(self, target: Target) -> None:
         self.target = target
         self.lanes = target.lanes
+        """The width of the kernel's vectors. LLVM splits one that is wider than a register."""
         self.buffers = Pointer(self, "%buffers", INT64)
         self.arguments = Pointer(self, "%arguments", INT64)
         self.item = Value(self, "%item", INT64)
@@ -73,7 +74,7 @@ class Builder:
         return "\n".join((*self._globals.values(), self._function(f"void @{ENTRY}({parameters})")))
 
     def _function(self, signature: str) -> str:
-        width = 32 * self.lanes
+        width = 32 * self.target.lanes
         traits = f'"min-legal-vector-width"="{width}" "prefer-vector-width"="{width}"'
         head = f"define {signature} noinline nounwind {traits} {{"
         return "\n".join((head, *self._slots, *self._lines, "ret void", "}"))

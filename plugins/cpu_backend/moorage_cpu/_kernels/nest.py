@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
@@ -20,11 +20,13 @@ from moorage.plugins.compiler import (
     Number,
     Read,
 )
-from moorage_cpu._jit import functions, maths
+from moorage_cpu._jit import functions, gathers, maths
 from moorage_cpu._jit.builder import Builder, Variable
 from moorage_cpu._jit.values import BOOL, BYTE, INT32, INT64, DType, Pointer, Value
 from moorage_cpu._kernels.work import Machine, ceil_div, part, points, round_up, unravel
 
+_ADJACENT = 4
+"""The cycles of a read whose lanes are side by side."""
 _DEAR = frozenset({"exp", "log", "tanh", "erf", "div", "sqrt"})
 _BY_LANE = frozenset({"pow", "rem", "sin", "cos", "tan", "asin", "acos", "atan"})
 
@@ -38,10 +40,23 @@ class Loops:
     """
 
     nest: Nest
+    short_strides: tuple[tuple[int, int], ...] = ()
+    """Arguments, with their values, that step over a few bytes along the innermost loop."""
+
+    @classmethod
+    def of(cls, nest: Nest, given: Sequence[int]) -> Loops:
+        """A camera's interleaved pixels are loaded and shuffled, for which code needs the stride."""
+        if BYTE not in nest.operands:
+            return cls(nest)
+        reads = (line for line in nest.body if isinstance(line, Read) and line.dtype == BYTE)
+        strides = {dict(read.address.strides).get(nest.rank - 1) for read in reads}
+        short = ((at, given[at]) for at in strides if at is not None and 2 <= given[at] <= 16)
+        return cls(nest, tuple(sorted(short)))
 
     def emit(self, k: Builder) -> None:
         nest, last = self.nest, self.nest.rank - 1
-        writer = _Writer(k, nest)
+        k.lanes *= self._vectors
+        writer = _Writer(k, nest, dict(self.short_strides))
         rows, parts, length, pieces = (k.arguments[nest.arguments + at] for at in range(4))
         number, piece = unravel(k.item, pieces)
         start = piece * length
@@ -58,9 +73,9 @@ class Loops:
     def arguments(self, given: Sequence[int], machine: Machine) -> tuple[int, ...]:
         """A launch's arguments, with the `Work` before them and the cut after them."""
         rows, columns = math.prod(given[: self.nest.rank - 1]), given[self.nest.rank - 1]
-        lanes = machine.target.lanes
+        lanes = machine.target.lanes * self._vectors
         trips = ceil_div(columns, lanes) if self._along_rows else columns
-        cycles = min(rows * (8 + trips * self._cost.cycles(given, lanes)), 1 << 48)
+        cycles = min(rows * (8 + trips * self._vectors * self._cost.cycles(given, lanes)), 1 << 48)
         wanted = 1 if self.nest.serial else machine.pieces(cycles)
         parts = min(rows, wanted)
         length = round_up(ceil_div(columns, wanted // parts), lanes if self._along_rows else 1)
@@ -77,14 +92,29 @@ class Loops:
         return not self.nest.serial and in_rows >= in_folds
 
     @cached_property
+    def _vectors(self) -> int:
+        """How many registers a value takes. Several sums at once hide each other's latency."""
+        last, lines = self.nest.rank - 1, list(_every_line(self.nest.body))
+        folds = [last in line.varies for line in lines if isinstance(line, Fold)]
+        simple = len(lines) < 32 and all(_cycles(line, last) <= _ADJACENT for line in lines)
+        return 4 if self._along_rows and folds and all(folds) and simple else 1
+
+    @cached_property
     def _cost(self) -> _Cost:
         return _Cost.of(self.nest.body, (), self.nest.rank - 1 if self._along_rows else None)
 
 
+def _every_line(body: Sequence[Instruction]) -> Iterator[Instruction]:
+    for line in body:
+        yield line
+        if isinstance(line, Fold):
+            yield from _every_line(line.body)
+
+
 def _adjacent(body: Sequence[Instruction], loop: int) -> int:
     """How many reads walk through memory, element by element, along this loop."""
-    reads = sum((loop, None) in line.address.strides for line in body if isinstance(line, Read))
-    return reads + sum(_adjacent(line.body, loop) for line in body if isinstance(line, Fold))
+    reads = (line for line in _every_line(body) if isinstance(line, Read))
+    return sum((loop, None) in read.address.strides for read in reads)
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,7 +143,7 @@ def _cycles(line: Instruction, vector: int | None) -> int:
     if vector not in line.varies:
         return 0
     if isinstance(line, Read):
-        return 4 if (vector, None) in line.address.strides else 16
+        return _ADJACENT if (vector, None) in line.address.strides else 16
     if isinstance(line, Apply):
         return 200 if line.function in _BY_LANE else 12 if line.function in _DEAR else 1
     return 1
@@ -122,10 +152,13 @@ def _cycles(line: Instruction, vector: int | None) -> int:
 class _Writer:
     """Translates instructions. A value is a vector only if it varies along the vector loop."""
 
-    def __init__(self, k: Builder, nest: Nest) -> None:
+    def __init__(self, k: Builder, nest: Nest, known: Mapping[int, int]) -> None:
         self.arguments = [k.arguments[position] for position in range(nest.arguments)]
         self.counters: dict[int, Value] = {}
         self._k, self._nest = k, nest
+        self._strides: dict[int | None, Value | int] = {None: 1}
+        self._strides.update(enumerate(self.arguments))
+        self._strides.update(known.items())
         self._buffers = [k.buffer(at, _stored(dtype)) for at, dtype in enumerate(nest.operands)]
         self._values: dict[int, Value] = {}
         self._vector: int | None = None
@@ -148,11 +181,13 @@ class _Writer:
 
     def store(self) -> None:
         value = functions.cast(self._values[self._nest.result], self._buffers[0].dtype)
-        place, moves = self._place(0, self._nest.store)
-        if moves:
-            place.store(value.splat(self._k.lanes), self._mask)
-        else:
+        place, stride = self._place(0, self._nest.store)
+        if stride is not None and stride != 1:
+            place += self._lane_numbers() * stride
+        if stride is None and place.lanes == 1:
             place.store(value if value.lanes == 1 else value.lane(0))
+        else:
+            place.store(value.splat(self._k.lanes), self._mask)
 
     def _value(self, line: Instruction) -> Value:
         match line:
@@ -164,9 +199,7 @@ class _Writer:
                 counter = self.counters[line.loop]
                 return counter + self._lane_numbers() if line.loop == self._vector else counter
             case Read():
-                place, moves = self._place(line.operand, line.address)
-                value = place.load(self._k.lanes, self._mask) if moves else place.load()
-                return functions.cast(value, line.dtype)
+                return functions.cast(self._read(line), line.dtype)
             case Apply():
                 values = [self._values[argument] for argument in line.args]
                 return functions.apply(line.function, values, line.dtype)
@@ -176,23 +209,28 @@ class _Writer:
                 return self._guard(line)
         raise TypeError(f"A nest cannot hold {line}.")
 
-    def _place(self, operand: int, address: Address) -> tuple[Pointer, bool]:
-        """Where an element lies, and whether each lane has one of its own."""
+    def _read(self, read: Read) -> Value:
+        place, stride = self._place(read.operand, read.address)
+        if place.lanes > 1:
+            return gathers.gather(place, self._mask)
+        return place.load() if stride is None else gathers.strided(place, stride, self._mask)
+
+    def _place(self, operand: int, address: Address) -> tuple[Pointer, Value | int | None]:
+        """An address for each lane; or the first lane's, with the stride to the next if any."""
         place = self._buffers[operand]
         if address.base is not None:
             place += self.arguments[address.base]
-        strides = {loop: self._stride(stride) for loop, stride in address.strides}
-        for loop, stride in strides.items():
-            place += self.counters[loop] * stride
-        computed = self._k.number(0) if address.computed is None else self._values[address.computed]
-        if computed.lanes == 1 and (self._vector, None) in address.strides:
-            return place + computed, True
-        if self._vector in strides:
-            computed += self._lane_numbers() * strides[self._vector]
-        return place + computed, computed.lanes > 1
-
-    def _stride(self, argument: int | None) -> Value:
-        return self._k.number(1) if argument is None else self.arguments[argument]
+        strides: dict[int | None, Value | int] = {}
+        for loop, argument in address.strides:
+            strides[loop] = self._strides[argument]
+            place += self.counters[loop] * strides[loop]
+        stride = strides.get(self._vector)
+        if address.computed is None:
+            return place, stride
+        computed = self._values[address.computed]
+        if computed.lanes > 1 and stride is not None:
+            return place + (computed + self._lane_numbers() * stride), None
+        return place + computed, stride
 
     def _lane_numbers(self) -> Value:
         return self._k.vector(range(self._k.lanes), INT64)
