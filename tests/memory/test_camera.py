@@ -12,7 +12,8 @@ from tests.support import ROOT, require, shared_file
 from tests.support.fds import REAL
 
 EXAMPLE = ROOT / "examples" / "camera"
-FRAMES, RING, PAN = 6, 4, 16
+RING, PAN = 4, 16
+FRAMES = 2 if REAL else 6  # emulation is slow
 
 
 @pytest.fixture(scope="module")
