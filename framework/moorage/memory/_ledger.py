@@ -9,14 +9,17 @@ import os
 import threading
 import weakref
 from collections import deque
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Protocol
+from functools import partial
+from typing import Protocol, TypeVar
 
 from moorage._fork import watch_forks
 from moorage.errors import AllocatorError, MoorageError, OutOfMemoryError, StateError
 from moorage.memory._block import Allocator, Block, Extent, MemorySource
 from moorage.memory._sizes import format_size
+
+_Result = TypeVar("_Result")
 
 
 class Giver(Protocol):
@@ -28,7 +31,7 @@ class Giver(Protocol):
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.inside: list[Ledger] = []
+        self.inside: tuple[Ledger, ...] = ()
         self.finalising = False
         self.purpose = ""
 
@@ -125,10 +128,7 @@ class Ledger:
         giver = via or self.allocator
         outer, _thread.purpose = _thread.purpose, why or _thread.purpose
         try:
-            with self.turn():
-                block = self._ask(giver, size, alignment)
-                self._admit(block, giver, size, alignment)
-                return block
+            return self._in_turn(partial(self._take, giver, size, alignment))
         finally:
             _thread.purpose = outer
 
@@ -138,27 +138,30 @@ class Ledger:
             self._deferred.append(block)
             self._free_deferred()
             return
-        with self.turn():
-            self._give_back(block)
+        self._in_turn(partial(self._give_back, block))
 
-    @contextmanager
-    def turn(self) -> Iterator[None]:
-        """Be the only caller of the allocator."""
+    def _in_turn(self, work: Callable[[], _Result]) -> _Result:
+        """Be the only caller of the allocator. An interrupt could leave a context manager open."""
         if self in _thread.inside:
             raise StateError(f"Allocator {self.name} was called from inside itself.")
         try:
-            with self._lock, self._entered():
-                yield
+            with self._lock:
+                return self._inside(work)
         finally:
             self._free_deferred()
 
-    @contextmanager
-    def _entered(self) -> Iterator[None]:
-        _thread.inside.append(self)
+    def _inside(self, work: Callable[[], _Result]) -> _Result:
+        outer = _thread.inside
         try:
-            yield
+            _thread.inside = (*outer, self)
+            return work()
         finally:
-            _thread.inside.pop()
+            _thread.inside = outer
+
+    def _take(self, giver: Giver, size: int, alignment: int) -> Block:
+        block = self._ask(giver, size, alignment)
+        self._admit(block, giver, size, alignment)
+        return block
 
     def _ask(self, giver: Giver, size: int, alignment: int) -> Block:
         try:
@@ -186,9 +189,9 @@ class Ledger:
         at = bisect.bisect(ranges, extent)
         if id(block) in self._live or any(map(extent.overlaps, ranges[max(at - 1, 0) : at + 1])):
             raise AllocatorError(f"Allocator {self.name} returned memory that is already live.")
-        self._ranges.setdefault(extent.space, ranges).insert(at, extent)
         self._live[id(block)] = (block, giver, extent, os.getpid())
         self.held += block.size
+        self._ranges.setdefault(extent.space, ranges).insert(at, extent)
         if fault := self._fault(block, extent, size, alignment):
             self._give_back(block)
             raise AllocatorError(f"Allocator {self.name} returned a block that {fault}.")
@@ -210,10 +213,10 @@ class Ledger:
 
     def _give_back(self, block: Block) -> None:
         self._check_live(block)
-        _, giver, extent, process = self._live.pop(id(block))
-        self.held -= extent.end - extent.start
+        _, giver, extent, process = self._live[key := id(block)]
         ranges = self._ranges[extent.space]
-        del ranges[bisect.bisect_left(ranges, extent)]
+        del ranges[bisect.bisect_left(ranges, extent)], self._live[key]
+        self.held -= extent.end - extent.start
         if not ranges:
             del self._ranges[extent.space]
         if process != os.getpid():
@@ -228,9 +231,8 @@ class Ledger:
     def _free_deferred(self) -> None:
         while self._deferred and self._lock.acquire(blocking=False):
             try:
-                with self._entered():
-                    if self._deferred:
-                        self._give_back(self._deferred.popleft())
+                if self._deferred:
+                    self._inside(partial(self._give_back, self._deferred.popleft()))
             except AllocatorError as error:
                 _log.error("%s", error)  # whoever let go of the block is no longer there to tell
             finally:

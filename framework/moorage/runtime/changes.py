@@ -43,8 +43,11 @@ def move_out(engine: Engine) -> None:
     household = engine.household
     with household.workspaces.exclusively() as workspaces, ExitStack() as retire:
         synchronise(engine)
-        retire.callback(release_all, list(engine.loaded().leases))
+        for workspace in workspaces:
+            workspace.bound.clear()  # from here on, a run must ask whether it is still loaded
+        leases = list(engine.loaded().leases)
         engine.footing, engine.last = None, ((), ())
+        retire.callback(release_all, leases)
         household.members.discard(engine)
         _vacate(household, workspaces, retire)
 
@@ -84,24 +87,61 @@ def swap(
         for resident in residents:
             gates.enter_context(resident.held())
         taken = [gates.enter_context(each.workspaces.exclusively()) for each in households]
+        change = _Swap(slot, supply)
         with ExitStack() as undo:
-            footings: dict[Engine, Footing] = {}
-            drafts = []
             for workspaces, members in zip(taken, households.values(), strict=True):
-                moved = {engine: _moved(engine, slot, supply, undo) for engine in members}
-                drafts += _drafts(workspaces, moved, slot.id, retire)
-                footings |= moved
+                change.build(workspaces, members, undo, retire)
             commits = [resident.move(slot, supply, undo) for resident in residents]
             undo.pop_all()
+        try:
+            change.commit()
+        except KeyboardInterrupt:  # half a swap would leave programs on weights that are gone
+            change.commit()
+            raise
         for commit in commits:
             retire.callback(release_all, commit())
-        for engine, footing in footings.items():
-            retire.callback(release_all, engine.loaded().weights[slot.id].leases)
+        retire.callback(change.free_old)
+
+
+class _Swap:
+    """The networks' new memory, beside their old."""
+
+    def __init__(self, slot: Slot, supply: Supply) -> None:
+        self._slot, self._supply = slot, supply
+        self._footings: dict[Engine, Footing] = {}
+        self._drafts: list[tuple[Workspace, Workspace]] = []
+        self._old: list[Lease] = []
+
+    def build(
+        self,
+        workspaces: Sequence[Workspace],
+        members: Sequence[Engine],
+        undo: ExitStack,
+        retire: ExitStack,
+    ) -> None:
+        """Copy the weights of one household, and bind its programs in new arenas."""
+        slot, supply, moved = self._slot, self._supply, {}
+        for engine in members:
+            footing = engine.loaded()
+            weights = footing.weights[slot.id]
+            copy = weights.moved(slot, supply, engine.name, undo)
+            moved[engine] = footing.with_backend(slot.id, supply, copy)
+            self._old += weights.leases
+        self._drafts += _drafts(workspaces, moved, slot.id, retire)
+        self._footings |= moved
+
+    def commit(self) -> None:
+        """It only changes references, and may be called again."""
+        for engine, footing in self._footings.items():
             engine.footing = footing
-        for workspace, draft in drafts:
+        for workspace, draft in self._drafts:
             workspace.become(draft)
-            retire.callback(draft.bound.clear)  # programs go before the weights that they point to
-        slot.supply = supply
+        self._slot.supply = self._supply
+
+    def free_old(self) -> None:
+        for _, draft in self._drafts:
+            draft.bound.clear()  # programs go before the weights that they point to
+        release_all(self._old)
 
 
 def _check_movable(engine: Engine, slot: Slot, supply: Supply) -> None:
@@ -116,12 +156,6 @@ def _check_movable(engine: Engine, slot: Slot, supply: Supply) -> None:
             f"Backend {slot.id!r} cannot move network {engine.name!r} to other memory. "
             "Unload it first."
         )
-
-
-def _moved(engine: Engine, slot: Slot, supply: Supply, undo: ExitStack) -> Footing:
-    old = engine.loaded()
-    weights = old.weights[slot.id].moved(slot, supply, engine.name, undo)
-    return old.with_backend(slot.id, supply, weights)
 
 
 def _drafts(

@@ -38,6 +38,7 @@ class Workspace:
         self.bound: weakref.WeakKeyDictionary[object, Any] = weakref.WeakKeyDictionary()
         """By whatever a bound stage was made for, and so gone with that."""
         self._borrowed: dict[tuple[str, ArenaKey], Lease] = {}
+        self._spent = False
 
     def size(self, key: ArenaKey) -> int:
         return self.arenas[key].region.block.size if key in self.arenas else -1
@@ -85,7 +86,10 @@ class Workspace:
         return draft
 
     def become(self, draft: Workspace) -> None:
-        """Trade contents, which cannot fail. The draft is then the one to empty."""
+        """Trade contents, once, which cannot fail. The draft is then the one to empty."""
+        if draft._spent:
+            return
+        draft._spent = True
         self.arenas, draft.arenas = draft.arenas, self.arenas
         self.bound, draft.bound = draft.bound, self.bound
         self._borrowed, draft._borrowed = draft._borrowed, self._borrowed
