@@ -1,12 +1,13 @@
 """A padded 1280x720 NV12 frame to YuNet's outputs, beside OpenCV followed by onnxruntime.
 
-    python -m benchmarks.camera [--threads N] [--model YUNET.onnx]
+    python -m benchmarks.camera [--json] [--threads N] [--model YUNET.onnx]
 
 The figure is a ratio of medians, Moorage's over the fastest of four OpenCV pipelines. The exit
 status is 1 if it is over its limit.
 """
 
 import argparse
+import json
 import os
 import sys
 from functools import partial
@@ -73,13 +74,16 @@ def main():
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--model", default=PUBLIC / "yunet.onnx")
     parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
     ours, theirs, error = measure(arguments.model, arguments.threads, arguments.rounds)
     missed = ours / theirs > LIMIT or not error < TOLERANCE
-    print(
+    figures = {"moorage_ms": 1e3 * ours, "peer_ms": 1e3 * theirs, "ratio": ours / theirs}
+    line = (
         f"Moorage {1e3 * ours:.2f} ms, OpenCV and onnxruntime {1e3 * theirs:.2f} ms: "
         f"{ours / theirs:.2f}× of at most {LIMIT}, error {error:.0e}" + "  MISSED" * missed
     )
+    print(json.dumps(figures | {"limit": LIMIT, "error": error}) if arguments.json else line)
     return int(missed)
 
 

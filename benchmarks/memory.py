@@ -1,8 +1,11 @@
 """What a user's allocator sees of the benchmark models on `cpu`, and what a swap costs.
 
-python -m benchmarks.memory
+    python -m benchmarks.memory [--json]
+
+The exit status is 1 if a figure is over its limit.
 """
 
+import json
 import mmap
 import statistics
 import sys
@@ -19,6 +22,7 @@ from moorage_cpu import HostAllocator
 MIB = 1 << 20
 WORKING_LIMITS = {"resnet50": 7.0, "mobilenetv2": 6.0, "minilm": 2.0}
 OTHERS = ("resnet18", "efficientnet", "densenet", "vit", "unet")
+RUNS, SWAPS = 100, 9
 
 
 class PageAllocator:
@@ -37,45 +41,39 @@ def load(runtime, name, **arguments):
 
 
 def working_memory(runtime, name):
-    with load(runtime, name) as network:
+    tracked = Track(PageAllocator())
+    with load(runtime, name, allocators={"cpu": tracked}) as network:
+        network.run(models.inputs(name))
         report = network.report()
-    (arena,) = report.arenas
-    working, waste = (
-        report.memory["cpu"].working_bytes / MIB,
-        arena.plan.size / arena.plan.lower_bound - 1,
-    )
-    print(f"{name:<14}working memory {working:6.2f} MiB, {waste:.2%} over its lower bound")
-    return waste <= 0.01 and working <= WORKING_LIMITS.get(name, working)
+    mib = (tracked.stats.peak_bytes - report.memory["cpu"].weight_bytes) / MIB
+    waste, limit = max(arena.plan.waste for arena in report.arenas), WORKING_LIMITS.get(name)
+    met = waste <= 0.01 and mib <= (limit or mib)
+    return {"model": name, "mib": mib, "waste": waste, "limit": limit, "met": met}
 
 
-def allocator_view(runtime, winograd, runs):
+def taken(runtime, winograd):
     stored = onnx.load(models.path("resnet50")).graph.initializer
     weights = sum(onnx.numpy_helper.to_array(tensor).nbytes for tensor in stored) / MIB
     tracked, feeds = Track(PageAllocator()), models.inputs("resnet50")
     options = {"cpu": {"winograd": winograd}}
     with load(runtime, "resnet50", allocators={"cpu": tracked}, options=options) as network:
-        loaded, working = (
-            tracked.stats.allocations,
-            network.report().memory["cpu"].working_bytes / MIB,
-        )
-        for _ in range(runs):
+        loaded, working = tracked.stats.allocations, network.report().memory["cpu"].working_bytes
+        for _ in range(RUNS):
             network.run(feeds)
     extra, later = tracked.stats.peak_bytes / MIB - weights, tracked.stats.allocations - loaded
-    print(
-        f"resnet50, winograd={winograd}: {weights:.1f} MiB of weights + {extra:.1f} MiB at most, "
-        f"{later} allocations in {runs} runs, {tracked.stats.live_bytes} bytes left when unloaded"
-    )
-    allowed = working + 0.2 * weights if winograd else 10
-    return extra <= allowed and later == tracked.stats.live_bytes == 0
+    allowed = working / MIB + 0.2 * weights if winograd else 10
+    met = extra <= allowed and later == tracked.stats.live_bytes == 0
+    figures = {"weights_mib": weights, "extra_mib": extra, "allocations": later}
+    return {"winograd": winograd, **figures, "bytes_left": tracked.stats.live_bytes, "met": met}
 
 
-def swap_cost(runtime, make, rounds=9):
-    """Beside a copy into fresh memory of the same allocator, whose page faults are most of it."""
+def swap_cost(runtime, make):
+    """The copy goes into fresh memory of the same allocator, as page faults are most of it."""
     runtime.set_allocator("cpu", make())
     with load(runtime, "resnet50") as network:
         source = np.ones(network.report().memory["cpu"].weight_bytes, np.uint8)
         swaps, copies = [], []
-        for _ in range(rounds):
+        for _ in range(SWAPS):
             start = time.perf_counter()
             runtime.set_allocator("cpu", make())
             swapped = time.perf_counter()
@@ -84,21 +82,27 @@ def swap_cost(runtime, make, rounds=9):
             swaps.append(swapped - start)
             copies.append(time.perf_counter() - swapped)
             del fresh
-    swap, copy = statistics.median(swaps), statistics.median(copies)
-    print(
-        f"swap to {make.__name__}: {swap * 1e3:.0f} ms, "
-        f"a plain copy {copy * 1e3:.0f} ms, {swap / copy:.2f}×"
-    )
-    return swap <= 2 * copy
+    swap, copy = 1e3 * statistics.median(swaps), 1e3 * statistics.median(copies)
+    figures = {"swap_ms": swap, "copy_ms": copy, "ratio": swap / copy}
+    return {"allocator": make.__name__, **figures, "met": swap <= 2 * copy}
 
 
 def main():
     with moorage.Runtime(options={"cpu": {"threads": 2}}) as runtime:
-        met = [working_memory(runtime, name) for name in (*WORKING_LIMITS, *OTHERS)]
-        met += [allocator_view(runtime, winograd, 100) for winograd in (False, True)]
-        met += [swap_cost(runtime, make) for make in (HostAllocator, PageAllocator)]
-    sys.exit(0 if all(met) else "A limit was missed.")
+        results = {
+            "working": [working_memory(runtime, name) for name in (*WORKING_LIMITS, *OTHERS)],
+            "taken": [taken(runtime, winograd) for winograd in (False, True)],
+            "swaps": [swap_cost(runtime, make) for make in (HostAllocator, PageAllocator)],
+        }
+    rows = [row for group in results.values() for row in group]
+    print(json.dumps(results, indent=2) if "--json" in sys.argv else "\n".join(map(line, rows)))
+    return int(not all(row["met"] for row in rows))
+
+
+def line(row):
+    shown = {key: round(value, 3) if type(value) is float else value for key, value in row.items()}
+    return ", ".join(f"{key} {value}" for key, value in shown.items())
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

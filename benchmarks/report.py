@@ -1,0 +1,195 @@
+"""Measure, keep the figures in `benchmarks/results/`, and write `docs/performance.md` from them.
+
+    python -m benchmarks.report [WORK...] [--no-measuring]
+
+WORK is any of cpu, camera, training, memory and gpu. By default it is all that this machine can
+measure; the figures of the rest stay as they are.
+"""
+
+import argparse
+import json
+import os
+import platform
+import re
+import shutil
+import subprocess
+import sys
+from importlib.metadata import version
+from pathlib import Path
+
+from benchmarks.chart import chart
+from moorage._files import atomic_write
+
+HERE = Path(__file__).resolve().parent
+RESULTS, DOCS = HERE / "results", HERE.parent / "docs"
+ON_THE_CPU = ("cpu", "camera", "training", "memory")
+NAMES = {
+    "resnet50": "ResNet-50",
+    "resnet50-random": "ResNet-50",
+    "resnet18": "ResNet-18",
+    "mobilenetv2": "MobileNetV2",
+    "minilm": "MiniLM, 128 tokens",
+    "mnist": "MNIST",
+    "efficientnet": "EfficientNet-B0",
+    "densenet": "DenseNet-121",
+    "vit": "ViT-Tiny",
+    "unet": "U-Net",
+    "ultraface": "UltraFace",
+    "yunet": "YuNet",
+    "silero_vad": "Silero VAD",
+}
+
+
+def machine():
+    found = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    peers = f"onnxruntime {version('onnxruntime')}, PyTorch {version('torch')}"
+    cores = len(os.sched_getaffinity(0))
+    return f"{found[1] if found else platform.machine()}, {cores} cores; {peers}"
+
+
+def measure(work):
+    """A benchmark that misses a limit exits with 1, and its figures count all the same."""
+    command = [sys.executable, "-m", f"benchmarks.{work}", "--json"]
+    figures = json.loads(subprocess.run(command, stdout=subprocess.PIPE, cwd=HERE.parent).stdout)
+    kept = figures if work == "gpu" else {"machine": machine(), "results": figures}
+    save(RESULTS / f"{work}.json", json.dumps(kept, indent=2) + "\n")
+
+
+def save(path, text):
+    with atomic_write(path) as file:
+        file.write(text.encode())
+
+
+def table(headings, rows):
+    lines = [headings, ["---", *["---:"] * (len(headings) - 1)], *rows]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def number(value):
+    return "" if value is None else f"{value:.0f}" if value >= 100 else f"{value:#.3g}"
+
+
+def ratio(value, limit):
+    missed = limit is not None and value > limit
+    return [f"{value:.2f}×", "" if limit is None else f"{limit}×" + ", missed" * missed]
+
+
+def named(work):
+    model, *rest = re.split(r"(/|, )", work, maxsplit=1)
+    return NAMES[model] + "".join(rest).replace("/", ", batch ")
+
+
+def cpu_table(rows):
+    def cells(row):
+        pair = (f"{number(row[side])} {row['unit']}" for side in ("moorage", "onnxruntime"))
+        return [named(row["work"]), *pair, *ratio(row["ratio"], row["limit"])]
+
+    return table(["Work", "Moorage", "onnxruntime", "Ratio", "Goal"], map(cells, rows))
+
+
+def gpu_table(rows):
+    def cells(row):
+        sides = ("moorage", "moorage_from_host", "torch_eager", "torch_graph")
+        times = (number(row["milliseconds"].get(side)) for side in sides)
+        return [named(row["name"]), *times, *ratio(row["ratio"], row["target"])]
+
+    headings = [
+        "Work, in ms",
+        "Moorage",
+        "From host",
+        "PyTorch eager",
+        "CUDA graph",
+        "To eager",
+        "Goal",
+    ]
+    return table(headings, map(cells, rows))
+
+
+def training_table(rows):
+    def cells(row):
+        what = "step, s" if row["unit"] == "seconds" else "peak tensor memory, MiB"
+        norms = "folded" if row["form"] == "folded" else "frozen"
+        pair = number(row["moorage"]), number(row["pytorch"])
+        return [f"Batch norms {norms}: {what}", *pair, *ratio(row["ratio"], row["limit"])]
+
+    return table(["Work", "Moorage", "PyTorch", "Ratio", "Goal"], map(cells, rows))
+
+
+def memory_tables(figures):
+    working = (
+        [named(row["model"]), f"{row['mib']:.2f}", f"{row['waste']:.1%}", number(row["limit"])]
+        for row in figures["working"]
+    )
+    taken = (
+        [
+            str(row["winograd"]),
+            number(row["weights_mib"]),
+            number(row["extra_mib"]),
+            str(row["allocations"]),
+        ]
+        for row in figures["taken"]
+    )
+    swaps = (
+        [
+            f"`{row['allocator']}`",
+            number(row["swap_ms"]),
+            number(row["copy_ms"]),
+            *ratio(row["ratio"], 2),
+        ]
+        for row in figures["swaps"]
+    )
+    return {
+        "working": table(["Model", "Working memory, MiB", "Over the lower bound", "Goal"], working),
+        "taken": table(
+            ["`winograd`", "Weights, MiB", "All else, MiB", "Allocations in 100 runs"], taken
+        ),
+        "swaps": table(["To", "Swap, ms", "Plain copy, ms", "Ratio", "Goal"], swaps),
+    }
+
+
+def render():
+    """The page and the chart, by file name."""
+    kept = {path.stem: json.loads(path.read_text()) for path in RESULTS.glob("*.json")}
+    cpu, gpu, camera = kept["cpu"]["results"], kept["gpu"]["results"], kept["camera"]["results"]
+    timed = [row for row in gpu if "ratio" in row]
+    page = (
+        (HERE / "performance.md.in")
+        .read_text()
+        .format(
+            machine=kept["cpu"]["machine"],
+            cpu=cpu_table(cpu),
+            cpu_error=max(row["error"] or 0 for row in cpu),
+            device=kept["gpu"]["device"],
+            gpu_torch=kept["gpu"]["torch"],
+            gpu=gpu_table(timed),
+            gpu_error=max(row["error"] for row in gpu),
+            camera=camera,
+            training=training_table(kept["training"]["results"]),
+            **memory_tables(kept["memory"]["results"]),
+        )
+    )
+    groups = {
+        "Time on the CPU, over onnxruntime's": [
+            (named(r["work"]), r["ratio"]) for r in cpu if r["unit"] == "ms"
+        ],
+        f"Time on an {kept['gpu']['device']}, over PyTorch's in eager mode": [
+            (named(r["name"]), r["ratio"]) for r in timed
+        ],
+    }
+    return {"performance.md": page, "performance.svg": chart(groups)}
+
+
+def main():
+    flags = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    flags.add_argument("work", nargs="*")
+    flags.add_argument("--no-measuring", action="store_true")
+    given = flags.parse_args()
+    possible = (*ON_THE_CPU, "gpu") if shutil.which("nvidia-smi") else ON_THE_CPU
+    for work in () if given.no_measuring else given.work or possible:
+        measure(work)
+    for name, text in render().items():
+        save(DOCS / name, text)
+
+
+if __name__ == "__main__":
+    main()
