@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+from benchmarks import report
 from tests.support import DIGITS, ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -62,3 +63,15 @@ def test_links_lead_to_files_and_headings(page):
 def test_the_readme_lists_every_page():
     listed = set(re.findall(r"\(docs/([\w-]+\.md)", (ROOT / "README.md").read_text()))
     assert listed == {page.name for page in (ROOT / "docs").glob("*.md")}
+
+
+def test_each_fault_in_the_table_has_its_test():
+    named = re.findall(r"`([\w/]+\.py)::(\w+)`", (ROOT / "tests" / "README.md").read_text())
+    assert len(named) > 20
+    for file, test in named:
+        assert re.search(rf"(def|class) {test}\b", (ROOT / "tests" / file).read_text()), test
+
+
+def test_the_performance_page_shows_the_recorded_figures():
+    for name, text in report.render().items():
+        assert (ROOT / "docs" / name).read_text() == text

@@ -237,3 +237,13 @@ def test_a_backend_without_protection_refuses_protected_memory(runtime, backend,
         network.bind({"x": dma_bufs.block(NBYTES, protected)})
     with pytest.raises(MoorageError, match=r"(?i)refuses.*protected"):
         runtime.load(model(), allocators={backend: dma_bufs.allocator(protected)})
+
+
+def test_the_padded_size_of_a_tensor_is_what_its_allocator_is_asked_for(backend):
+    tracked = Track(MemfdAllocator())
+    with moorage.Runtime(plugins=[backend], allocators={backend: tracked}) as runtime:
+        size, alignment = runtime.tensor_requirements(backend, (3, 1001), "float32")
+        assert size % alignment == 0
+        assert 0 <= size - 3 * 1001 * 4 < alignment
+        with runtime.allocate_tensor(backend, (3, 1001), "float32"):
+            assert size <= tracked.stats.live_bytes < size + mmap.PAGESIZE

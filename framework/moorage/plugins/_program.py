@@ -59,7 +59,7 @@ class Step:
     in_place: tuple[tuple[str, str], ...] = ()
     """Pairs (written, read) that may start at one address, if nothing needs the read one later."""
     copy: Copy | None = None
-    """Set if the step does only this. The plan may then lay one buffer in the other, and drop it."""
+    """Set if the step does only this. The plan may lay one buffer in the other, and drop it."""
     data: Any = None
 
 
