@@ -4,8 +4,13 @@ import moorage
 from moorage_cpu._jit import targets
 from tests.support.models import assert_close, oracle, random_feeds
 
+TARGETS = [
+    pytest.param(target.name, marks=[pytest.mark.full] if rank > 1 else [])
+    for rank, target in enumerate(targets.supported())
+]
 
-@pytest.fixture(scope="session", params=[target.name for target in targets.supported()])
+
+@pytest.fixture(scope="session", params=TARGETS)
 def runtime(request):
     """One for each instruction set of this machine. Three threads cut work unevenly."""
     options = {"cpu": {"target": request.param, "threads": 3}}

@@ -42,6 +42,9 @@ PADS = [1, 1, 1, 1]
 GRAPHS = {
     "elementwise": lambda g: g.Add(g.input("x", (3, 7)), g.input("z", (7,))),
     "transpose": lambda g: g.Transpose(g.input("x", (3, 7))),
+    "spaced bytes": lambda g: g.Cast(g.Slice(g.input("x", (94,), "u1"), [0], [94], [0], [3]), to=1),
+    "gathered bytes": lambda g: g.Transpose(g.input("x", (33, 19), "u1")),
+    "wide fold": lambda g: g.ReduceMax(g.input("x", (3, 71)), axes=[0]),
     "fold": lambda g: g.ReduceMax(g.input("x", (3, 7)), axes=[1]),
     "product": lambda g: g.Gemm(g.input("a", (7, 5)), g.input("b", (5, 19)), g.input("c", (19,))),
     "transposed": lambda g: g.Gemm(g.input("a", (5, 7)), g.input("b", (19, 5)), transA=1, transB=1),

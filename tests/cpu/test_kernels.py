@@ -1,5 +1,7 @@
 """The tuned kernels against onnxruntime, on every instruction set of this machine."""
 
+import itertools
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -55,6 +57,28 @@ def test_depthwise_convolutions(agrees, window, channels, batch, constant):
 def test_depthwise_runs_of_pixels(agrees, taps, stride, side):
     window = {"kernel_shape": [taps] * 2, "strides": [stride] * 2, "pads": [taps // 2] * 4}
     agrees(convolution((2, 41, side, side), 41, group=41, **window), "Depthwise")
+
+
+@pytest.mark.parametrize("shape", [(2, 3, 5, 19), (2, 3, 4, 1), (1, 17, 1, 6)])
+def test_an_image_may_come_in_any_order_of_axes(agrees, shape):
+    graph = Builder()
+    outputs = []
+    for number, order in enumerate(itertools.permutations(range(4))):
+        stored = graph.input(f"x{number}", [shape[axis] for axis in order])
+        x = graph.Transpose(graph.Neg(stored), perm=np.argsort(order).tolist())
+        outputs.append(graph.Conv(x, graph.weight(4, shape[1], 3, 3), pads=[1, 2, 1, 0]))
+    agrees(graph.model(*outputs), "Product")
+
+
+@pytest.mark.parametrize("groups", [1, 2, 40])
+def test_run_time_filters_may_come_in_any_order_of_axes(agrees, groups):
+    graph, shape = Builder(), (40, 40 // groups, 3, 2)
+    x, outputs = graph.input("x", (1, 40, 5, 9)), []
+    for number, order in enumerate(itertools.permutations(range(4))):
+        stored = graph.input(f"w{number}", [shape[axis] for axis in order])
+        filters = graph.Transpose(stored, perm=np.argsort(order).tolist())
+        outputs.append(graph.Conv(x, filters, group=groups))
+    agrees(graph.model(*outputs), "Pack")
 
 
 @pytest.mark.parametrize("channels", [3, 32])

@@ -1,12 +1,26 @@
 """The only module that loads LLVM. A process that finds all its code cached never imports it."""
 
+import os
+import threading
+
 import llvmlite.binding as llvm
 
 from moorage_cpu._jit.targets import Target
 
+# A process has one LLVM, and a child forked while another thread is inside it could never enter.
+_INSIDE = threading.RLock()
+os.register_at_fork(
+    before=_INSIDE.acquire, after_in_parent=_INSIDE.release, after_in_child=_INSIDE.release
+)
+
 
 def assemble(text: str, target: Target) -> bytes:
     """An ELF object file for a module of LLVM's assembly language."""
+    with _INSIDE:
+        return _assemble(text, target)
+
+
+def _assemble(text: str, target: Target) -> bytes:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     llvm.initialize_native_asmparser()

@@ -21,7 +21,7 @@ class Team:
     """Helpers start with the first program that can use them. Without them, programs still run."""
 
     def __init__(self, size: int, library: Library) -> None:
-        kernels = [scheduler.Leader(), scheduler.Helper(), scheduler.Dismissal()]
+        kernels = (scheduler.Leader(), scheduler.Helper(), scheduler.Dismissal())
         self._leader, self._helper, self._dismissal = library.load(kernels)
         self._lead = _Native(self._leader.address)
         self._size = size

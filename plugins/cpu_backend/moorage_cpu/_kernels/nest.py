@@ -45,7 +45,7 @@ class Loops:
 
     @classmethod
     def of(cls, nest: Nest, given: Sequence[int]) -> Loops:
-        """A camera's interleaved pixels are loaded and shuffled, for which code needs the stride."""
+        """Interleaved pixels are loaded and shuffled, for which code needs their stride."""
         if BYTE not in nest.operands:
             return cls(nest)
         reads = (line for line in nest.body if isinstance(line, Read) and line.dtype == BYTE)

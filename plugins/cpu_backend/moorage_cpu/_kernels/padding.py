@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from moorage.plugins.compiler import Launch, View
+from moorage_cpu._jit import gathers
 from moorage_cpu._jit.builder import Builder
 from moorage_cpu._kernels.geometry import Geometry
 from moorage_cpu._kernels.work import Machine, Spread, arguments, launch, share
@@ -14,8 +15,13 @@ PADDED = "padded"
 class _Planes(NamedTuple):
     """Lengths count elements, so that the channels of a channels-last pixel are part of its row."""
 
+    planes: int
     rows: int
     length: int
+    image_pitch: int
+    plane_pitch: int
+    row_pitch: int
+    stride: int
     padded_rows: int
     padded_length: int
     top: int
@@ -24,38 +30,47 @@ class _Planes(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Pad:
+    adjacent: bool
+    """Whether the elements of a row are."""
+
     def emit(self, k: Builder) -> None:
         a = arguments(k, Spread, _Planes)
-        with share(k, a, a.padded_rows) as (plane, row):
-            target = k.buffer(1) + (plane * a.padded_rows + row) * a.padded_length
+        stride = 1 if self.adjacent else a.stride
+        with share(k, a, a.planes, a.padded_rows) as (image, plane, row):
+            number = (image * a.planes + plane) * a.padded_rows + row
+            target = k.buffer(1) + number * a.padded_length
             for column, mask in k.strips(0, a.padded_length):
                 (target + column).store(k.filled(0), mask)
             with k.when((row - a.top).within(a.rows)):
-                source = k.buffer(0) + (plane * a.rows + row - a.top) * a.length
+                start = image * a.image_pitch + plane * a.plane_pitch + (row - a.top) * a.row_pitch
                 for column, mask in k.strips(0, a.length):
-                    (target + a.left + column).store((source + column).load(k.lanes, mask), mask)
+                    values = gathers.strided(k.buffer(0) + (start + column * stride), stride, mask)
+                    (target + a.left + column).store(values, mask)
 
 
 def pad(image: View, old: Geometry, machine: Machine) -> tuple[Launch, Geometry]:
-    """The launch that pads a dense image, and the geometry of the copy, in the same layout."""
+    """The launch that pads an image, and the copy's geometry: channels-last if the image is."""
     images, channels = image.shape[:2]
     height = max(old.reach_y, old.top + old.height)
     width = max(old.reach_x, old.left + old.width)
-    pixel = channels if old.channel_pitch == 1 else 1
+    interleaved = (old.channel_pitch, old.pixel_pitch) == (1, channels)
+    pixel, stride = (channels, 1) if interleaved else (1, old.pixel_pitch)
     new = old._replace(
         height=height,
         width=width,
         image_pitch=channels * height * width,
-        channel_pitch=1 if old.channel_pitch == 1 else height * width,
+        channel_pitch=1 if interleaved else height * width,
         row_pitch=width * pixel,
         pixel_pitch=pixel,
         top=0,
         left=0,
     )
     planes = _Planes(
-        old.height, old.width * pixel, height, width * pixel, old.top, old.left * pixel
+        *(channels // pixel, old.height, old.width * pixel),
+        *(old.image_pitch, old.channel_pitch, old.row_pitch, stride),
+        *(height, width * pixel, old.top, old.left * pixel),
     )
     size = images * new.image_pitch
     work, spread = machine.spread(size // new.row_pitch, size // 3)
-    buffers = (image.buffer, PADDED)
-    return launch(Pad(), work, buffers, spread, planes, temporaries={PADDED: 4 * size}), new
+    buffers, scratch = (image.buffer, PADDED), {PADDED: 4 * size}
+    return launch(Pad(stride == 1), work, buffers, spread, planes, temporaries=scratch), new

@@ -223,10 +223,10 @@ class _Square:
                     if self.ahead is not None:
                         for place in row[2:]:
                             (place + self.ahead + channel).prefetch(level=2)
-            with k.busy_loop(0, len(values)) as j:
-                column = [k.opaque(target(at, j)) for at in range(len(values))]
+            with k.busy_loop(0, len(values)) as number:
+                column = [k.opaque(target(at, number)) for at in range(len(values))]
                 with k.busy_loop(0, channels, k.lanes) as channel:
-                    start = halfway + (j * side * pitch + channel)
+                    start = halfway + (number * side * pitch + channel)
                     values = [(start + at * pitch).load(k.lanes) for at in range(side)]
                     for place, value in zip(column, self.one_way(values), strict=True):
                         place[channel] = value
