@@ -13,6 +13,7 @@ import moorage
 from moorage.errors import BackendError
 from moorage_cl import _device, _engine
 from moorage_cl._driver import Executable
+from moorage_cl._memory.buffers import Buffers
 from tests.cl.cases import product
 from tests.cl.devices import backend_of, cl_runtime
 from tests.support import ROOT
@@ -43,7 +44,7 @@ if os.fork() == 0:
         except moorage.MoorageError as error:
             print(error)
 else:
-    assert os.wait()[1] == 0
+    assert (status := os.wait()[1]) == 0, status
     print(*network.run(feeds).values())
 """
 
@@ -108,7 +109,7 @@ def test_the_pocl_wheel_without_a_linker_is_unavailable(monkeypatch):
         wheel = replace(backend_of(runtime).device, driver="OpenCL 3.0 PoCL 3.0 Linux")
     monkeypatch.setenv("PATH", "")
     with pytest.raises(BackendError, match="binutils"):
-        _engine.Engine(wheel, None)
+        _engine.Engine(Buffers(wheel), None)
 
 
 def test_a_forked_child_gets_errors_and_its_parent_goes_on():

@@ -80,7 +80,7 @@ class OpenCLBackend(Compiler):
 
         self.device = open_device(options.get("device") or os.environ.get("MOORAGE_CL_DEVICE"))
         self.memory = DeviceMemory(self.device)
-        self.engine = Engine(self.device, _cache_folder(options.get("cache_dir")))
+        self.engine = Engine(self.memory.buffers, _cache_folder(options.get("cache_dir")))
 
     def close(self) -> None:
         if hasattr(self, "engine"):

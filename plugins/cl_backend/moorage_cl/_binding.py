@@ -12,10 +12,11 @@ import pyopencl as cl
 from moorage.errors import BackendError
 from moorage.memory import Span
 from moorage.plugins.compiler import Status
-from moorage_cl._device import Device, Limits, driver_errors, refuse_fork
+from moorage_cl._device import Device, Limits, driver_errors
 from moorage_cl._dispatch import NARROW_INDICES, Dispatch, Job
 from moorage_cl._driver import Kernel, launch_all
 from moorage_cl._library import Library
+from moorage_cl._memory.buffers import Buffers
 from moorage_cl._memory.regions import MAPPABLE, locate
 
 _VECTOR_BYTES = 16
@@ -72,14 +73,13 @@ def _tighter(limits: Limits, refused: Dispatch) -> Limits:
 class Queues:
     """Lends each run a queue of its own, so that runs overlap and wait only for themselves."""
 
-    def __init__(self, device: Device) -> None:
-        self._device = device
+    def __init__(self, buffers: Buffers) -> None:
+        self._buffers = buffers
         self._all: list[cl.CommandQueue] = []
         self._idle: deque[cl.CommandQueue] = deque()
 
     def run(self, kernels: Sequence[Kernel]) -> None:
-        refuse_fork()
-        with driver_errors("run a network"):
+        with self._buffers.calling("run a network"):
             queue = self._borrow()
             try:
                 launch_all(queue, kernels)
@@ -88,7 +88,7 @@ class Queues:
                 self._idle.append(queue)
 
     def finish(self) -> None:
-        with driver_errors("finish its work"):
+        with self._buffers.calling("finish its work"):
             for queue in tuple(self._all):
                 queue.finish()
 
@@ -96,7 +96,9 @@ class Queues:
         try:
             return self._idle.pop()
         except IndexError:
-            self._all.append(queue := self._device.new_queue())
+            # A forked child that released a queue at its exit would wait for ever.
+            queue = self._buffers.hold(self._buffers.device.new_queue())
+            self._all.append(queue)
             return queue
 
 

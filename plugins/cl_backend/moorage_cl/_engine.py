@@ -12,14 +12,16 @@ from moorage_cl._binding import BoundProgram, Operand, Queues, Work, bind_kernel
 from moorage_cl._device import Device, refuse_fork
 from moorage_cl._driver import Executable, Kernel
 from moorage_cl._library import Library
+from moorage_cl._memory.buffers import Buffers
 from moorage_cl._nests import NestJob
 from moorage_cl._tuner import Tuner
 
 
 class Engine:
-    def __init__(self, device: Device, cache: Path | None) -> None:
+    def __init__(self, buffers: Buffers, cache: Path | None) -> None:
+        device = buffers.device
         self.library = Library(device, cache)
-        self.queues = Queues(device)
+        self.queues = Queues(buffers)
         self._device = device
         self._tuners: dict[str | None, Tuner] = {}
         if "PoCL 3.0" in device.driver:
