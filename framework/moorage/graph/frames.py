@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, asdict, dataclass, replace
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -185,8 +185,8 @@ def _whole(name: str, value: object, low: int, high: int) -> int:
 
 def _check_factors(name: str, value: object) -> None:
     numbers = listed(value)
-    real = int | float | np.integer | np.floating
-    finite = all(isinstance(each, real) and abs(each) < 1e30 for each in numbers)
+    real = all(isinstance(each, Real) for each in numbers)
+    finite = real and all(abs(each) < 1e30 for each in numbers)
     if not finite or len(numbers) not in (1, 3):
         raise InputError(f"A frame's {name} must be one finite number or three: {value!r}.")
 
