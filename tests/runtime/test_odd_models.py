@@ -127,7 +127,7 @@ def test_work_grows_in_step_with_the_graph(runtime, build):
         with cProfile.Profile() as profile:
             runtime.load(model, backends=["adder", "cpu"]).bind(random_feeds(model)).run()
         counts = pstats.Stats(profile).stats.items()
-        return sum(count[0] for (file, *_), count in counts if "moorage/runtime" in file)
+        return sum(count[0] for (file, *_), count in counts if "framework/moorage" in file)
 
     assert calls(200) < 4.4 * calls(50)
 

@@ -140,3 +140,12 @@ def test_a_name_from_the_file_cannot_steer_the_terminal(runtime):
     model = graph.model(y=graph.node("Relu", graph.input("x", (1,)), name="\x1b[2J"))
     network = runtime.load(model, backends=["host", "cpu"], name="\x1b]0;x\x07")
     assert "\x1b" not in f"{network.report()}{network.profile({'x': [1.0]})}{network!r}"
+
+
+def test_strict_forbids_binding_a_tensor_that_another_backend_would_have_to_copy(runtime):
+    runtime.register(device_plugin(), "vault")
+    network = runtime.load(mlp().model, backends=["cpu"], strict=True)
+    x = runtime.import_tensor("vault", mlp().feeds["x"], copy=True)
+    with pytest.raises(UnsupportedError, match="strict=True forbids a copy of 'x'"):
+        network.bind({"x": x})
+    mlp().check_binding(network.bind({"x": x}, copy=True))

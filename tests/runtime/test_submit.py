@@ -169,3 +169,11 @@ def test_exiting_with_work_in_flight_finishes_it(backend):
         timeout=200,
     )
     assert (ended.returncode, ended.stdout, ended.stderr) == (0, "(256, 8)\n", "")
+
+
+def test_a_finished_future_holds_no_memory(runtime):
+    runtime.set_allocator("cpu", allocator := Audited())
+    with runtime.load(mlp().model, backends=["cpu"]) as network:
+        future = network.bind(mlp().feeds).submit()
+    assert future.result(0) is None
+    allocator.assert_empty()

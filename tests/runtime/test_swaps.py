@@ -16,7 +16,7 @@ from moorage.errors import (
     StateError,
     UnsupportedError,
 )
-from moorage.memory import MemoryManager, MemorySource
+from moorage.memory import Block, MemoryManager, MemorySource
 from tests.support.backends import EvaluatingBackend, HostPlugin
 from tests.support.models import Builder
 from tests.support.networks import Audited, Case, fails_at, mlp, until
@@ -272,3 +272,28 @@ def test_a_change_from_inside_a_run_is_an_error(runtime, host):
     host.backend.execute = lambda *arguments: runtime.set_allocator("host", None)
     with pytest.raises(StateError, match="inside a run"):
         network.run({"x": np.zeros((4, 40), np.float32)})
+
+
+def test_a_shared_arena_is_replaced_if_a_newcomer_needs_it_better_aligned(runtime, host):
+    class Exact(Audited):
+        """Gives no more alignment than it is asked for."""
+
+        def allocate(self, size, alignment):
+            whole = np.zeros(size + 3 * alignment, np.uint8)
+            start = -whole.ctypes.data % (2 * alignment) + alignment
+            return Block.from_buffer(whole[start : start + size])
+
+        def free(self, block):
+            pass
+
+    first = runtime.load(mlp(64).model, allocators={"host": Exact()})
+    specialise, bind, addresses = host.backend.specialise, host.backend.bind, []
+
+    def noting(program, memory):
+        addresses.extend(span.address for name, span in memory.items() if name in program.buffers)
+        return bind(program, memory)
+
+    host.backend.specialise = lambda *given: replace(specialise(*given), alignment=256)
+    host.backend.bind = noting
+    mlp().check(runtime.load(mlp().model, share_memory_with=first))
+    assert {address % 256 for address in addresses} == {0}

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from moorage.memory._sizes import round_up
@@ -62,7 +62,12 @@ class Aliases:
         self.dropped: set[int] = set()
         """The moments whose copy is needless."""
         self._measure()
+        self._tiled = set(
+            filter(self._is_tiled, {use.move.target for use in needs.uses if use.move})
+        )
+        self._tied: dict[Place, list[Place]] = defaultdict(list)
         for output, source in needs.ties.items():
+            self._tied[source].append(output)
             self._lay(output, source, 0)
         for moment, use in enumerate(needs.uses):
             if use.move and (self._view(moment, use.move) or self._gather(moment, use.move)):
@@ -108,7 +113,7 @@ class Aliases:
             return False
         if self._writers[move.target] != [moment] or not self._settled(move.source, moment):
             return False
-        if root in self._needs.ties.values() and self._outlives_tie(move.target, root):
+        if self._outlives_tie(move.target, root):
             return False
         whole = move.size == sizes[move.source]
         if not (whole or self._pieces) or (offset + move.source_offset) % self._needs.alignment:
@@ -123,7 +128,7 @@ class Aliases:
             return False
         if root.backend != move.target.backend or move.target in self._parent:
             return False
-        if not self._settled(move.source, moment) or not self._only_copy_into(moment, move):
+        if not self._settled(move.source, moment) or move.target not in self._tiled:
             return False
         whole = move.size == sizes[move.target]
         if not (whole or self._pieces) or move.target_offset % self._needs.alignment:
@@ -148,20 +153,18 @@ class Aliases:
         return place not in self._needs.pinned and place not in self._parent
 
     def _settled(self, place: Place, moment: int) -> bool:
-        return all(writer < moment for writer in self._writers[place])
+        writers = self._writers[place]
+        return not writers or writers[-1] < moment
 
-    def _outlives_tie(self, view: Place, source: Place) -> bool:
-        outputs = (output for output, tied in self._needs.ties.items() if tied == source)
-        return any(self._life[view][1] >= self._writers[output][0] for output in outputs)
+    def _outlives_tie(self, view: Place, root: Place) -> bool:
+        """Whether a view would still be read once a tied output has been written over its root."""
+        return any(self._life[view][1] >= self._writers[out][0] for out in self._tied.get(root, ()))
 
-    def _only_copy_into(self, moment: int, move: Move) -> bool:
-        """Whether no other step writes the bytes of the target that this copy writes."""
-        start, end = move.target_offset, move.target_offset + move.size
-        others = (self._needs.uses[at].move for at in self._writers[move.target] if at != moment)
-        return all(
-            other and (other.target_offset >= end or other.target_offset + other.size <= start)
-            for other in others
-        )
+    def _is_tiled(self, place: Place) -> bool:
+        """Whether only copies write the buffer, and no byte of it twice."""
+        moves = [self._needs.uses[moment].move for moment in self._writers[place]]
+        pieces = sorted((m.target_offset, m.target_offset + m.size) for m in moves if m)
+        return len(pieces) == len(moves) and all(a[1] <= b[0] for a, b in pairwise(pieces))
 
     def _lay(self, root: Place, inside: Place, offset: int) -> None:
         self._parent[root] = inside, offset

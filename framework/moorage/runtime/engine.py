@@ -61,6 +61,7 @@ class Engine:
     protected: bool
     rooted: frozenset[str]
     """The backends that cannot move it to another allocator."""
+    strict: bool
     footing: Footing | None = None
     """None once the network is unloaded."""
     reserved: dict[ArenaKey, int] = field(default_factory=dict)

@@ -45,11 +45,15 @@ class Reservation:
             try:
                 work()
             finally:
-                _end(self._handles, self)
+                self._end()
 
     def cancel(self) -> None:
         if self._settle("cancelled"):
-            _end(self._handles, self)
+            self._end()
+
+    def _end(self) -> None:
+        _end(self._handles, self)
+        self._handles = ()  # the future keeps this object, and must not keep the memory
 
     def _settle(self, outcome: str) -> bool:
         return self._outcome.setdefault(None, outcome) == outcome

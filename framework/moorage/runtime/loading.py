@@ -55,7 +55,14 @@ def load(graph: Subgraph, request: Request, unload: Callable[[Network], None]) -
     rooted = frozenset(p.slot.id for p in parts(schedule) if p.slot and not p.prepared.movable)
     specialiser = Specialiser(schedule, hosted)
     engine = Engine(
-        request.name, slots, specialiser, hosted.keys, request.household, protected, rooted
+        request.name,
+        slots,
+        specialiser,
+        hosted.keys,
+        request.household,
+        protected,
+        rooted,
+        request.strict,
     )
     stages = [] if hosted.keys else _reserved_stages(engine, request.signature)
     with ExitStack() as undo:

@@ -144,14 +144,22 @@ class Wirer:
                 in_place[slot.id] = region
             if obstacle is None or not tensor.nbytes:
                 continue
-            if self._copy is False:
-                raise InputError(
-                    f"{tensor.name!r} cannot be used on {slot.id!r} without a copy ({obstacle}). "
-                    f"Pass copy=None, or take the tensor from allocate_tensor({slot.id!r}, ...)."
-                )
+            self._permit_copy(tensor, handle, slot, obstacle)
             ends = (slot.id, "caller") if output else ("caller", slot.id)
             self._copies.append(Crossing(tensor.name, *ends, tensor.nbytes, "copy", obstacle))
         self._ports[tensor.name] = Port(tensor, Span(lease.region, 0, tensor.nbytes), in_place)
+
+    def _permit_copy(self, tensor: Tensor, handle: TensorHandle, slot: Slot, obstacle: str) -> None:
+        if self._copy is False:
+            raise InputError(
+                f"{tensor.name!r} cannot be used on {slot.id!r} without a copy ({obstacle}). "
+                f"Pass copy=None, or take the tensor from allocate_tensor({slot.id!r}, ...)."
+            )
+        if self._engine.strict and self._copy is None and handle.backend != slot.id:
+            raise UnsupportedError(
+                f"strict=True forbids a copy of {tensor.name!r} between backends ({obstacle}). "
+                f"Take the tensor from allocate_tensor({slot.id!r}, ...)."
+            )
 
     def _reach(
         self, handle: TensorHandle, lease: Lease, slot: Slot

@@ -28,7 +28,8 @@ def following(shape: Shape, sources: Iterable[Place]) -> Order:
 class Layouts:
     def __init__(self, schedule: Schedule, workspace: Workspace) -> None:
         self._schedule, self._workspace = schedule, workspace
-        self._wholes: dict[str, Place] = {}
+        self._joins: dict[str, tuple[Place, list[Place]]] = {}
+        self._parts: dict[tuple[str, str], Place] = {}
 
     def for_nest(self, tensor: Tensor, sources: Iterable[Place]) -> Place:
         """A nest can write anywhere, so its readers choose, or else the layout flows through."""
@@ -49,13 +50,17 @@ class Layouts:
     def parts(self, join: Joined, order: Order) -> tuple[Place, list[Place]]:
         """A Concat's result and its parts. The first to ask has a say in the layout."""
         name = join.output.name
-        if name not in self._wholes:
-            self._wholes[name] = self._anywhere(join.output, order)
-        whole, parts, start = self._wholes[name], [], 0
+        if name not in self._joins:
+            self._joins[name] = self._divided(join, self._anywhere(join.output, order))
+        return self._joins[name]
+
+    def _divided(self, join: Joined, whole: Place) -> tuple[Place, list[Place]]:
+        parts, start = [], 0
         axis = join.axis % len(whole.shape)
         for tensor in join.reads:
             length = self._workspace.shape(tensor)[axis]
             parts.append(whole.sliced(axis, start, length))
+            self._parts.setdefault((join.output.name, tensor.name), parts[-1])
             start += length
         return whole, parts
 
@@ -68,8 +73,8 @@ class Layouts:
     def _part(self, tensor: Tensor, order: Order) -> Place | None:
         if (join := self._schedule.homes.get(tensor.name)) is None:
             return None
-        names = [part.name for part in join.reads]
-        return self.parts(join, order)[1][names.index(tensor.name)]
+        self.parts(join, order)
+        return self._parts[join.output.name, tensor.name]
 
 
 def _is_wide(part: Place) -> bool:
