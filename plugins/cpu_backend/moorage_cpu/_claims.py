@@ -43,7 +43,11 @@ def _convolution(anchor: Anchor, target: Target, transforms: Mapping[Layer, int]
         layout = channelwise.depthwise_panels(filters, taps, target)
         return Claim(packing=_packing(anchor, layout), wide_output=True, strided_weights=True)
     plain = (*window, *anchor.strides, *anchor.dilations, anchor.groups) == (3, 3, 1, 1, 1, 1, 1)
-    if plain and (size := transforms.get(Layer.of(anchor.weights, anchor.output))):
+    if (
+        plain
+        and not anchor.exact
+        and (size := transforms.get(Layer.of(anchor.weights, anchor.output)))
+    ):
         layout = Filters(size, filters, channels, Tile.covering(filters, target))
     else:
         layout = linear.panels_for(anchor.groups, filters // anchor.groups, channels * taps, target)

@@ -17,6 +17,18 @@ _KEPT = 1024
 """How many kernels stay loaded though no bound program uses them. Most take one or two pages."""
 
 
+def _generator_digest() -> str:
+    """Any change to the generator's source retires its cached code. Empty if there is no source."""
+    package = Path(__file__).parents[1]
+    sources = sorted((*package.glob("_jit/*.py"), *package.glob("_kernels/*.py")))
+    digest = hashlib.blake2b(b"".join(source.read_bytes() for source in sources), digest_size=16)
+    return digest.hexdigest() if sources else ""
+
+
+# Taken at import, so that a process which outlives an upgrade never files old code as new.
+_GENERATOR = _generator_digest()
+
+
 class Kernel(Protocol):
     """A hashable value whose `repr` says all that its code depends on."""
 
@@ -28,9 +40,8 @@ class Library:
         import llvmlite
 
         self._target = target
-        generator = _generator_digest()
-        self._disk = DiskCache(folder) if folder and generator else None
-        self._edition = f"{generator} {llvmlite.__version__} {target.name}"
+        self._disk = DiskCache(folder) if folder and _GENERATOR else None
+        self._edition = f"{_GENERATOR} {llvmlite.__version__} {target.name}"
         self._loaded: OrderedDict[Kernel, Code] = OrderedDict()
         self._lock = threading.Lock()
 
@@ -68,10 +79,3 @@ class Library:
 
     def _key(self, kernel: Kernel) -> str:
         return hashlib.blake2b(f"{self._edition} {kernel!r}".encode(), digest_size=20).hexdigest()
-
-
-def _generator_digest() -> str:
-    """Any change to the generator's source retires its cached code. Empty if there is no source."""
-    sources = sorted(Path(__file__).parents[1].glob("_*/*.py"))
-    digest = hashlib.blake2b(b"".join(source.read_bytes() for source in sources), digest_size=16)
-    return digest.hexdigest() if sources else ""

@@ -14,8 +14,8 @@ from moorage_cpu._kernels.output import Output, output_buffers
 from moorage_cpu._kernels.tiles import LINE, Block, Tile
 from moorage_cpu._kernels.work import Machine, arguments, ceil_div, launch, part, unravel
 
-_CACHED_FLOATS = 256 * 1024
-"""About as much as a core's second-level cache can be trusted to hold."""
+_CACHED_FLOATS = 1024 * 1024
+"""A left factor up to this size can be read again for each panel, without waiting for memory."""
 
 
 class Problem(NamedTuple):
@@ -132,7 +132,7 @@ def _cut(problem: Problem, tile: Tile, pieces: int, threads: int) -> _Cut:
     panels = ceil_div(problem.columns, tile.columns)
     blocks = ceil_div(problem.rows, MOST_BLOCK_ROWS)
     # The larger factor is dealt among the threads and read once; the smaller stays in cache.
-    by_panel = problem.columns > problem.rows and problem.rows * problem.depth <= 4 * _CACHED_FLOATS
+    by_panel = problem.columns > problem.rows and problem.rows * problem.depth <= _CACHED_FLOATS
     bundles = panels if by_panel else min(panels, ceil_div(pieces, problem.groups * blocks))
 
     def time(blocks: int) -> float:
