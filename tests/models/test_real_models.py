@@ -10,14 +10,32 @@ from tests.support.models import assert_close, oracle, random_feeds, session
 FULL = pytest.mark.full
 
 
-@pytest.mark.parametrize(
-    "name", ["mnist", pytest.param("ultraface", marks=FULL), pytest.param("yunet", marks=FULL)]
-)
-def test_a_public_image_model(runtime, backend, name):
-    path = shared_file(f"models/{name}.onnx")
+def test_mnist(runtime, backend):
+    path = shared_file("models/mnist.onnx")
     feeds = random_feeds(path)
     with runtime.load(path, backends=[backend]) as network:
         assert_close(network.run(feeds), oracle(path, feeds))
+
+
+def portraits(height, width):
+    """A picture with a small, a middling and a large face, as a batch of one, channels first."""
+    from skimage import data, transform
+
+    picture = np.zeros((height, width, 3))
+    face = data.astronaut()[30:220, 130:320]
+    for left, side in ((0, 30), (30, 80), (110, 210)):
+        picture[:side, left : left + side] = transform.resize(face, (side, side))
+    return np.ascontiguousarray(255 * picture.transpose(2, 0, 1)[None], np.float32)
+
+
+@FULL
+@pytest.mark.parametrize("name", ["ultraface", "yunet"])
+def test_a_face_detector(runtime, backend, name):
+    """On noise every score is near 0, where onnxruntime's sigmoid has few correct digits."""
+    path = shared_file(f"models/{name}.onnx")
+    image = portraits(320, 320) if name == "yunet" else (portraits(240, 320) - 127) / 128
+    with runtime.load(path, backends=[backend]) as network:
+        assert_close(network.run({"input": image}), oracle(path, {"input": image}))
 
 
 def voiced(rate, samples):

@@ -47,6 +47,15 @@ def test_detections_are_suppressed(runtime):
     agree(runtime, model, random_feeds(model))
 
 
+@pytest.mark.parametrize("centred", [0, 1])
+@pytest.mark.parametrize("limits", [[], [[99]], [[7], [0.2]], [[99], [0.4], [0.5]]], ids=len)
+def test_suppression_among_tied_flipped_and_flat_boxes(runtime, centred, limits):
+    random = np.random.default_rng(0)
+    boxes = random.integers(0, 6, (2, 60, 4)).astype(np.float32)
+    scores = random.integers(-2, 5, (2, 3, 60)).astype(np.float32) / 4
+    agree(runtime, *single("NonMaxSuppression", boxes, scores, *limits, center_point_box=centred))
+
+
 def test_sequences_and_strings_may_pass_between_nodes(runtime):
     graph = Builder()
     x = graph.input("x", (4, 3), np.int64)

@@ -33,6 +33,7 @@ class Inference:
         """What stands for each tensor of the graph that was given."""
         self._declared = declared
         self._others: dict[str, onnx.TypeProto] = {}
+        """The types of sequences, optionals and strings, which a `Tensor` does not hold."""
         self._depth = 0
 
     def model(self, graph: Subgraph, inputs: Sequence[Tensor]) -> Subgraph:
@@ -104,11 +105,11 @@ class Inference:
         return self.symbols.refine(node, self._by_onnx(node))
 
     def _by_onnx(self, node: Node) -> Outputs:
-        strings = {t.name: _STRINGS for t in node.reads if t.constant and t.dtype is None}
-        others = {t.name: self._others[t.name] for t in node.reads if t.name in self._others}
-        found = ask_onnx(
-            node, others | {name: onnx.TypeProto(**kind) for name, kind in strings.items()}
-        )
+        for tensor in node.reads:
+            if tensor.constant and tensor.dtype is None:
+                strings = onnx.helper.make_tensor_type_proto(onnx.TensorProto.STRING, tensor.shape)
+                self._others[tensor.name] = strings
+        found = ask_onnx(node, self._others)
         return [tensor and self._found(tensor, found.get(tensor.name)) for tensor in node.outputs]
 
     def _found(self, tensor: Tensor, kind: onnx.TypeProto | None) -> Tensor:
@@ -148,17 +149,15 @@ class Inference:
 
     def _control_outputs(self, node: Node) -> Outputs:
         graphs = list(bodies(node).values())
-        results = [graph.outputs[1:] if node.op == "Loop" else graph.outputs for graph in graphs]
         if node.op == "If":
-            return [
-                t and self._either(node, t, a, b)
-                for t, a, b in zip(node.outputs, *results, strict=False)
-            ]
+            triples = zip(node.outputs, *(graph.outputs for graph in graphs), strict=True)
+            return [tensor and self._either(node, tensor, a, b) for tensor, a, b in triples]
         if node.op not in ("Loop", "Scan"):
             return [tensor and self._loosely_declared(tensor) for tensor in node.outputs]
-        if len(results[0]) < len(node.outputs):
+        results = graphs[0].outputs[1:] if node.op == "Loop" else graphs[0].outputs
+        if len(results) < len(node.outputs):
             raise ModelError(f"{node} has more outputs than its body gives.")
-        pairs = zip(node.outputs, results[0], strict=False)
+        pairs = zip(node.outputs, results, strict=False)
         return [t and replace(self._like(t, result), shape=None) for t, result in pairs]
 
     def _like(self, tensor: Tensor, model: Tensor) -> Tensor:
@@ -171,9 +170,6 @@ class Inference:
             raise ModelError(f"The branches of {node} give {first.dtype} and {second.dtype}.")
         known = second if first.dtype is None else first
         return replace(self._like(tensor, known), shape=_common(first.shape, second.shape))
-
-
-_STRINGS = {"tensor_type": {"elem_type": onnx.TensorProto.STRING}}
 
 
 def is_settled(node: Node) -> bool:

@@ -110,7 +110,7 @@ class _Simplifier(Inference):
         if target.constant or sizes is None or source.shape is None or 0 in sizes:
             return node
         kept = {(axis, dim) for axis, dim in enumerate(source.shape) if isinstance(dim, str)}
-        fixed = [0 if entry in kept else entry[1] for entry in enumerate(sizes)]
+        fixed = [0 if (axis, size) in kept else size for axis, size in enumerate(sizes)]
         if not all(isinstance(size, int) for size in fixed):
             return node
         target = Tensor.of(self._reader.tensor_names.fresh(target.name), np.array(fixed, np.int64))

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 from moorage import plugins
 from moorage.plugins import Node, Subgraph, Tensor
+from moorage_cpu._reference.suppression import non_max_suppression
 
 Operator: TypeAlias = Callable[[Sequence[Any]], Sequence[Any]]
 """From a value for each input, None for one left out, to a value for each output."""
@@ -60,6 +61,8 @@ def why_not(node: Node) -> str | None:
 def operator(node: Node) -> Operator:
     if not node.domain and node.op in _ON_OPTIONALS:
         return _ON_OPTIONALS[node.op]
+    if not node.domain and node.op == "NonMaxSuppression":
+        return partial(non_max_suppression, node)
     preferred = node.domain or node.opset < _FOLLOWED_FROM_OPSET or node.op in _BETTER_BY_FORMULAS
     if preferred and plugins.undefined(node) is None:
         return partial(plugins.evaluate, node)
