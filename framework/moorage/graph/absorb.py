@@ -32,7 +32,7 @@ def absorb(graph: Subgraph, names: Names, node_names: Names) -> Subgraph:
     writers = {tensor.name: node for node in graph.nodes for tensor in node.writes}
     followers = _sole_readers(graph)
     absorbed: set[Node] = set()
-    nodes = []
+    nodes: list[Node] = []
     for node in graph.nodes:
         if node not in absorbed:
             with np.errstate(all="ignore"):

@@ -47,7 +47,8 @@ def graph_proto(graph: Subgraph, name: str) -> onnx.GraphProto:
 
 def node_proto(node: Node) -> onnx.NodeProto:
     schema = schemas.of(node)
-    kinds = {name: int(formal.type) for name, formal in schema.attributes.items()} if schema else {}
+    formals = schema.attributes if schema else {}
+    kinds = {name: schemas.attribute_type(formal) for name, formal in formals.items()}
     return onnx.NodeProto(
         name=node.name,
         op_type=node.op,

@@ -194,7 +194,8 @@ def _common(first: Sequence[Dim] | None, second: Sequence[Dim] | None) -> tuple[
 
 def _without_shapes(kind: onnx.TypeProto) -> onnx.TypeProto:
     """The tensors of a sequence need not share the shape that onnx gives to them all."""
-    bare = inner = onnx.TypeProto.FromString(kind.SerializeToString())
+    bare = inner = onnx.TypeProto()
+    bare.CopyFrom(kind)
     while (field := inner.WhichOneof("value")) in ("sequence_type", "optional_type"):
         inner = getattr(inner, field).elem_type
     if inner.HasField("tensor_type"):

@@ -59,9 +59,9 @@ class _Field(NamedTuple):
 def parse(source: Source) -> onnx.ModelProto:
     """The model in `source`. Its large tensors refer to the location `THIS_FILE`."""
     _refuse_lookalikes(source)
+    model = onnx.ModelProto()
     try:
-        structure = _Walk(source).message("model", 0, source.size, depth=0)
-        return onnx.ModelProto.FromString(structure)
+        model.ParseFromString(_Walk(source).message("model", 0, source.size, depth=0))
     except DecodeError as error:
         if "depth" in str(error).lower():
             raise too_deep() from None
@@ -69,6 +69,7 @@ def parse(source: Source) -> onnx.ModelProto:
             f"{source.name} is not an ONNX model, or is truncated or damaged. "
             "Export or download it again."
         ) from None
+    return model
 
 
 def _refuse_lookalikes(source: Source) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import onnx
@@ -75,15 +75,18 @@ def check_attributes(node: Node, given: Sequence[onnx.AttributeProto], schema: O
                 f"{node} has the attribute {attribute.name!r}, "
                 f"which {node.op} does not take in opset {node.opset}."
             )
-        if attribute.type != int(formal.type):
-            found = onnx.AttributeProto.AttributeType.Name(attribute.type)
-            raise ModelError(
-                f"Attribute {attribute.name!r} of {node} is {found}, not {formal.type.name}."
-            )
+        if attribute.type != attribute_type(formal):
+            spell = onnx.AttributeProto.AttributeType.Name
+            found, wanted = spell(attribute.type), spell(attribute_type(formal))
+            raise ModelError(f"Attribute {attribute.name!r} of {node} is {found}, not {wanted}.")
     names = {attribute.name for attribute in given}
     for name, formal in formals.items():
         if formal.required and name not in names:
             raise ModelError(f"{node} lacks its attribute {name!r}.")
+
+
+def attribute_type(formal: OpSchema.Attribute) -> int:
+    return int(cast("int", formal.type))  # onnx's stubs omit that its enums convert.
 
 
 def defaults(schema: OpSchema) -> Iterator[tuple[str, onnx.AttributeProto]]:

@@ -1,6 +1,6 @@
 """Keeps weights and results of known size in planned memory, and leaves the rest to NumPy."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from types import MappingProxyType
 from typing import Any
@@ -122,10 +122,8 @@ class _BoundStep:
     def __init__(self, node: Node, memory: Mapping[str, Span], max_turns: int) -> None:
         self._node = node
         self._execute = executable(node, max_turns)
-        self._reads = {t.name: memory[t.name].array(t.dims, t.dtype) for t in node.reads if t.sized}
-        self._writes = {
-            t.name: memory[t.name].array(t.dims, t.dtype) for t in node.writes if t.sized
-        }
+        self._reads = _arrays(node.reads, memory)
+        self._writes = _arrays(node.writes, memory)
         for array in self._reads.values():
             array.flags.writeable = False
 
@@ -145,6 +143,10 @@ class _BoundStep:
                 f"'reference', where its inputs call for {tensor.dims}."
             )
         self._writes[tensor.name][...] = result
+
+
+def _arrays(tensors: Iterable[Tensor], memory: Mapping[str, Span]) -> Values:
+    return {t.name: memory[t.name].array(t.dims, np.dtype(t.dtype)) for t in tensors if t.sized}
 
 
 def _detached(value: Any) -> Any:

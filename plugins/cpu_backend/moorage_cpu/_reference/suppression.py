@@ -11,7 +11,8 @@ from moorage.plugins import Node
 
 
 def non_max_suppression(node: Node, inputs: Sequence[Any]) -> list[NDArray[np.int64]]:
-    boxes, scores, *given = (*inputs, None, None, None)[:5]
+    boxes, scores = inputs[:2]
+    given = (*inputs, None, None, None)[2:5]
     most, overlap, least = (
         default if value is None else value.item()
         for value, default in zip(given, (0, 0.0, -np.inf), strict=True)
@@ -25,7 +26,7 @@ def non_max_suppression(node: Node, inputs: Sequence[Any]) -> list[NDArray[np.in
         passed = np.flatnonzero(own > least)
         ranked = passed[np.argsort(-own[passed], kind="stable")]
         kept = _survivors(ranked, starts[image], ends[image], overlap)
-        rows += [(image, kind, box) for box in islice(kept, max(most, 0))]
+        rows += [(image, kind, box) for box in islice(kept, max(int(most), 0))]
     return [np.array(rows, np.int64).reshape(-1, 3)]
 
 
