@@ -166,9 +166,10 @@ def arg(d, op):
 def top_k(d, op):
     shape = d.shape(d.pick(1, 2), empty=False)
     axis = d.axis(shape)
-    shape[axis] = d.pick(1, 2, 7, 8, 37)
+    shape[axis] = d.pick(1, 2, 7, 8, 37, 300)
     x = d.array(shape, I32).astype(d.pick(I32, F32))
-    return [x, [d.randint(0, shape[axis])]], {"axis": axis, "largest": d.pick(0, 1), "outputs": 2}
+    count = d.randint(0, min(shape[axis], d.pick(2, 9, 37)))
+    return [x, [count]], {"axis": axis, "largest": d.pick(0, 1), "outputs": 2}
 
 
 @case("CumSum")
