@@ -46,6 +46,7 @@ def claim(anchor: Anchor, limits: Limits) -> Claim | None:
 
 
 def launches(task: Task, limits: Limits, *, winograd: bool) -> Sequence[Launch] | None:
+    winograd = winograd and not (isinstance(task, Convolution) and task.exact)
     match task:
         case Convolution(packing=Taps()):
             return _launch(Sliding(task), "depthwise", task, task.input, task.weights)

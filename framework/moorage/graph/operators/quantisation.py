@@ -47,7 +47,7 @@ def _parameters(op: Builder, x: Operand) -> tuple[Reader, Reader]:
     return _along(op, 1, x.shape, axis, block), _along(op, 2, x.shape, axis, block)
 
 
-def _quantised(ratio: Term, zero: Term, dtype: DType) -> Term:
+def quantised(ratio: Term, zero: Term, dtype: DType) -> Term:
     return saturated(call("round", ratio) + zero.to(ratio.dtype), dtype)
 
 
@@ -61,7 +61,7 @@ def quantize_linear(op: Builder) -> None:
 
     def element(index: Index) -> Term:
         ratio = x[index].to(wide(precision)) / scale(index).to(wide(precision))
-        return _quantised(ratio.to(precision).to(wide(precision)), zero(index), dtype)
+        return quantised(ratio.to(precision).to(wide(precision)), zero(index), dtype)
 
     op.output(dtype, x.shape, element)
 
@@ -94,7 +94,7 @@ def dynamic_quantize_linear(op: Builder) -> None:
 
     low = op.temporary("low", wide(x.dtype), (), low_of)
     scale = op.temporary("scale", wide(x.dtype), (), scale_of)
-    op.output(UINT8, x.shape, lambda index: _quantised(x[index] / scale.item(), zero(), UINT8))
+    op.output(UINT8, x.shape, lambda index: quantised(x[index] / scale.item(), zero(), UINT8))
     op.output(FLOAT32, (), lambda _: scale.item(), position=1)
     op.output(UINT8, (), lambda _: zero(), position=2)
 
@@ -133,7 +133,7 @@ def _requantise(op: Builder, shape: Shape, sums: Reader, scale: Reader) -> None:
 
     def element(index: Index) -> Term:
         factor = scale(index) / divisor.item()
-        return _quantised(sums(index).to(factor.dtype) * factor, zero.item(), zero.dtype)
+        return quantised(sums(index).to(factor.dtype) * factor, zero.item(), zero.dtype)
 
     op.output(zero.dtype, shape, element)
 

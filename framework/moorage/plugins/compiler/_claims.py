@@ -29,6 +29,8 @@ class Anchor:
     strides: tuple[int, ...] = (1, 1)
     dilations: tuple[int, ...] = (1, 1)
     groups: int = 1
+    exact: bool = False
+    """Whether a convolution's sums of whole numbers must stay whole: no Winograd, for one."""
 
 
 @dataclass(frozen=True, slots=True)

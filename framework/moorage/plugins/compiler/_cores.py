@@ -12,7 +12,7 @@ from moorage.graph.operators.terms import FLOAT32
 from moorage.graph.values import Array, Dim, Node, Tensor
 from moorage.plugins.compiler._chains import Chain
 from moorage.plugins.compiler._claims import Anchor, Claim
-from moorage.plugins.compiler._places import Order, Place, Shape, row_major
+from moorage.plugins.compiler._places import Order, Place, Shape, dense_strides, row_major
 from moorage.plugins.compiler._tasks import (
     Attention,
     Epilogue,
@@ -80,6 +80,14 @@ class Core(ABC):
         """The constant weights, in the shape that the anchor states."""
         return value
 
+    def rearrangement(self) -> object:
+        """What `weights` depends on, besides the class and the value."""
+        return None
+
+    def source(self, site: Site) -> Place:
+        """The task's first input, in any layout."""
+        return site.workspace.place(self.inputs[0])
+
     def reads(self, claim: Claim) -> Order | None:
         """The layout in which the first input is best made."""
         return None
@@ -114,8 +122,11 @@ class ProductCore(Core):
     def weights(self, value: Array) -> Array:
         return value.T if self.turned[1] else value
 
+    def rearrangement(self) -> object:
+        return self.turned[1]
+
     def task(self, site: Site) -> Task:
-        places = ((site.workspace.place(tensor), turn) for tensor, turn in self._factors())
+        places = zip((self.source(site), self._weights(site)), self.turned, strict=True)
         left, right = (place.permuted((1, 0)) if turn else place for place, turn in places)
         *batch, rows, columns = site.output.shape
         count, depth = math.prod(batch), left.shape[-1]
@@ -124,7 +135,7 @@ class ProductCore(Core):
             flat = left.reshaped((rows, depth)) or site.dense(left).reshaped((rows, depth))
             left = cast("Place", flat)
             right = cast("Place", right.reshaped((depth, columns)))
-        if site.stored:
+        if site.claim.packing:
             left, weights = site.dense(left), site.packed((1, depth, columns))
         else:
             weights = site.view("weights", _stack(site, right, batch))
@@ -134,8 +145,14 @@ class ProductCore(Core):
             **site.common(site.output.reshaped((count, rows, columns))),
         )
 
+    def _weights(self, site: Site) -> Place:
+        if not site.stored:
+            return site.workspace.place(self.inputs[1])
+        shape = self.inputs[1].dims
+        return Place(site.stored, FLOAT32, shape, dense_strides(shape))
+
     def _factors(self) -> zip[tuple[Tensor, bool]]:
-        return zip(self.inputs, self.turned, strict=True)
+        return zip(self.inputs[:2], self.turned, strict=True)
 
 
 def _stack(site: Site, factor: Place, batch: Sequence[int]) -> Place:

@@ -97,9 +97,7 @@ class Fuser:
         if packing is None and not core.rearranges:
             return None
         source, anchor = core.inputs[1], core.anchor()
-        attributes = core.nodes[0].attributes
-        turning = (attributes.get("transB"), core.rearranges and attributes.get("strides"))
-        how = repr((source.name, type(core).__name__, turning, packing))
+        how = repr((source.name, type(core).__name__, core.rearrangement(), packing))
         name = f"{source.name}@{hashlib.blake2b(how.encode(), digest_size=6).hexdigest()}"
         self.stored[name] = Constant(
             name=name,

@@ -6,10 +6,12 @@ import math
 from dataclasses import dataclass, replace
 from typing import ClassVar, Literal, TypeVar, cast
 
+import numpy as np
+
 from moorage.graph.formula import Axis, Formula, Load
 from moorage.graph.meaning import Window, window
 from moorage.graph.operators.terms import FLOAT32, Term, size
-from moorage.graph.values import Array, Dim
+from moorage.graph.values import Array, Dim, Node, Tensor
 from moorage.plugins.compiler._claims import Anchor, Claim
 from moorage.plugins.compiler._cores import Core, Site, dims
 from moorage.plugins.compiler._places import (
@@ -38,6 +40,16 @@ def _image(place: Place) -> Place:
     return place.unsqueezed(2) if len(place.shape) == 3 else place
 
 
+def is_sound(node: Node, image: Tensor, weights: Tensor) -> bool:
+    """Whether a backend can be shown a convolution before `infer` has had its chance to refuse."""
+    if not weights.sized or len(weights.dims) != len(dims(image)) or 0 in weights.dims:
+        return False
+    steps = [tuple(node.attributes.get(name, ())) for name in ("strides", "dilations")]
+    fitting = all(len(s) in (0, len(weights.dims) - 2) and min(s, default=1) > 0 for s in steps)
+    groups = node.attributes.get("group", 1)
+    return fitting and groups > 0 and weights.dims[0] % groups == 0
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class _ImageCore(Core):
     channel: ClassVar[int | None] = 1
@@ -60,7 +72,7 @@ class _ImageCore(Core):
         return Anchor(kind=kind, input=source, output=result, strides=strides, dilations=dilations)
 
     def _input(self, site: Site) -> View:
-        place = site.workspace.place(self.inputs[0])
+        place = self.source(site)
         order = self.reads(site.claim)
         if order is None and not place.dense():
             order = self._order("channels_last")
@@ -111,8 +123,12 @@ class ConvolutionCore(_ImageCore):
             weights=self._weights(site),
             window=found,
             groups=found.group,
-            **site.common(_image(site.output)),
+            exact=self.anchor().exact,
+            **site.common(self._output(site)),
         )
+
+    def _output(self, site: Site) -> Place:
+        return _image(site.output)
 
     def _filters(self) -> Shape:
         return cast("Shape", _image_shape(self.inputs[1].dims))
@@ -130,7 +146,7 @@ class ConvolutionCore(_ImageCore):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class TransposedCore(ConvolutionCore):
-    """A ConvTranspose whose kernel is a whole number of strides.
+    """A ConvTranspose. Zeros make its kernel up to a whole number of strides.
 
     The outputs at one phase of the stride are an ordinary convolution of the input. So one
     convolution makes all phases, as channels, and a nest then deals them out.
@@ -146,8 +162,14 @@ class TransposedCore(ConvolutionCore):
 
     def weights(self, value: Array) -> Array:
         (down, across), (_, channels, rows, columns) = self._steps("strides"), self._filters()
-        taps = value.reshape(channels, -1, rows, down, columns, across)[:, :, ::-1, :, ::-1]
+        given = value.reshape(super()._filters())
+        short = (0, 0, rows * down - given.shape[2], columns * across - given.shape[3])
+        whole = np.pad(given, [(0, count) for count in short])
+        taps = whole.reshape(channels, -1, rows, down, columns, across)[:, :, ::-1, :, ::-1]
         return taps.transpose(3, 5, 1, 0, 2, 4).reshape(self._filters())
+
+    def rearrangement(self) -> object:
+        return self._steps("strides")
 
     def raw_shape(self, workspace: Workspace) -> Shape:
         shape = workspace.shape(self.output)
@@ -170,7 +192,7 @@ class TransposedCore(ConvolutionCore):
     def _filters(self) -> Shape:
         channels, filters, rows, columns = super()._filters()
         down, across = strides = self._steps("strides")
-        return (math.prod(strides) * filters, channels, rows // down, columns // across)
+        return (math.prod(strides) * filters, channels, -(-rows // down), -(-columns // across))
 
     def _window(self, workspace: Workspace) -> Window:
         found, kernel = super()._window(workspace), self._filters()[2:]

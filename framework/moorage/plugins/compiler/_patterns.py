@@ -17,13 +17,17 @@ from moorage.plugins.compiler._cores import (
     dims,
 )
 from moorage.plugins.compiler._flow import Flow, scalar
-from moorage.plugins.compiler._images import ConvolutionCore, PoolCore, TransposedCore
+from moorage.plugins.compiler._images import ConvolutionCore, PoolCore, TransposedCore, is_sound
+from moorage.plugins.compiler._integers import integer_core
+from moorage.plugins.compiler._volumes import VolumeCore
 
 
 def cores(node: Node, flow: Flow, *, compound: bool) -> Iterator[Core]:
     """The cores that end in this node, the largest first."""
     if node.domain or len(list(node.writes)) != 1 or not node.outputs[0]:
         return
+    if node.op in _INTEGER and (core := integer_core(node)):
+        yield core
     for table in (_COMPOUND, _SINGLE) if compound else (_SINGLE,):
         core = table[node.op](node, flow) if node.op in table else None
         if core and all(map(_is_plain, (*core.inputs, core.output))):
@@ -47,9 +51,7 @@ def _parts(
 def _convolution(node: Node, flow: Flow) -> Core | None:
     image, weights, *bias = node.reads
     rank = len(dims(image))
-    if rank not in (3, 4) or not weights.sized or len(weights.dims) != rank or 0 in weights.dims:
-        return None
-    if not _is_sound(node, weights):
+    if rank not in (3, 4, 5) or not is_sound(node, image, weights):
         return None
 
     def biased(links: Links, value: Term) -> Term:
@@ -57,23 +59,15 @@ def _convolution(node: Node, flow: Flow) -> Core | None:
 
     parts = _parts((node,), image, weights, finish=biased)
     if node.op == "Conv":
-        return ConvolutionCore(**parts)
-    return TransposedCore(**parts) if _has_whole_phases(node, weights) else None
+        return VolumeCore(**parts) if rank == 5 else ConvolutionCore(**parts)
+    return TransposedCore(**parts) if rank < 5 and _has_phases(node, weights) else None
 
 
-def _is_sound(node: Node, weights: Tensor) -> bool:
-    """Whether a backend can be shown the node before `infer` has had the chance to refuse it."""
-    steps = [tuple(node.attributes.get(name, ())) for name in ("strides", "dilations")]
-    fitting = all(len(s) in (0, len(weights.dims) - 2) and min(s, default=1) > 0 for s in steps)
-    groups = node.attributes.get("group", 1)
-    return fitting and groups > 0 and weights.dims[0] % groups == 0
-
-
-def _has_whole_phases(node: Node, weights: Tensor) -> bool:
+def _has_phases(node: Node, weights: Tensor) -> bool:
     attributes = node.attributes
     plain = attributes.get("group", 1) == 1 and set(attributes.get("dilations", ())) <= {1}
     axes = zip(weights.dims[2:], attributes.get("strides", ()), strict=False)
-    return weights.constant and plain and all(taps % stride == 0 for taps, stride in axes)
+    return weights.constant and plain and all(taps >= stride for taps, stride in axes)
 
 
 def _pool(node: Node, flow: Flow) -> Core | None:
@@ -218,6 +212,7 @@ def _attention(node: Node, flow: Flow) -> Core | None:
     return None
 
 
+_INTEGER = frozenset({"ConvInteger", "MatMulInteger", "QLinearConv", "QLinearMatMul"})
 _Matcher = Callable[[Node, Flow], Core | None]
 _COMPOUND: Mapping[str, _Matcher] = {"Div": _spelt_layer_norm, "MatMul": _attention}
 _SINGLE: Mapping[str, _Matcher] = {

@@ -77,6 +77,8 @@ class Convolution(_Task):
     weights: View
     window: Window
     groups: int
+    exact: bool = False
+    """As `Anchor.exact`."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -71,7 +71,7 @@ class Tuned:
 
     @property
     def reads(self) -> list[Tensor]:
-        inputs = self.core.inputs[:1] if self.stored else self.core.inputs
+        inputs = [t for at, t in enumerate(self.core.inputs) if at != 1 or not self.stored]
         spare = (tensor for unit in self.fallback for tensor in unit.reads if tensor.constant)
         return [*inputs, *(operand.tensor for operand in self.chain.operands), *spare]
 
