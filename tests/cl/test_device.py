@@ -68,6 +68,13 @@ def test_a_name_that_matches_nothing_gets_the_list():
         _device._choose(DEVICES, "radeon")
 
 
+def test_a_driver_that_cuts_loops_short_is_never_chosen():
+    llvmpipe = fake("llvmpipe (LLVM 15.0.6, 256 bits)", cl.device_type.CPU, "rusticl")
+    assert _device._choose([llvmpipe, DEVICES[0]], None) is DEVICES[0]
+    with pytest.raises(BackendError, match="install PoCL"):
+        _device._choose([llvmpipe], None)
+
+
 def test_the_option_overrides_the_environment(monkeypatch):
     monkeypatch.setenv("MOORAGE_CL_DEVICE", "no such device")
     with cl_runtime(device="0") as runtime:

@@ -12,13 +12,16 @@ from tests.cl.cases import CASES, PADS, case, convolution, lookup, product
 from tests.cl.devices import POSES, agree, backend_of, cl_runtime
 from tests.support.models import assert_close, oracle, random_feeds, single
 
-ALWAYS_POSED = ("residual 3x3", "masked attention", "long sum")
+QUICK = {
+    "itself": ("stem", "groups", "flipped filters", "depthwise", "gelu layer", "padded mean"),
+    "gpu": ("residual 3x3", "masked attention", "layer norm", "long sum"),
+}
 
 
 def poses_and_cases():
     for pose in POSES:
         for name in CASES:
-            quick = pose == "itself" or (pose == "gpu" and name in ALWAYS_POSED)
+            quick = name in QUICK.get(pose, ())
             yield pytest.param(pose, name, marks=() if quick else pytest.mark.full)
 
 
@@ -161,3 +164,21 @@ def test_wide_indices_compute_the_same(name, monkeypatch):
         agree(runtime, *case(name))
         assert all("typedef long index" in s for s in backend_of(runtime).engine.library._programs)
         network.unload()
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("op", "shapes"),
+    [
+        ("Neg", [(9_000_000,)]),
+        ("ReduceMax", [(200_000,)]),
+        ("Softmax", [(70_000, 3)]),
+        ("Softmax", [(2, 300_000)]),
+        ("MatMul", [(70_000, 2, 3), (70_000, 3, 2)]),
+        ("Sum", [[3 if n >> axis & 1 else 1 for axis in range(6)] for n in range(64)]),
+    ],
+    ids=["points", "terms", "rows", "columns", "batches", "operands"],
+)
+def test_counts_past_the_usual_limits_of_drivers(runtime, op, shapes):
+    random = np.random.default_rng(0)
+    agree(runtime, *single(op, *(random.random(s, np.float32) for s in shapes)), tolerance=1e-4)

@@ -103,10 +103,8 @@ class OpenCLBackend(Compiler):
         )
 
     def why_not(self, node: Node) -> str | None:
-        dtypes = (
-            tensor.dtype for tensor in (*node.reads, *node.writes) if tensor.dtype is not None
-        )
-        if not self.device.limits.doubles and np.dtype(np.float64) in dtypes:
+        doubles = any(tensor.dtype == np.float64 for tensor in (*node.reads, *node.writes))
+        if doubles and not self.device.limits.doubles:
             return f"{self.device.name} has no float64"
         return super().why_not(node)
 
@@ -145,6 +143,7 @@ class OpenCLBackend(Compiler):
     def after_fork(self) -> None:
         from moorage_cl._device import forked
 
+        self._counting = threading.Lock()  # the child may still unload
         raise forked()
 
 

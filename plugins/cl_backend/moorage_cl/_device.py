@@ -145,7 +145,13 @@ def _choose(devices: list[cl.Device], wanted: str | None) -> cl.Device:
             f"No OpenCL device matches {wanted!r}. Set the option 'device' or MOORAGE_CL_DEVICE "
             f"to a number, a kind or part of a name. The devices are {listed}."
         )
-    return min(matches, key=lambda device: list(_KINDS).index(_kind(device)))
+    sound = [device for device in matches if "llvmpipe" not in device.name]
+    if not sound:
+        raise BackendError(
+            "Mesa's llvmpipe ends a loop after 65,535 turns without a word, which gives wrong "
+            "results. To run on the CPU, install PoCL: `apt install pocl-opencl-icd`."
+        )
+    return min(sound, key=lambda device: list(_KINDS).index(_kind(device)))
 
 
 def _matches(number: int, device: cl.Device, wanted: str) -> bool:

@@ -38,16 +38,17 @@ class Library:
         return [built[source] for source in sources]
 
     def clear(self) -> None:
-        with self._lock:
-            self._programs.clear()
+        """This takes no lock: a forked child may have inherited it held."""
+        self._programs = OrderedDict()
 
     def _remember(self, built: dict[str, Executable]) -> None:
         with self._lock:
+            programs = self._programs
             for source, executable in built.items():
-                self._programs[source] = executable
-                self._programs.move_to_end(source)
-            while len(self._programs) > _MOST_PROGRAMS:
-                self._programs.popitem(last=False)
+                programs[source] = executable
+                programs.move_to_end(source)
+            while len(programs) > _MOST_PROGRAMS:
+                programs.popitem(last=False)
 
     def _stored(self, source: str) -> Executable | None:
         if self._cache and (binary := self._cache.read(source)):

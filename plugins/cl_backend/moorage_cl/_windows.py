@@ -53,9 +53,8 @@ class Sliding:
         items = images * out_height * parts(out_width, run) * parts(channels, width)
         pixel = task.output.strides[3] or channels
         steady = {"channels": channels, "output_x": pixel, "run": run}
-        fixed, numbers = split_numbers(
-            limits, steady | window_numbers(task.window), self._extents()
-        )
+        steady |= window_numbers(task.window)
+        fixed, numbers = split_numbers(limits, steady, self._extents())
         weights = () if isinstance(task, Pool) else ("weights",)
         sources = (kernel_file("vectors"), epilogue_function(task.epilogue), kernel_file("window"))
         return Dispatch(

@@ -14,8 +14,10 @@ INLINE real window(const Task *t, global const float *image, index top, index le
         for (index tap_x = 0; tap_x < t->taps_x; tap_x++) {
             const index y = top + tap_y * t->dilation_y, x = left + tap_x * t->dilation_x;
             const bool inside = ((uindex)y < (uindex)t->height) & ((uindex)x < (uindex)t->width);
-            real value = FUNCTION == MAX ? -INFINITY : 0;
-            if (inside) value = load_some(image + (y * t->width + x) * t->channels, count, 0);
+            // With no branch around them, the loads of many taps are in flight together.
+            const index pixel = inside ? y * t->width + x : 0;
+            const real loaded = load_some(image + pixel * t->channels, count, 0);
+            const real value = inside ? loaded : (real)(FUNCTION == MAX ? -INFINITY : 0);
 #if FUNCTION == WEIGHTED
             const index tap = tap_y * t->taps_x + tap_x;
             total += value * load_some(t->weights + tap * t->channels + channel, count, 0);
