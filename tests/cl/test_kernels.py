@@ -147,8 +147,12 @@ def test_an_index_out_of_range_fails_only_its_own_run(runtime):
     assert_close(network.run(feeds), oracle(model, feeds))
 
 
-def test_doubles_are_refused_where_the_device_has_none():
-    model, _ = single("Neg", np.ones(3))
+@pytest.mark.parametrize(
+    ("op", "inputs"),
+    [("Neg", [np.ones(3)]), ("Pow", [np.arange(3)] * 2), ("ReduceL2", [np.arange(3)])],
+)
+def test_doubles_are_refused_where_the_device_has_none(op, inputs):
+    model, _ = single(op, *inputs)
     with cl_runtime("small gpu") as runtime:
         assert "float64" not in runtime.backends["cl"].capabilities.dtypes
         with pytest.raises(UnsupportedError, match="has no float64"):

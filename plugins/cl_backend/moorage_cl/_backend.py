@@ -29,6 +29,9 @@ if TYPE_CHECKING:
 
 _PRIORITIES = {"gpu": 80, "accelerator": 70, "cpu": 20}  # backend "cpu" has 50
 _INTEGERS = frozenset(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
+_INTEGERS_THROUGH_DOUBLES = frozenset(
+    {"Erf", "Gemm", "Pow", "ReduceL2", "ReduceLogSum", "ReduceLogSumExp", "Shrink"}
+)
 _OPTIONS = {
     "device": Option(
         type=str,
@@ -103,8 +106,7 @@ class OpenCLBackend(Compiler):
         )
 
     def why_not(self, node: Node) -> str | None:
-        doubles = any(tensor.dtype == np.float64 for tensor in (*node.reads, *node.writes))
-        if doubles and not self.device.limits.doubles:
+        if not self.device.limits.doubles and _needs_doubles(node):
             return f"{self.device.name} has no float64"
         return super().why_not(node)
 
@@ -145,6 +147,13 @@ class OpenCLBackend(Compiler):
 
         self._counting = threading.Lock()  # the child may still unload
         raise forked()
+
+
+def _needs_doubles(node: Node) -> bool:
+    first = node.input(0)
+    if node.op in _INTEGERS_THROUGH_DOUBLES and first and str(first.dtype) in _INTEGERS:
+        return True
+    return any(tensor.dtype == np.float64 for tensor in (*node.reads, *node.writes))
 
 
 def _cache_folder(option: str | None) -> Path | None:
