@@ -24,6 +24,7 @@ lint: $(VENV)/has-lint
 $(VENV)/has-base: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --editable .
+	$(BIN)/python -m compileall -q framework plugins
 	@$(BIN)/python -c "import pyopencl; assert any(p.get_devices() for p in pyopencl.get_platforms())" \
 		2>/dev/null || $(BIN)/python -m pip install --quiet "pyopencl[pocl]" \
 		|| echo "There is no OpenCL driver for this machine on PyPI, so only the CPU will run."

@@ -2,8 +2,8 @@
 
     python -m benchmarks.report [WORK...] [--no-measuring]
 
-WORK is any of cpu, camera, training, memory and gpu. By default it is all that this machine can
-measure; the figures of the rest stay as they are.
+WORK is any of cpu, camera, training, memory, shapes and gpu. By default it is all that this machine
+can measure; the figures of the rest stay as they are.
 """
 
 import argparse
@@ -22,7 +22,7 @@ from moorage._files import atomic_write
 
 HERE = Path(__file__).resolve().parent
 RESULTS, DOCS = HERE / "results", HERE.parent / "docs"
-ON_THE_CPU = ("cpu", "camera", "training", "memory")
+ON_THE_CPU = ("cpu", "camera", "training", "memory", "shapes")
 NAMES = {
     "resnet50": "ResNet-50",
     "resnet50-random": "ResNet-50",
@@ -164,6 +164,7 @@ def render():
             gpu=gpu_table(timed),
             gpu_error=max(row["error"] for row in gpu),
             camera=camera,
+            shapes=kept["shapes"]["results"],
             training=training_table(kept["training"]["results"]),
             **memory_tables(kept["memory"]["results"]),
         )

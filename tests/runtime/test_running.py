@@ -225,3 +225,10 @@ def test_a_profile_covers_every_node_and_saves_as_a_trace(runtime, backend, fall
     assert sum(event["dur"] for event in events) == pytest.approx(profile.seconds * 1e6)
     assert profile.seconds > 0
     mlp().check(network)
+
+
+def test_an_unknown_operator_is_named_even_if_its_output_has_no_type(runtime):
+    graph = Builder()
+    model = graph.model(y=graph.node("Frobnicate", graph.input("x", (3,)), domain="acme"))
+    with pytest.raises(UnsupportedError, match="Frobnicate"):
+        runtime.load(model)

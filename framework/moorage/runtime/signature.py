@@ -66,9 +66,11 @@ class Signature:
     def of(cls, graph: Subgraph, ranges: Ranges, frames: Iterable[str]) -> Signature:
         for tensor in (*graph.inputs, *graph.outputs):
             if tensor.dtype is None:
+                makers = (f", from {node}," for node in graph.nodes if tensor in node.outputs)
                 raise UnsupportedError(
-                    f"{tensor.name!r} is not an array of numbers. Sequences, optionals, maps and "
-                    "strings may be used inside a model, but cannot be its inputs or outputs."
+                    f"{tensor.name!r}{next(makers, '')} is not known to be an array of numbers. "
+                    "Sequences, optionals, maps and strings cannot be a model's inputs or outputs, "
+                    "and the file must state the output types of an operator that ONNX lacks."
                 )
         inputs, outputs = ({t.name: t for t in ends} for ends in (graph.inputs, graph.outputs))
         raw = frozenset(frames)
