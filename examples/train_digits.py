@@ -87,7 +87,8 @@ def main():
     accuracy = np.mean(logits.argmax(axis=1) == labels)
     print(f"{accuracy:.1%} of {len(labels)} held-out digits are right. The model is in {output}.")
     if given.demo:
-        np.savez_compressed(DEMO / "digits.npz", images=images[:20], labels=labels[:20])
+        firsts = np.stack([np.flatnonzero(labels == digit)[:2] for digit in range(10)], 1).ravel()
+        np.savez_compressed(DEMO / "digits.npz", images=images[firsts], labels=labels[firsts])
 
 
 if __name__ == "__main__":
