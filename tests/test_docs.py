@@ -75,3 +75,9 @@ def test_each_fault_in_the_table_has_its_test():
 def test_the_performance_page_shows_the_recorded_figures():
     for name, text in report.render().items():
         assert (ROOT / "docs" / name).read_text() == text
+
+
+def test_the_readmes_ratios_are_on_the_performance_page():
+    quoted = set(re.findall(r"\d\.\d\d×", (ROOT / "README.md").read_text()))
+    assert quoted
+    assert quoted <= set(re.findall(r"\d\.\d\d×", (ROOT / "docs" / "performance.md").read_text()))
