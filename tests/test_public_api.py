@@ -1,4 +1,4 @@
-"""The public surface is chosen, listed and pinned. `python -m tests.test_public_api` rewrites it."""
+"""The public surface is pinned in a list, which `python -m tests.test_public_api` rewrites."""
 
 import dataclasses
 import enum

@@ -3,7 +3,6 @@ import pytest
 
 from moorage.memory import HostFactory, TensorHandle
 from moorage.memory._supply import Opener
-from tests.support.fds import dma_bufs, pytest_configure  # noqa: F401
 
 
 @pytest.fixture

@@ -99,7 +99,3 @@ def dma_bufs(monkeypatch):
     made = DmaBufs(monkeypatch)
     yield made
     assert made.balanced, f"a CPU access to a dma-buf was left open: {made.syncs}"
-
-
-def pytest_configure(config):
-    config.addinivalue_line("markers", "dmabuf: scripts/test-dmabuf runs it on real dma-bufs")

@@ -1,6 +1,4 @@
 import os
 
-from tests.support.fds import dma_bufs, pytest_configure  # noqa: F401
-
 # These need the test layer in the ICD loader from the start, so test_layer.py runs them.
 collect_ignore = [] if "MOORAGE_TEST_LAYER" in os.environ else ["layered"]

@@ -11,6 +11,7 @@ from moorage.errors import InputError, MoorageError, ProtectedError, Unsupported
 from moorage.memory import Block, MemfdAllocator, MemorySource, Track
 from moorage.testing import check_backend
 from moorage_cl import PinnedAllocator
+from tests.support.docs import run_sketch
 from tests.support.fds import behind_the_back, block_of, memfd
 from tests.support.frames import opencv_rgb, padded_frame, random_planes
 from tests.support.models import Builder, assert_close, oracle, single
@@ -170,6 +171,20 @@ class TestProtectedNetworks:
         assert network.report().protected
         assert other.stats.live_bytes > 0
         assert dma_bufs.syncs == []
+
+    def test_the_manuals_example(self, runtime, dma_bufs):
+        x = dma_bufs.block(NBYTES, PROTECTED)
+        behind_the_back(x.fd, SHAPE, "f4")[:] = sample()
+        names = run_sketch(
+            "zero-copy.md",
+            DmaHeapAllocator=lambda heap, protected: dma_bufs.allocator(PROTECTED),
+            runtime=runtime,
+            model=model(),
+            fd=x.fd,
+            size=NBYTES,
+        )
+        check(behind_the_back(names["result"], OUT_SHAPE, "f4"), sample())
+        os.close(names["result"])
 
     def test_they_read_a_cameras_frame(self, runtime, dma_bufs):
         graph, planes = Builder(), random_planes("nv12", 16, 8)
