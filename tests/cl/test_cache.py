@@ -9,8 +9,8 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from moorage_cl import _cache, _library
-from moorage_cl._cache import KernelCache
+from moorage.plugins.compiler import CodeCache, _cache
+from moorage_cl import _library
 from moorage_cl._library import Library
 from tests.cl.devices import agree, backend_of, cl_runtime
 from tests.support import ROOT
@@ -70,7 +70,7 @@ def test_a_folder_in_a_files_place_is_passed_over(tmp_path):
 
 
 def test_a_binary_that_the_driver_refuses_is_compiled_again(tmp_path, monkeypatch):
-    monkeypatch.setattr(KernelCache, "read", lambda cache, source: b"not a program" * 9)
+    monkeypatch.setattr(CodeCache, "read", lambda cache, source: b"not a program" * 9)
     assert compilations(tmp_path) == 1
 
 
@@ -80,7 +80,7 @@ def test_a_folder_that_cannot_be_made_only_costs_time(tmp_path):
 
 
 def test_another_devices_file_is_not_used_even_under_our_name(tmp_path):
-    ours, theirs = KernelCache(tmp_path, "one device"), KernelCache(tmp_path, "another")
+    ours, theirs = (CodeCache("cl", device, tmp_path) for device in ("one device", "another"))
     ours.write("source", b"ours")
     (our_file,) = tmp_path.iterdir()
     assert (ours.read("source"), ours.read("other"), theirs.read("source")) == (b"ours", None, None)
@@ -92,11 +92,10 @@ def test_another_devices_file_is_not_used_even_under_our_name(tmp_path):
 
 def test_the_oldest_files_go_when_there_are_too_many(tmp_path, monkeypatch):
     monkeypatch.setattr(_cache, "_MOST_FILES", 3)
-    cache = KernelCache(tmp_path, "device")
     for age, source in enumerate("abcd"):
+        cache = CodeCache("cl", "device", tmp_path)
         cache.write(source, b"binary")
-        os.utime(cache._path(cache._key(source)), (age, age))
-    cache.trim()
+        os.utime(_cache._path(tmp_path, cache._key(source)), (age, age))
     assert [source for source in "abcd" if cache.read(source)] == ["c", "d"]
 
 

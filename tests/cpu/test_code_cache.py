@@ -8,7 +8,8 @@ import pytest
 
 import moorage
 from moorage.errors import BackendError
-from moorage_cpu._jit import cache, library, targets
+from moorage.plugins.compiler import _cache
+from moorage_cpu._jit import library, targets
 from tests.support.models import single
 
 MODEL, FEEDS = single("Neg", np.arange(5, dtype=np.float32))
@@ -93,7 +94,7 @@ def test_an_instruction_set_that_the_processor_lacks_is_refused():
 
 
 def test_the_oldest_files_go_when_there_are_too_many(tmp_path, monkeypatch, compiles):
-    monkeypatch.setattr(cache, "_MOST_FILES", 16)
+    monkeypatch.setattr(_cache, "_MOST_FILES", 16)
     for number in range(20):
         (tmp_path / f"{number}.kernel").touch()
         os.utime(tmp_path / f"{number}.kernel", (number, number))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Hashable, Mapping, Sequence
-from pathlib import Path
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
@@ -17,7 +16,6 @@ from moorage.memory import MemorySource, Span
 from moorage.plugins import Capabilities, Node, Option, Program, Run
 from moorage.plugins.compiler import Anchor, Claim, Compiler, Launch, Task
 from moorage_cl import _claims
-from moorage_cl._cache import default_folder
 from moorage_cl._products import Panels
 from moorage_cl._tuning_file import LEVELS
 from moorage_cl._windows import Taps
@@ -83,7 +81,7 @@ class OpenCLBackend(Compiler):
 
         self.device = open_device(options.get("device") or os.environ.get("MOORAGE_CL_DEVICE"))
         self.memory = DeviceMemory(self.device)
-        self.engine = Engine(self.memory.buffers, _cache_folder(options.get("cache_dir")))
+        self.engine = Engine(self.memory.buffers, options.get("cache_dir"))
 
     def close(self) -> None:
         if hasattr(self, "engine"):
@@ -154,9 +152,3 @@ def _needs_doubles(node: Node) -> bool:
     if node.op in _INTEGERS_THROUGH_DOUBLES and first and str(first.dtype) in _INTEGERS:
         return True
     return any(tensor.dtype == np.float64 for tensor in (*node.reads, *node.writes))
-
-
-def _cache_folder(option: str | None) -> Path | None:
-    if option is None:
-        return default_folder()
-    return Path(option).expanduser().absolute() if option else None

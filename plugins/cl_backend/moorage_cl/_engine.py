@@ -18,7 +18,7 @@ from moorage_cl._tuner import Tuner
 
 
 class Engine:
-    def __init__(self, buffers: Buffers, cache: Path | None) -> None:
+    def __init__(self, buffers: Buffers, cache: str | None) -> None:
         device = buffers.device
         self.library = Library(device, cache)
         self.queues = Queues(buffers)

@@ -4,11 +4,10 @@ import threading
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from pathlib import Path
 
 from moorage.errors import BackendError
 from moorage.plugins import progress
-from moorage_cl._cache import KernelCache
+from moorage.plugins.compiler import CodeCache
 from moorage_cl._device import Device
 from moorage_cl._driver import Executable
 
@@ -18,10 +17,10 @@ _MOST_PROGRAMS = 512
 class Library:
     """It keeps the programs last used. One that a bound kernel needs lives as long as that does."""
 
-    def __init__(self, device: Device, folder: Path | None) -> None:
+    def __init__(self, device: Device, folder: str | None) -> None:
         self.device = device
         identity = f"{device.name}\0{device.driver}\0{device.build_options}"
-        self._cache = KernelCache(folder, identity) if folder else None
+        self._cache = CodeCache("cl", identity, folder)
         self._programs: OrderedDict[str, Executable] = OrderedDict()
         self._lock = threading.Lock()
 
@@ -51,7 +50,7 @@ class Library:
                 programs.popitem(last=False)
 
     def _stored(self, source: str) -> Executable | None:
-        if self._cache and (binary := self._cache.read(source)):
+        if binary := self._cache.read(source):
             with suppress(BackendError):
                 return Executable(self.device, binary, self.device.build_options)
         return None
@@ -64,12 +63,10 @@ class Library:
         for done, source in enumerate(sources, 1):
             yield source, self._compile(source)
             progress(task, done, len(sources))
-        if self._cache:
-            self._cache.trim()
 
     def _compile(self, source: str) -> Executable:
         executable = Executable(self.device, source, self.device.build_options)
-        if self._cache and self._cache.writable():
+        if self._cache.writable():
             with suppress(BackendError):
                 self._cache.write(source, executable.binary())
         return executable

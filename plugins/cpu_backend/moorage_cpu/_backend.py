@@ -2,12 +2,10 @@
 
 import os
 from collections.abc import Hashable, Mapping, Sequence
-from pathlib import Path
 from types import MappingProxyType
 from typing import Any, cast
 
 import numpy as np
-import platformdirs
 from numpy.typing import NDArray
 
 from moorage.errors import InputError
@@ -70,7 +68,7 @@ class CpuBackend(Compiler):
             raise InputError(f"Option cpu.threads must be at most {_MOST_THREADS}, not {threads}.")
         target = targets.choose(options["target"] or os.environ.get("MOORAGE_CPU_TARGET") or "auto")
         self._machine = Machine(target, threads)
-        self._library = Library(target, _cache_folder(options["cache_dir"]))
+        self._library = Library(target, options["cache_dir"])
         self._team = Team(threads, self._library)
 
     def close(self) -> None:
@@ -111,10 +109,3 @@ class CpuBackend(Compiler):
 
     def profile(self, program: Program, memory: Mapping[str, Span]) -> Sequence[float]:
         return self.bind(program, memory).profile()
-
-
-def _cache_folder(chosen: str | None) -> Path | None:
-    if chosen is not None:
-        return Path(chosen) if chosen else None
-    shared = os.environ.get("MOORAGE_CACHE_DIR") or platformdirs.user_cache_path("moorage")
-    return Path(shared, "cpu")

@@ -2,6 +2,7 @@
 
 from moorage.graph.formula import Function
 from moorage.graph.meaning import Window
+from moorage.plugins.compiler._cache import CodeCache
 from moorage.plugins.compiler._claims import Anchor, Claim, Compiled, Launch, Packing, Status
 from moorage.plugins.compiler._compiler import Compiler
 from moorage.plugins.compiler._nest import (
@@ -36,6 +37,7 @@ __all__ = [
     "Argument",
     "Attention",
     "Claim",
+    "CodeCache",
     "Compiled",
     "Compiler",
     "Convolution",

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Protocol
 
 from moorage.plugins import progress
+from moorage.plugins.compiler import CodeCache
 from moorage_cpu._jit.builder import Builder
-from moorage_cpu._jit.cache import DiskCache
 from moorage_cpu._jit.linker import Code
 from moorage_cpu._jit.targets import Target
 
@@ -36,12 +36,12 @@ class Kernel(Protocol):
 
 
 class Library:
-    def __init__(self, target: Target, folder: Path | None) -> None:
+    def __init__(self, target: Target, folder: str | None) -> None:
         import llvmlite
 
         self._target = target
-        self._disk = DiskCache(folder) if folder and _GENERATOR else None
-        self._edition = f"{_GENERATOR} {llvmlite.__version__} {target.name}"
+        edition = f"{_GENERATOR} {llvmlite.__version__} {target.name}"
+        self._disk = CodeCache("cpu", edition, folder if _GENERATOR else "")
         self._loaded: OrderedDict[Kernel, Code] = OrderedDict()
         self._lock = threading.Lock()
 
@@ -64,7 +64,7 @@ class Library:
     def _find(self, kernel: Kernel) -> Code | None:
         if code := self._loaded.pop(kernel, None):
             return code
-        image = self._disk and self._disk.read(self._key(kernel))
+        image = self._disk.read(repr(kernel))
         return Code(image) if image else None
 
     def _compile(self, kernel: Kernel) -> Code:
@@ -73,9 +73,5 @@ class Library:
         k = Builder(self._target)
         kernel.emit(k)
         image = assemble(k.text(), self._target)
-        if self._disk:
-            self._disk.write(self._key(kernel), image)
+        self._disk.write(repr(kernel), image)
         return Code(image)
-
-    def _key(self, kernel: Kernel) -> str:
-        return hashlib.blake2b(f"{self._edition} {kernel!r}".encode(), digest_size=20).hexdigest()
