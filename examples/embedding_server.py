@@ -1,6 +1,6 @@
 """Sentence embeddings for two tenants, each under a memory limit of its own.
 
-    pip install fastapi uvicorn tokenizers huggingface_hub
+    pip install fastapi uvicorn "tokenizers<1" huggingface_hub
     python examples/embedding_server.py
     curl localhost:8000/acme/embed --json '{"texts": ["A boat at its moorage."]}'
 

@@ -73,6 +73,6 @@ def test_the_demo_needs_no_home_driver_or_compiler(built, site):
     install(built["wheel"], site)
     nothing = {"PATH": str(site / "empty"), "OCL_ICD_VENDORS": str(site / "empty")}
     unwritable = dict.fromkeys(("HOME", "XDG_CACHE_HOME", "MOORAGE_CACHE_DIR"), "/proc/none")
-    _, backends = demo(site, **nothing, **unwritable, POCL_DEVICES="none")
+    _, backends = demo(site, **nothing, **unwritable)
     assert backends["cpu"]["digits"] == backends["reference"]["digits"]
     assert "install" in backends["cl"]["reason"].lower()

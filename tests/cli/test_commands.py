@@ -35,12 +35,9 @@ def test_the_demo_reads_the_digits_on_each_backend(cli):
 
 
 def test_with_no_driver_the_demo_says_what_to_install_and_runs_on_the_cpu(tmp_path):
-    hidden = {
-        "OCL_ICD_VENDORS": str(tmp_path),
-        "PYOPENCL_HOME": str(tmp_path),
-        "POCL_DEVICES": "none",
-    }
-    ended = command("demo", **hidden, OCL_ICD_FILENAMES="")
+    # No variable hides the driver that comes as a wheel.
+    (tmp_path / "sitecustomize.py").write_text("import pyopencl; pyopencl.get_platforms = list")
+    ended = command("demo", PYTHONPATH=str(tmp_path))
     assert ended.returncode == 0
     assert "\ncpu " in ended.stdout
     assert "cl did not run" in ended.stdout

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import signal
 import subprocess
 import sys
 import time
@@ -56,7 +57,10 @@ def _in_own_process(backend: str) -> dict[str, Any]:
     child = subprocess.run([sys.executable, "-P", "-c", script, backend], capture_output=True)
     if child.returncode != 0:
         said = child.stderr.decode(errors="replace").strip().splitlines()[-1:]
-        return {"reason": f"its process ended with status {child.returncode}. {''.join(said)}"}
+        ending = f"with status {child.returncode}"
+        if child.returncode < 0:
+            ending = f"in a crash ({signal.strsignal(-child.returncode)}), likely of its driver"
+        return {"reason": " ".join([f"its process ended {ending}.", *said])}
     return dict(json.loads(child.stdout.splitlines()[-1]))
 
 
