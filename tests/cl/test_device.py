@@ -15,7 +15,7 @@ from moorage_cl import _device, _engine
 from moorage_cl._driver import Executable
 from moorage_cl._memory.buffers import Buffers
 from tests.cl.cases import product
-from tests.cl.devices import backend_of, cl_runtime
+from tests.cl.devices import agree, backend_of, cl_runtime
 from tests.support import ROOT
 
 
@@ -125,3 +125,13 @@ def test_a_forked_child_gets_errors_and_its_parent_goes_on():
     assert "does not survive a fork" in inherited
     assert "does not survive a fork" in opened
     assert parents == "[-1. -1. -1.]"
+
+
+def test_runtimes_share_a_context_but_not_a_queue_and_outlive_each_other():
+    with cl_runtime() as first:
+        ours = first.backends["cl"].backend.device
+        with cl_runtime() as second:
+            theirs = second.backends["cl"].backend.device
+            assert ours.context is theirs.context
+            assert ours.queue != theirs.queue
+        agree(first, product((2, 4), (4, 4)))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -66,7 +67,7 @@ def open_device(wanted: str | None = None) -> Device:
     refuse_fork()
     with driver_errors("open its device"):
         handle = _choose(_devices(), wanted)
-        context = cl.Context([handle])
+        context = _context(handle)
         return Device(
             handle=handle,
             context=context,
@@ -79,6 +80,18 @@ def open_device(wanted: str | None = None) -> Device:
             largest_buffer=handle.max_mem_alloc_size,
             build_options=_build_options(handle),
         )
+
+
+_contexts: weakref.WeakValueDictionary[int, cl.Context] = weakref.WeakValueDictionary()
+
+
+def _context(handle: cl.Device) -> cl.Context:
+    """One for each device, for as long as any runtime uses it. Queues are each runtime's own.
+
+    On NVIDIA, contexts of their own have left a thread and three fds behind for each runtime.
+    """
+    known = _contexts.get(handle.int_ptr)
+    return known or _contexts.setdefault(handle.int_ptr, cl.Context([handle]))
 
 
 def refuse_fork() -> None:

@@ -8,6 +8,7 @@ import pyopencl as cl
 
 from moorage.errors import UnsupportedError
 from moorage.memory import Block, HostRegion, MemorySource, Region, Span
+from moorage_cl._device import Device
 from moorage_cl._memory import extensions, regions, sharing
 from moorage_cl._memory.transfers import Transfers
 
@@ -47,8 +48,9 @@ class DeviceRoute(Route):
         buffer = block.owner
         if not isinstance(buffer, cl.Buffer):
             raise UnsupportedError(f"it holds a {type(buffer).__name__}, not a pyopencl Buffer")
-        if buffer.context != self._device.context:
-            raise UnsupportedError("it belongs to another device, or to another runtime's context")
+        foreign = isinstance(block.device, Device) and block.device is not self._device
+        if foreign or buffer.context != self._device.context:
+            raise UnsupportedError("it belongs to another device, or to another runtime")
         if buffer.size < block.size:
             raise UnsupportedError(f"its buffer holds {buffer.size} of its {block.size} bytes")
         own = extensions.wrap(buffer.int_ptr, retain=True)  # the caller may release theirs
