@@ -2,9 +2,10 @@
 
 import os
 
+import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support import ROOT
+from tests.support import ROOT, require
 from tests.support.fds import dma_bufs  # noqa: F401
 
 # Compiled kernels stay in the checkout, out of the user's own cache.
@@ -18,3 +19,10 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(params=["cpu", "cl"])
+def backend(request, runtime):
+    """Each tuned backend in turn, of the folder's own `runtime`."""
+    require(request.param in runtime.backends, "an OpenCL driver")
+    return request.param

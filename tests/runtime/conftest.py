@@ -1,7 +1,6 @@
 import pytest
 
 import moorage
-from tests.support import require
 from tests.support.backends import host_plugin
 
 
@@ -9,12 +8,6 @@ from tests.support.backends import host_plugin
 def runtime():
     with moorage.Runtime(plugins=["cpu", "cl"]) as runtime:
         yield runtime
-
-
-@pytest.fixture(params=["cpu", "cl"])
-def backend(request, runtime):
-    require(request.param in runtime.backends, "an OpenCL driver")
-    return request.param
 
 
 @pytest.fixture
