@@ -18,6 +18,8 @@ class Capabilities:
     """Those of `sources` that it uses in place, with no shadow copy."""
     alignment: int = 64
     """Blocks are requested at this alignment, in multiples of it. At most 4096."""
+    max_buffer_bytes: int | None = None
+    """The largest block that it can open, if its device has a limit."""
     dtypes: frozenset[str] = frozenset({"float32"})
     """NumPy's names of the element types that it computes on."""
     protected_content: bool = False

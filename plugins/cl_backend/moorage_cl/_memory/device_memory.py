@@ -43,6 +43,7 @@ class DeviceMemory:
             sources=_sources(self.routes),
             shared_sources=shared,
             alignment=min(4096, max(64, self.device.alignment, *alignments)),
+            max_buffer_bytes=self.device.largest_buffer,
             protected_content=MemorySource.DMA_BUF_PROTECTED in shared,
             extras={**capabilities.extras, "memory_routes": [route.name for route in self.routes]},
         )
