@@ -13,6 +13,7 @@ from moorage._fork import watch_forks
 from moorage.errors import InputError, ProtectedError, StateError, UnsupportedError, unknown
 from moorage.memory._aliases import true_extent
 from moorage.memory._block import HOST_ADDRESSABLE, Extent, MemorySource, duplicate_fd
+from moorage.memory._dlpack import CopyNeededError
 from moorage.memory._lease import Lease
 from moorage.memory._region import Bytes, Mode, at_address
 
@@ -136,10 +137,11 @@ class TensorHandle:
         """Plain host memory is exported in place; anything else as a copy."""
         region = self._held("export").region
         in_place = self._source in HOST_ADDRESSABLE and self._zero_copy and not region.bracketed
-        if copy or not in_place:
-            return self.__array__(copy=copy).__dlpack__(**options)
-        with self.map("r" if self._readonly else "rw") as array:
-            return array.__dlpack__(**options)
+        copied = bool(copy) or not in_place
+        with self.map("r" if copied or self._readonly else "rw") as array:
+            if copied and copy is False:
+                raise CopyNeededError(f"{self!r} is exported by a copy. For a view, use map().")
+            return array.__dlpack__(copy=copied, **options)  # NumPy flags its copy with IS_COPIED
 
     def __reduce__(self) -> NoReturn:
         raise UnsupportedError("A tensor handle cannot be pickled or copied. See export_fd().")

@@ -14,6 +14,7 @@ from moorage.graph.values import Array
 from moorage.memory import Block, HostFactory, MemorySource, Region, TensorHandle
 from moorage.memory._aliases import true_extent
 from moorage.memory._block import HOST_ADDRESSABLE, Extent
+from moorage.memory._dlpack import from_dlpack
 from moorage.memory._handle import bytes_of
 from moorage.memory._lease import Lease
 from moorage.memory._region import Bytes, at_address
@@ -81,7 +82,7 @@ def as_array(value: Any, what: str, dtype: np.dtype[Any] | None) -> Array:
         if isinstance(value, _NUMBERS):
             return _from_python(value, dtype)
         if hasattr(value, "__dlpack__"):
-            return np.from_dlpack(value)
+            return from_dlpack(value)
         return np.asarray(value if _converts(value) else memoryview(value))
     except _UNREADABLE as error:
         raise InputError(
