@@ -1,14 +1,22 @@
 """A file may hold anything. Each fault gets one clear error."""
 
+import bz2
+import gzip
+import lzma
 import os
+import pickle
+import shutil
+from functools import partial
 
 import numpy as np
 import onnx
 import pytest
 from onnx import TensorProto, helper
+from safetensors.numpy import save_file
 
 from moorage.errors import FileError, InputError, ModelError
 from moorage.graph.load import load
+from tests.support import shared_file
 from tests.support.models import Builder, single
 
 X = np.ones((2, 3), np.float32)
@@ -48,7 +56,11 @@ def test_only_regular_files_are_read(tmp_path):
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\n", "git lfs pull"),
         (b"PK\x03\x04" + bytes(100), "zip archive"),
         (b"<!DOCTYPE html><html>", "web page"),
-        (b"\x89PNG\r\n\x1a\n" + bytes(100), "not an ONNX model"),
+        (b"\x89PNG\r\n\x1a\n" + bytes(100), "an image"),
+        (b"GGUF\x03\0\0\0" + bytes(100), "GGUF"),
+        (b"\x89HDF\r\n\x1a\n" + bytes(100), "HDF5"),
+        (b'<?xml version="1.0"?>\n<net name="m" version="11">', "OpenVINO"),
+        (b'\xef\xbb\xbf{\r\n  "architectures": []}', "JSON"),
         (bytes(10_000), "not an ONNX model"),
         (b"\x08\x07", "it has no graph"),
     ],
@@ -56,6 +68,67 @@ def test_only_regular_files_are_read(tmp_path):
 )
 def test_other_files_are_named_for_what_they_are(content, message):
     refused(content, message)
+
+
+def write_ort(path):
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath = str(path)
+    options.log_severity_level = 4
+    options.add_session_config_entry("session.save_model_format", "ORT")
+    onnxruntime.InferenceSession(layer().SerializeToString(), options)
+
+
+def write_with(opener):
+    def write(path):
+        with opener(path, "wb") as file:
+            file.write(layer().SerializeToString())
+
+    return write
+
+
+def write_archive(kind, path):
+    onnx.save(layer(), path.with_name("inner.onnx"))
+    shutil.make_archive(path.with_suffix(""), kind, path.parent, "inner.onnx")
+
+
+@pytest.mark.parametrize(
+    ("name", "write", "message"),
+    [
+        ("m.ort", write_ort, r"ONNX Runtime's own format, `\.ort`"),
+        ("m.safetensors", lambda path: save_file({"w": X}, path), "safetensors"),
+        ("m.pkl", lambda path: path.write_bytes(pickle.dumps(X)), "pickle"),
+        ("m.npy", lambda path: np.save(path, X), "NumPy array"),
+        ("m.npz", lambda path: np.savez(path, X), "NumPy archive"),
+        ("m.gz", write_with(gzip.open), "gzip"),
+        ("m.bz2", write_with(bz2.open), "bzip2"),
+        ("m.xz", write_with(lzma.open), "xz"),
+        ("m.zip", partial(write_archive, "zip"), "a model inside"),
+        ("m.tar", partial(write_archive, "tar"), "tar archive"),
+        ("m.json", lambda path: onnx.save(layer(), path), "ONNX written as JSON"),
+        ("m.textproto", lambda path: onnx.save(layer(), path), "ONNX written as text"),
+        ("m.onnxtxt", lambda path: onnx.save(layer(), path), "ONNX written as text"),
+    ],
+    ids=lambda value: value if str(value).startswith("m.") else "",
+)
+@pytest.mark.filterwarnings("ignore:The onnxtxt format")
+def test_what_other_tools_write_is_known_by_its_content(name, write, message, tmp_path):
+    write(tmp_path / name)
+    refused((tmp_path / name).read_bytes(), message)
+
+
+def test_a_tflite_model_is_named():
+    refused(shared_file("tflite/kws_int8.tflite"), "TensorFlow Lite")
+
+
+def test_formats_without_a_signature_are_known_by_name(tmp_path):
+    (tmp_path / "model.onnx_data").write_bytes(WEIGHTS)
+    refused(tmp_path / "model.onnx_data", "a side file of weights")
+    onnx.save_tensor(onnx.numpy_helper.from_array(X), tmp_path / "input_0.pb")
+    refused(tmp_path / "input_0.pb", "a single tensor")
+    onnx.save(layer(), tmp_path / "model.pb")
+    assert load(tmp_path / "model.pb").outputs[0].shape == (1, 32)
 
 
 def test_a_file_cut_anywhere_is_called_truncated():
@@ -100,6 +173,58 @@ def test_the_links_of_a_hugging_face_cache_are_followed_but_no_further(tmp_path)
     (snapshot / "model.data").unlink()
     (snapshot / "model.data").symlink_to("../../../token")
     refused(snapshot / "model.onnx", "outside the model's folder")
+
+
+def cached(cache, shared):
+    """A model in a Hugging Face cache. The files in `shared` lie where repositories share them."""
+    repository = cache / "models--some--model"
+    snapshot = repository / "snapshots" / "abc" / "onnx"
+    model = with_side_file(snapshot, "model.data")
+    (snapshot / "model.data").write_bytes(WEIGHTS)
+    (repository / "blobs").mkdir()
+    for name, digest in {"model.onnx": "1f" * 32, "model.data": "e2" * 32}.items():
+        blob = (snapshot / name).rename(repository / "blobs" / digest[:40])
+        (snapshot / name).symlink_to(f"../../../blobs/{blob.name}")
+        if name in shared:
+            (cache / "blobs" / digest[:2]).mkdir(parents=True)
+            blob.rename(cache / "blobs" / digest[:2] / digest)
+            blob.symlink_to(f"../../blobs/{digest[:2]}/{digest}")
+    return model
+
+
+@pytest.mark.parametrize("shared", [["model.onnx"], ["model.data"], ["model.onnx", "model.data"]])
+def test_either_file_may_lie_in_the_store_that_repositories_share(shared, tmp_path):
+    model = cached(tmp_path / "hub", shared)
+    (tmp_path / "link").symlink_to(model.parent)
+    for path in (model, tmp_path / "link" / model.name):
+        assert load(path).constants[0].value().tobytes() == WEIGHTS
+
+
+@pytest.mark.full
+def test_the_shared_store_as_huggingface_hub_makes_it(tmp_path):
+    from huggingface_hub.utils._shared_blobs import publish_blob_to_shared_store
+
+    model = cached(tmp_path, [])
+    for blob in list(tmp_path.glob("models--*/blobs/*")):
+        assert publish_blob_to_shared_store(
+            blob_path=str(blob),
+            xet_hash=blob.name[:32] * 2,
+            cache_dir=tmp_path,
+            expected_size=blob.stat().st_size,
+        )
+    assert load(model).constants[0].value().tobytes() == WEIGHTS
+
+
+@pytest.mark.parametrize(
+    "secret",
+    ["token", "hub/blobs/e2/notes", "hub/models--other--model/blobs/1f", f"blobs/e2/{'e2' * 32}"],
+)
+def test_a_link_in_the_shared_store_leads_no_further(secret, tmp_path):
+    model = cached(tmp_path / "hub", ["model.data"])
+    (tmp_path / secret).parent.mkdir(parents=True, exist_ok=True)
+    blob = model.with_name("model.data").resolve()
+    blob.symlink_to(blob.rename(tmp_path / secret))
+    refused(model, "outside the model's folder")
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import logging
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -9,18 +10,20 @@ from typing import Any
 import onnx
 
 from moorage.errors import ModelError
-from moorage.graph import schemas
+from moorage.graph import schemas, weights
 from moorage.graph.edit import bodies
 from moorage.graph.export import node_proto, type_proto
 from moorage.graph.limits import MAX_NESTING, MAX_NODES, MAX_STRUCTURE_BYTES, too_deep
+from moorage.graph.sources import SideFiles
 from moorage.graph.values import Node
 
 
-def inline(model: onnx.ModelProto) -> onnx.ModelProto:
+def inline(model: onnx.ModelProto, files: SideFiles) -> onnx.ModelProto:
     """A model in which each call is replaced by the function's body."""
     if not model.functions:
         return model
     _Expansion(model).measure(model.graph.node, ())
+    model = _without_sparse_weights(model, files)
     # onnx-ir brings sympy with it, which would double the start-up time of every other model.
     import onnx_ir
     from onnx_ir.passes.common import InlinePass
@@ -37,6 +40,41 @@ def inline(model: onnx.ModelProto) -> onnx.ModelProto:
         raise ModelError(f"The model's functions cannot be inlined: {cause!s:.300}") from None
     finally:
         log.removeHandler(mute)
+
+
+def _without_sparse_weights(model: onnx.ModelProto, files: SideFiles) -> onnx.ModelProto:
+    """The model with dense weights in place of sparse ones, which onnx-ir would lose."""
+
+    def dense(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
+        name = sparse.values.name
+        return onnx.numpy_helper.from_array(weights.sparse(name, sparse, files).value(), name)
+
+    if not any(_sparse_holders(model)):
+        return model
+    model = copy.deepcopy(model)
+    graphs, constants = _sparse_holders(model)
+    for graph in graphs:
+        graph.initializer.extend(map(dense, graph.sparse_initializer))
+        graph.ClearField("sparse_initializer")
+    for constant in constants:
+        constant.CopyFrom(onnx.helper.make_attribute("value", dense(constant.sparse_tensor)))
+    return model
+
+
+def _sparse_holders(
+    model: onnx.ModelProto,
+) -> tuple[list[onnx.GraphProto], list[onnx.AttributeProto]]:
+    nodes = [
+        node
+        for owner in (model.graph.node, *(f.node for f in model.functions))
+        for node in _nested(owner)
+    ]
+    attributes = [attribute for node in nodes for attribute in node.attribute]
+    graphs = [model.graph, *(attribute.g for attribute in attributes)]
+    return (
+        [graph for graph in graphs if graph.sparse_initializer],
+        [a for a in attributes if a.name == "sparse_value" and a.HasField("sparse_tensor")],
+    )
 
 
 def definition(node: Node) -> onnx.FunctionProto | None:

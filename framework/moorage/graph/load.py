@@ -11,12 +11,12 @@ from typing import TypeAlias
 
 import onnx
 
-from moorage.errors import InputError, ModelError, unknown
+from moorage.errors import InputError, unknown
 from moorage.graph import weights
 from moorage.graph.edit import Names, map_bodies, seal
 from moorage.graph.functions import inline
 from moorage.graph.inference import Inference
-from moorage.graph.parse import parse
+from moorage.graph.parse import check_complete, parse
 from moorage.graph.reader import Reader, text
 from moorage.graph.shapes import described
 from moorage.graph.simplify import simplified
@@ -40,13 +40,14 @@ def load(
     `variables` become inputs, after the model's own. Large weights are read only when asked for.
     """
     proto, files = _open(model)
-    proto = inline(proto)
+    proto = inline(proto, files)
     stored = {tensor.name: tensor for tensor in proto.graph.initializer}
     for name in variables:
         if name not in stored:
             raise unknown("initializer", name, stored)
     reader = Reader(proto, files)
     graph = reader.model(proto.graph, variables)
+    files.check_together()
     fed = [described(t.name, reader.declared[t.name]) for t in graph.inputs if t.name not in stored]
     inputs = [*_with_shapes(fed, shapes or {}), *graph.inputs[len(fed) :]]
     if simplify:
@@ -59,30 +60,23 @@ def load(
 def initializers(model: Model) -> dict[str, Tensor]:
     """The weights that the main graph stores, by name. `value()` reads one."""
     proto, files = _open(model)
-    return {t.name: weights.dense(text(t.name), t, files) for t in proto.graph.initializer}
+    stored = {t.name: weights.dense(text(t.name), t, files) for t in proto.graph.initializer}
+    files.check_together()
+    return stored
 
 
 def _open(model: Model) -> tuple[onnx.ModelProto, SideFiles]:
     if isinstance(model, onnx.ModelProto):
-        name, proto, files = "The model", model, SideFiles()
-    elif isinstance(model, bytes | bytearray | memoryview):
+        check_complete(model, "The model")
+        return model, SideFiles()
+    if isinstance(model, bytes | bytearray | memoryview):
         content = Bytes(bytes(model))
-        name, proto, files = content.name, parse(content), SideFiles(content)
-    elif isinstance(model, str | os.PathLike):
+        return parse(content), SideFiles(content)
+    if isinstance(model, str | os.PathLike):
         path = Path(os.fsdecode(model))
         file = File(path)
-        name, proto, files = file.name, parse(file), SideFiles(file, path)
-    else:
-        raise InputError(f"A model is a path, bytes or a ModelProto, not {type(model).__name__}.")
-    parts = {
-        "graph": proto.HasField("graph"),
-        "opset": proto.opset_import,
-        "output": proto.graph.output,
-    }
-    for part, present in parts.items():
-        if not present:
-            raise ModelError(f"{name} is not an ONNX model, or is truncated: it has no {part}.")
-    return proto, files
+        return parse(file, path.name), SideFiles(file, path)
+    raise InputError(f"A model is a path, bytes or a ModelProto, not {type(model).__name__}.")
 
 
 def _with_shapes(inputs: Sequence[Tensor], shapes: Shapes) -> list[Tensor]:

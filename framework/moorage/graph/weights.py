@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from functools import partial
 from typing import Any
@@ -75,12 +76,20 @@ def _bits(element_type: int, dtype: np.dtype[Any]) -> int:
 
 
 def _decode(name: str, proto: onnx.TensorProto) -> Array:
+    if proto.HasField("raw_data") and _has_typed_data(proto) and not proto.raw_data:
+        proto = copy.deepcopy(proto)  # An empty `raw_data` is only a default that was stated.
+        proto.ClearField("raw_data")
     try:
         return _canonical(onnx.numpy_helper.to_array(proto))
     except (ValueError, TypeError, KeyError, IndexError, MemoryError) as error:
         raise ModelError(
             f"The data of weight {name!r} does not fit its type and shape: {error}."
         ) from None
+
+
+def _has_typed_data(proto: onnx.TensorProto) -> bool:
+    fields = (proto.float_data, proto.double_data, proto.int32_data, proto.int64_data)
+    return any((*fields, proto.uint64_data))
 
 
 def _canonical(array: Array) -> Array:
@@ -94,10 +103,10 @@ def _locate(name: str, proto: onnx.TensorProto, size: int, files: SideFiles) -> 
     if not location or not isinstance(location, str):
         raise ModelError(f"Weight {name!r} is in a side file, but the model does not name it.")
     try:
-        offset, length = int(entries.get("offset", 0)), int(entries.get("length", size))
+        offset, length = (int(entries.get(key) or 0) for key in ("offset", "length"))
     except ValueError:
         raise ModelError(f"The offset or length of weight {name!r} is not a number.") from None
-    if length != size:
+    if length not in (0, size):  # As for onnxruntime, 0 leaves it to the shape.
         raise ModelError(f"Weight {name!r} has {length} bytes; its type and shape need {size}.")
     source = files[location]
     if not 0 <= offset <= source.size - size:
