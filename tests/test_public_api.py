@@ -1,167 +1,197 @@
-"""The public surface is pinned in a list, which `python -m tests.test_public_api` rewrites."""
+"""Whatever a release offered is still there, name by name and parameter by parameter.
 
-import dataclasses
+Each release has a baseline of its own in `tests/release`, which is never written again.
+"""
+
+import abc
 import enum
-import importlib
-import inspect
+import hashlib
 import json
-import os
-import subprocess
-import sys
-from pathlib import Path
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, Protocol
 
-import numpy as np
-import typer
+import pytest
 
-import moorage
-from moorage.cli.app import app
-from moorage.plugins import _hooks
-from tests.support import DIGITS
+from tests.support import ROOT
+from tests.support.surface import describe, surface
 
-PINNED = Path(__file__).with_name("public_api.txt")
-MODULES = (
-    "moorage",
-    "moorage.errors",
-    "moorage.memory",
-    "moorage.planning",
-    "moorage.plugins",
-    "moorage.plugins.compiler",
-    "moorage.testing",
-    "moorage.training",
-    "moorage_cl",
-    "moorage_cpu",
+RELEASES = sorted((ROOT / "tests" / "release").glob("v*"))
+POSITIONAL = ("positional_only", "positional_or_keyword")
+MAY_GROW = ("bases", "choices")
+MAY_SHRINK = ("must_give", "must_implement")
+
+
+def breaks(released, now):
+    """Each way in which a program written against `released` could fail `now`."""
+    found = []
+    for name, facts in released.items():
+        faults = changed_facts(facts, now[name]) if name in now else ["it is gone"]
+        found += [f"{name}: {fault}" for fault in faults]
+    return found
+
+
+def changed_facts(old, new):
+    if "parameters" in new and not old:
+        yield "it was an attribute, and is now a method"
+    for fact, was in old.items():
+        if fact not in new:
+            yield f"it has lost {fact!r}"
+        elif fact == "parameters":
+            yield from changed_parameters(was, new[fact])
+        elif fact in MAY_GROW:
+            yield from (f"{each} is gone from {fact}" for each in was if each not in new[fact])
+        elif fact in MAY_SHRINK:
+            yield from (f"{each} is new in {fact}" for each in new[fact] if each not in was)
+        elif new[fact] != was:
+            yield f"{fact} was {was}, and is {new[fact]}"
+
+
+def changed_parameters(old, new):
+    positions = [name for name, each in new.items() if each["kind"] in POSITIONAL]
+    for position, (name, was) in enumerate(old.items()):
+        now = new.get(name)
+        if now is None:
+            yield f"parameter {name} is gone"
+        elif now["kind"] not in (was["kind"], "positional_or_keyword"):
+            yield f"parameter {name} is now {now['kind']}"
+        elif was["kind"] in POSITIONAL and positions.index(name) != position:
+            yield f"parameter {name} has moved"
+        elif "default" in was and now.get("default") != was["default"]:
+            yield f"the default of {name} was {was['default']}"
+    for name, now in new.items():
+        if name not in old and "default" not in now and not now["kind"].startswith("var_"):
+            yield f"the new parameter {name} has no default"
+
+
+def test_every_release_keeps_its_whole_surface():
+    now = surface()
+    assert RELEASES
+    for release in RELEASES:
+        found = breaks(json.loads((release / "api.json").read_text()), now)
+        assert not found, f"Programs written against {release.name} break:\n" + "\n".join(found)
+
+
+@pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
+def test_the_files_of_a_release_are_as_it_left_them(release):
+    files = (path for path in release.iterdir() if path.is_file() and path.name != "SHA256SUMS")
+    found = {f"{hashlib.sha256(path.read_bytes()).hexdigest()}  {path.name}" for path in files}
+    sealed = set((release / "SHA256SUMS").read_text().splitlines())
+    assert found == sealed, "Change the product until these tests pass, never the tests."
+
+
+def breaks_between(old, new):
+    return breaks(dict(describe("x", old)), dict(describe("x", new)))
+
+
+def released(model, shapes=None, *, strict=False, name=None): ...
+
+
+@pytest.mark.parametrize(
+    ("function", "fault"),
+    [
+        (lambda model, shapes=None, *, strict=False: 0, "parameter name is gone"),
+        (lambda model, shapes=None, *, strict=False, label=None: 0, "parameter name is gone"),
+        (lambda model, *, shapes=None, strict=False, name=None: 0, "shapes is now keyword_only"),
+        (lambda model, /, shapes=None, *, strict=False, name=None: 0, "is now positional_only"),
+        (lambda model, new=0, shapes=None, *, strict=False, name=None: 0, "shapes has moved"),
+        (lambda model, shapes=None, *, strict=True, name=None: 0, "default of strict was False"),
+        (lambda model, shapes=None, *, strict, name=None: 0, "default of strict was False"),
+        (lambda model, shapes=None, *, strict=False, name=None, new: 0, "new has no default"),
+    ],
 )
-MADE_FOR_YOU = ("Binding", "Network", "Report", "TensorHandle")
-COMMANDS = (
-    ("plugins",),
-    ("backends",),
-    ("backends", "--model", DIGITS),
-    ("run", DIGITS, "-b", "cpu", "--compare", "reference"),
-    ("bench", DIGITS, "-b", "cpu", "--seconds", "0"),
-    ("plan", DIGITS, "-b", "cpu", "--shape", "input=1x1x8x8"),
-    ("check", "cpu", "--only", "handles"),
-    ("demo",),
+def test_a_change_of_a_parameter_is_a_break(function, fault):
+    (found,) = breaks_between(released, function)
+    assert fault in found
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda model, shapes=None, *, new=0, name=None, strict=False: 0,
+        lambda model, shapes=None, new=0, *, strict=False, name=None, **more: 0,
+        lambda model=None, shapes=None, strict=False, name=None: 0,
+    ],
 )
-KEYED_BY_USERS = ("extras", "reasons", "offsets")
+def test_a_new_keyword_or_default_is_no_break(function):
+    assert breaks_between(released, function) == []
 
 
-def parameters(function):
-    signature = inspect.signature(function)
-    plain = []
-    for each in signature.parameters.values():
-        simple = each.default is each.empty or isinstance(each.default, int | float | str | None)
-        plain.append(each.replace(annotation=each.empty, default=each.default if simple else ...))
-    return str(inspect.Signature(plain)).replace("Ellipsis", "...")
+class Bare:
+    def __init__(self):
+        self._size = 0
 
 
-def members(name, cls):
-    for field in dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ():
-        if not field.name.startswith("_"):
-            yield f"{name}.{field.name}"
-    for base in (each for each in cls.__mro__ if each.__module__.startswith("moorage")):
-        for member, value in vars(base).items():
-            if not member.startswith("_"):
-                function = getattr(value, "__func__", value)
-                yield f"{name}.{member}" + (
-                    parameters(function) if inspect.isfunction(function) else ""
-                )
+class SetInInit(Bare):
+    def __init__(self):
+        self.size, self._other = 0, 0
 
 
-def describe(name, value):
-    if inspect.isfunction(value):
-        yield name + parameters(value)
-    elif not inspect.isclass(value):
-        yield name
-    elif issubclass(value, BaseException):
-        yield f"{name} < {', '.join(base.__name__ for base in value.__bases__)}"
-    else:
-        hidden = value.__name__ in MADE_FOR_YOU or issubclass(value, enum.Enum)
-        hidden = hidden or getattr(value, "_is_protocol", False)
-        yield name if hidden else name + parameters(value)
-        yield from members(name, value)
+class Annotated(Bare):
+    size: int
 
 
-def names():
-    for module in map(importlib.import_module, MODULES):
-        for name in module.__all__:
-            yield from describe(f"{module.__name__}.{name}", getattr(module, name))
+class Computed(Bare):
+    size = property(lambda self: 0)
 
 
-def results():
-    """What methods return, where the class has no public name."""
-    with moorage.Runtime(plugins=["cpu", "cl"]) as runtime:
-        network = runtime.load(DIGITS, backends=["cpu"])
-        profile = network.profile({"input": np.zeros((1, 1, 8, 8), np.float32)})
-        returned = {
-            "Runtime.plugins[]": runtime.plugins["cpu"],
-            "Runtime.backends[]": runtime.backends["cpu"],
-            "Runtime.tensor_requirements()": runtime.tensor_requirements("cpu", (1,), "uint8"),
-            "Network.profile()": profile,
-            "Network.profile().steps[]": profile.steps[0],
-            "Report.placement[]": network.report().placement[0],
-            "Report.memory[]": network.report().memory["cpu"],
-            "Report.arenas[]": network.report().arenas[0],
-            "Report.unplanned[]": an_unplanned_tensor(runtime),
-            "Report.copies[]": a_copy(network),
-        }
-        for name, value in returned.items():
-            yield from members(name, type(value))
-        for info in runtime.describe_backends():
-            for name, option in info.backend.options.items():
-                yield f"option {info.id}.{name}: {option.type.__name__}, per_load={option.per_load}"
+class Settable(Bare):
+    size = property(lambda self: 0, lambda self, value: None)
 
 
-def an_unplanned_tensor(runtime):
-    network = runtime.load(DIGITS, backends=["cpu"])
-    network.run({"input": np.zeros((1, 1, 8, 8), np.float32)})
-    return network.report().unplanned[0]
+class Called(Bare):
+    def size(self): ...
 
 
-def a_copy(network):
-    binding = network.bind({"input": np.zeros((1, 1, 8, 8), np.float32)}, copy=True)
-    binding.run()
-    return network.report().copies[0]
+class Abstract(Bare, abc.ABC):
+    @abc.abstractmethod
+    def size(self): ...
 
 
-def hooks():
-    holders = [_hooks, *filter(inspect.isclass, vars(_hooks).values())]
-    for name, value in (item for holder in holders for item in vars(holder).items()):
-        if name.startswith("moorage_"):
-            yield f"hook {name}{parameters(value)}"
+@dataclass
+class Field:
+    size: int = 0
 
 
-def flags():
-    for name, command in typer.main.get_command(app).commands.items():
-        yield from (f"moorage {name} {flag}" for each in command.params for flag in each.opts)
+class Pair(NamedTuple):
+    size: int
 
 
-def paths(prefix, value):
-    if isinstance(value, list):
-        for item in value:
-            yield from paths(f"{prefix}[]", item)
-    elif isinstance(value, dict) and not prefix.endswith(KEYED_BY_USERS):
-        for key, item in value.items():
-            yield f"{prefix}.{key}"
-            yield from paths(f"{prefix}.{key}", item)
+class Triple(NamedTuple):
+    size: int
+    more: int = 0
 
 
-def json_fields():
-    environment = os.environ | {"MOORAGE_PLUGINS": "cpu"}
-    for arguments in COMMANDS:
-        command = [sys.executable, "-m", "moorage", *arguments, "--json"]
-        printed = subprocess.run(command, capture_output=True, check=True, env=environment).stdout
-        yield from paths(f"json {arguments[0]} ", json.loads(printed))
+class Seam(Protocol):
+    size: int
 
 
-def surface():
-    return sorted({*names(), *results(), *hooks(), *flags(), *json_fields()})
+class WiderSeam(Seam, Protocol):
+    def more(self): ...
 
 
-def test_the_public_surface_is_the_pinned_one():
-    pinned, found = set(PINNED.read_text().splitlines()), set(surface())
-    assert not pinned - found, "these were released, and must keep working"
-    assert not found - pinned, "pin these, or make them private"
+@pytest.mark.parametrize("cls", [SetInInit, Annotated, Computed, Called, Field])
+def test_an_attribute_may_be_added_but_not_removed(cls):
+    assert "x.size: it is gone" in breaks_between(cls, Bare)
+    assert breaks_between(Bare, cls) == []
 
 
-if __name__ == "__main__":
-    PINNED.write_text("\n".join(surface()) + "\n")
+def test_an_attribute_may_become_a_property():
+    assert breaks_between(SetInInit, Computed) == []
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "fault"),
+    [
+        (Computed, Called, "is now a method"),
+        (Settable, Computed, "lost 'settable'"),
+        (Bare, Abstract, "size is new in must_implement"),
+        (Seam, WiderSeam, "more is new in must_implement"),
+        (Pair, Triple, "unpacks was ['size']"),
+        (Literal["add", "mul"], Literal["add", "max"], "mul is gone"),
+        (enum.Enum("E", "A B"), enum.Enum("E", "A C"), "x.B: it is gone"),
+        (type("E", (ValueError,), {}), type("E", (OSError,), {}), "ValueError is gone from bases"),
+    ],
+)
+def test_other_breaks_are_seen(old, new, fault):
+    (found,) = breaks_between(old, new)
+    assert fault in found
