@@ -92,7 +92,7 @@ def refused(trainer, path, error, message):
         (lambda path: path.write_bytes(b""), InputError, "not a checkpoint"),
         (flipped, InputError, "checksum"),
         (lambda path: rewritten(path, steps="7"), InputError, "checksum"),
-        (lambda path: rewritten(path, version="2"), InputError, "version '2'"),
+        (lambda path: rewritten(path, version="3"), InputError, "version '3'"),
         (lambda path: rewritten(path, format="pt"), InputError, "not a checkpoint of a Trainer"),
     ],
 )

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import fnmatch
-import hashlib
 import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -21,6 +20,7 @@ from moorage.graph.limits import MAX_STRUCTURE_BYTES
 from moorage.graph.values import Array, Node, Subgraph, Tensor
 from moorage.runtime.signature import Signature
 from moorage.training._forward import dependents
+from moorage.training._identity import file_digest, loaded_digest
 from moorage.training._rules import why_no_gradient
 
 _PARAMETERS = {
@@ -71,8 +71,13 @@ class Model:
         self.weights = _weights(graph, names, named=trainable is not None)
         _check_gradients(graph, [weight.name for weight in self.weights])
         self.signature = Signature.of(replace(plain, outputs=()), {}, ())
-        self.identity = self._identify(plain)
+        self.identity = self._identify()
         """Equal for models that differ only in the values of the weights that are trained."""
+
+    def loaded_identity(self) -> str:
+        """What stands for `identity` in a checkpoint of format 1."""
+        plain = self._cut(loader.load(self._source, simplify=False))
+        return loaded_digest(plain, {weight.name for weight in self.weights})
 
     def initial(self) -> Mapping[str, Tensor]:
         return loader.initializers(self._source)
@@ -118,26 +123,12 @@ class Model:
         outputs = tuple(tensor for tensor in graph.outputs if tensor.name == self._output)
         return without_dead_code(replace(graph, outputs=outputs))
 
-    def _identify(self, plain: Subgraph) -> str:
-        digest, trained = hashlib.blake2b(digest_size=16), {weight.name for weight in self.weights}
-        for node in plain.nodes:
-            simple = {
-                k: v for k, v in node.attributes.items() if isinstance(v, int | float | tuple)
-            }
-            digest.update(
-                repr((node.op, [t.name for t in node.reads], sorted(simple.items()))).encode()
-            )
-        for tensor in plain.constants:
-            digest.update(repr((tensor.name, tensor.shape)).encode())
-            if tensor.name not in trained and tensor.sized:
-                digest.update(tensor.value().tobytes())
-        return digest.hexdigest()
+    def _identify(self) -> str:
+        return file_digest(self._source, self._output, {weight.name for weight in self.weights})
 
     def _check_unchanged(self) -> None:
-        if isinstance(self._source, Path):
-            plain = self._cut(loader.load(self._source, simplify=False))
-            if self._identify(plain) != self.identity:
-                raise StateError(f"{self._source} now holds another model. Put the first one back.")
+        if isinstance(self._source, Path) and self._identify() != self.identity:
+            raise StateError(f"{self._source} now holds another model. Put the first one back.")
 
 
 def _held(source: loader.Model) -> Path | bytes:

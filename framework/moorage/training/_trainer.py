@@ -134,8 +134,7 @@ class Trainer:
     def restore(self, path: str | os.PathLike[str]) -> None:
         """Go on from a checkpoint. The optimiser's settings, such as `lr`, stay as they are."""
         with self._turn():
-            identity = self._model.identity
-            self._steps = _checkpoints.restore(_checked_path(path), self._variables, identity)
+            self._steps = _checkpoints.restore(_checked_path(path), self._variables, self._model)
 
     def report(self) -> Report:
         """Placement and memory for the latest batch shape. Each manager is one of `arenas`."""
