@@ -95,7 +95,7 @@ def column_to_image(op: Builder) -> None:
 
 
 def _backwards(window: Window, dims: Shape) -> tuple[list[Shape], Shape]:
-    """What `_source` needs of each axis, and how many taps to try along it."""
+    """What `source_of` needs of each axis, and how many taps to try along it."""
     axes: list[Shape] = [*zip(window.kernel, window.strides, window.dilations, dims, strict=True)]
     # Without dilation, only every stride-th tap can reach a given output.
     return axes, tuple(-(-taps // stride) if gap == 1 else taps for taps, stride, gap, _ in axes)
@@ -105,12 +105,12 @@ def _sources(
     window: Window, axes: list[Shape], output: Index, steps: Index
 ) -> tuple[Index, Index, Term]:
     moves = zip(output, window.before, steps, axes, strict=True)
-    found = [_source(o + size(pad), step, *axis) for o, pad, step, axis in moves]
+    found = [source_of(o + size(pad), step, *axis) for o, pad, step, axis in moves]
     places, taps, lands = zip(*found, strict=True)
     return places, taps, every(lands)
 
 
-def _source(
+def source_of(
     position: Term, step: Term, taps: int, stride: int, gap: int, dim: int
 ) -> tuple[Term, Term, Term]:
     """Along one axis: the input and the tap that may reach `position`, and whether they do."""

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, replace
 from typing import ClassVar, Literal, TypeVar, cast
 
-import numpy as np
-
-from moorage.graph.formula import Axis, Formula, Load
+from moorage.graph.formula import Axis, Formula, Load, Reduce
 from moorage.graph.meaning import Window, window
-from moorage.graph.operators.terms import FLOAT32, Term, size
+from moorage.graph.operators.convolution import source_of
+from moorage.graph.operators.terms import FLOAT32, Term, every, size, where
 from moorage.graph.values import Array, Dim, Node, Tensor
 from moorage.plugins.compiler._claims import Anchor, Claim
 from moorage.plugins.compiler._cores import Core, Site, dims
@@ -146,11 +144,16 @@ class ConvolutionCore(_ImageCore):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class TransposedCore(ConvolutionCore):
-    """A ConvTranspose. Zeros make its kernel up to a whole number of strides.
+    """A ConvTranspose, as one convolution and a nest that deals its channels out to the pixels.
 
-    The outputs at one phase of the stride are an ordinary convolution of the input. So one
-    convolution makes all phases, as channels, and a nest then deals them out.
+    Along an axis whose kernel is a whole number of strides, the outputs at one phase of the stride
+    are an ordinary convolution of the input, and each phase gets channels of its own. Along any
+    other, each tap does, and the nest adds up the taps that meet. Making such a kernel up with
+    zeros would turn an infinite input into NaN.
     """
+
+    finite: bool
+    """Whether the weights are. If not, they may not meet the zeros around the input either."""
 
     channel = None
     rearranges = True
@@ -161,15 +164,12 @@ class TransposedCore(ConvolutionCore):
         return replace(plain, output=shape, strides=(1, 1))
 
     def weights(self, value: Array) -> Array:
-        (down, across), (_, channels, rows, columns) = self._steps("strides"), self._filters()
-        given = value.reshape(super()._filters())
-        short = (0, 0, rows * down - given.shape[2], columns * across - given.shape[3])
-        whole = np.pad(given, [(0, count) for count in short])
-        taps = whole.reshape(channels, -1, rows, down, columns, across)[:, :, ::-1, :, ::-1]
+        (down, across), (_, channels, rows, columns) = self._phases(), self._filters()
+        taps = value.reshape(channels, -1, rows, down, columns, across)[:, :, ::-1, :, ::-1]
         return taps.transpose(3, 5, 1, 0, 2, 4).reshape(self._filters())
 
     def rearrangement(self) -> object:
-        return self._steps("strides")
+        return self._phases()
 
     def raw_shape(self, workspace: Workspace) -> Shape:
         shape = workspace.shape(self.output)
@@ -178,27 +178,49 @@ class TransposedCore(ConvolutionCore):
     def result(self, site: Site) -> Place:
         shape, found = site.workspace.shape(self.output), super()._window(site.workspace)
         result = site.workspace.spare(self.output.name, FLOAT32, shape, site.output.order)
-        target = _image(result)
+        target, made = _image(result), _image(site.output)
         axes = tuple(Axis(number, extent) for number, extent in enumerate(target.shape))
         image, filter_, *point = map(Term, axes)
-        row, column = (at + size(pad) for at, pad in zip(point, found.before, strict=True))
-        down, across = found.strides
-        channel = (row % down * across + column % across) * size(shape[1]) + filter_
-        index = tuple(part.expr for part in (image, channel, row // down, column // across))
-        formula = Formula("dealt", axes, axes, Load("phases", index, FLOAT32))
-        site.workspace.run(formula, {"dealt": target, "phases": _image(site.output)}, "phases")
+        phases, sources, lands, steps = [], [], [], []
+        for axis, count in enumerate(self._phases()):
+            position, stride = point[axis] + size(found.before[axis]), found.strides[axis]
+            if count == stride:
+                source, phase = position // stride, position % stride
+            else:
+                steps.append(Axis(len(axes) + axis, -(-count // stride)))
+                dim = made.shape[2 + axis]
+                source, phase, hit = source_of(position, Term(steps[-1]), count, stride, 1, dim)
+                lands.append(hit)
+            sources.append(source)
+            phases.append(phase)
+        channel = (phases[0] * self._phases()[1] + phases[1]) * size(shape[1]) + filter_
+        index = tuple(part.expr for part in (image, channel, *sources))
+        value = where(every(lands), Term(Load("phases", index, FLOAT32)), 0).expr
+        total = Reduce("add", tuple(steps), value, FLOAT32) if steps else value
+        formula = Formula("dealt", axes, axes, total)
+        site.workspace.run(formula, {"dealt": target, "phases": made}, "phases")
         return result
+
+    def _phases(self) -> Shape:
+        """For each axis, how many sets of channels the convolution makes."""
+        axes = zip(super()._filters()[2:], self._steps("strides"), strict=True)
+        return tuple(
+            stride if self.finite and taps % stride == 0 else taps for taps, stride in axes
+        )
 
     def _filters(self) -> Shape:
         channels, filters, rows, columns = super()._filters()
-        down, across = strides = self._steps("strides")
-        return (math.prod(strides) * filters, channels, -(-rows // down), -(-columns // across))
+        down, across = self._phases()
+        return (down * across * filters, channels, rows // down, columns // across)
 
     def _window(self, workspace: Workspace) -> Window:
         found, kernel = super()._window(workspace), self._filters()[2:]
         source = _planar(workspace.shape(self.inputs[0])[2:], 1)
-        axes = zip(found.output, found.before, found.strides, source, strict=True)
-        output = tuple(max((n - 1 + pad) // stride + 1, dim) for n, pad, stride, dim in axes)
+        axes = zip(found.output, found.before, found.strides, source, self._phases(), strict=True)
+        output = tuple(
+            max((n - 1 + pad) // stride + 1, dim) if phases == stride else dim
+            for n, pad, stride, dim, phases in axes
+        )
         before = tuple(taps - 1 for taps in kernel)
         after = tuple(length - dim for length, dim in zip(output, source, strict=True))
         return Window(kernel, (1, 1), (1, 1), before, after, (0, 0), output)

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal
 
+import numpy as np
+
 from moorage.graph.operators.terms import FLOAT16, FLOAT32, Term
 from moorage.graph.values import Node, Tensor
 from moorage.plugins.compiler._chains import RESULT, Links, dtype_of
@@ -60,7 +62,9 @@ def _convolution(node: Node, flow: Flow) -> Core | None:
     parts = _parts((node,), image, weights, finish=biased)
     if node.op == "Conv":
         return VolumeCore(**parts) if rank == 5 else ConvolutionCore(**parts)
-    return TransposedCore(**parts) if rank < 5 and _has_phases(node, weights) else None
+    if rank == 5 or not _has_phases(node, weights):
+        return None
+    return TransposedCore(finite=bool(np.isfinite(weights.value()).all()), **parts)
 
 
 def _has_phases(node: Node, weights: Tensor) -> bool:
