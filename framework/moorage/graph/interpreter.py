@@ -131,9 +131,11 @@ class _Points:
         function = _FUNCTIONS[expr.function]
         result = _identity(expr)
         leading = tuple(range(len(expr.axes)))
+        # Along leading axes NumPy keeps a running sum, which would drift in float32.
+        dtype = np.float64 if expr.function == "add" and expr.dtype.kind == "f" else expr.dtype
         for block in self.along(expr.axes, max(1, _BATCH // math.prod(self.shape))):
             values = np.broadcast_to(block.value(expr.body), block.shape)
-            result = function(result, function.reduce(values, leading, dtype=expr.dtype))
+            result = function(result, function.reduce(values, leading, dtype=dtype))
         return result
 
     def _check(self, expr: Checked) -> Array:

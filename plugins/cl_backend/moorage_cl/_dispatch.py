@@ -7,8 +7,8 @@ name, so its code reads the same whether a number is compiled in or arrives as a
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from importlib import resources
 from typing import TYPE_CHECKING, Protocol
 
@@ -42,6 +42,11 @@ class Dispatch:
         """The largest of its numbers, apart from those that hold the bits of a float."""
         sizes = (value for name, value in self.numbers.items() if not name.endswith("_bits"))
         return max(map(abs, (*sizes, *self.fixed.values())), default=0)
+
+    def given(self, parameters: Sequence[int]) -> Dispatch:
+        """The same, with the bits of each `Parameter` of its nest or epilogue."""
+        bits = {f"p{position}_bits": value for position, value in enumerate(parameters)}
+        return replace(self, numbers={**self.numbers, **bits}) if bits else self
 
     def source(self, *, aligned: bool, wide: bool) -> str:
         macros = {**self.macros, "GROUP": self.group_size}

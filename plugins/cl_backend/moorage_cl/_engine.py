@@ -11,6 +11,7 @@ from moorage.plugins.compiler import Launch, Nest
 from moorage_cl._binding import BoundProgram, Operand, Queues, Work, bind_kernels, time_kernels
 from moorage_cl._device import Device, refuse_fork
 from moorage_cl._driver import Executable, Kernel
+from moorage_cl._generalising import generalised
 from moorage_cl._library import Library
 from moorage_cl._memory.buffers import Buffers
 from moorage_cl._nests import NestJob
@@ -45,6 +46,8 @@ class Engine:
         options = program.data.options
         works = [_work(step.data, memory) for step in program.steps]
         works = self._tuner(options["tuning_file"]).tuned(works, options["tuning"])
+        jobs = generalised([work.job for work in works])
+        works = [work._replace(job=job) for work, job in zip(works, jobs, strict=True)]
         return bind_kernels(works, self.library, self._device.limits)
 
     def _tuner(self, file: str | None) -> Tuner:

@@ -8,7 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from moorage.plugins.compiler import Apply, Epilogue, Function, Given, Instruction, Number
+from moorage.plugins.compiler import (
+    Apply,
+    Epilogue,
+    Function,
+    Given,
+    Instruction,
+    Number,
+    Parameter,
+)
 
 _INTEGERS = {1: "char", 2: "short", 4: "int", 8: "long"}
 _ANY = {
@@ -90,6 +98,12 @@ def literal(value: int | float | bool, dtype: np.dtype[Any]) -> str:
     return number.hex() + ("" if dtype.itemsize == 8 else "f")
 
 
+def parameter(given: Parameter) -> str:
+    """Its bits are among the task's numbers, by the name that `Dispatch.given` gives them."""
+    bits = f"({_INTEGERS[given.dtype.itemsize]})t->p{given.position}_bits"
+    return f"as_{value_type(given.dtype)}({bits})"
+
+
 def call(function: Function, args: Sequence[str], dtype: np.dtype[Any]) -> str:
     """Any function but `cast`, on variables of which the last has this dtype."""
     pattern = _BY_KIND[dtype.kind].get(function)
@@ -132,6 +146,8 @@ def _vector(instruction: Instruction, epilogue: Epilogue, dtypes: dict[int, np.d
             return _EXTRAS[epilogue.extras[operand]].format(name=epilogue.buffers[operand])
         case Number(value=value, dtype=dtype):
             return str(-int(value)) if dtype.kind == "b" else literal(value, dtype)
+        case Parameter():
+            return parameter(instruction)
         case Apply(function="cast", args=(arg,), dtype=dtype):
             if dtype == dtypes[arg]:
                 return f"v{arg}"

@@ -22,10 +22,11 @@ from moorage.plugins.compiler import (
     Instruction,
     Nest,
     Number,
+    Parameter,
     Read,
 )
 from moorage_cl._dispatch import NARROW_INDICES, Dispatch, group_size, kernel_file, parts
-from moorage_cl._expressions import call, cast, element_type, literal, value_type
+from moorage_cl._expressions import call, cast, element_type, literal, parameter, value_type
 
 if TYPE_CHECKING:
     from moorage_cl._device import Limits
@@ -142,10 +143,14 @@ class _Writer:
                 yield f"if (!{_in_range(item)})"
                 yield f"atomic_xchg(t->b{item.status}, (int)t->a{item.code});"
 
-    def _value(self, item: Number | Argument | Counter | Read | Apply | Guard | Given) -> str:
+    def _value(
+        self, item: Number | Parameter | Argument | Counter | Read | Apply | Guard | Given
+    ) -> str:
         match item:
             case Number():
                 return literal(item.value, item.dtype)
+            case Parameter():
+                return parameter(item)
             case Argument():
                 return f"t->a{item.position}"
             case Counter():
@@ -165,18 +170,33 @@ class _Writer:
 
     def _fold(self, fold: Fold, *, together: bool) -> Iterator[str]:
         kind, total = value_type(fold.dtype), f"v{fold.id}"
+        carried = fold.function == "add" and fold.dtype == np.float32
+        high, run = f"high{fold.id}", f"run{fold.id}"
         yield f"{kind} {total} = {literal(_identity(fold), fold.dtype)};"
+        if carried:
+            yield f"float {high} = 0; index {run} = 0;"
         if together:
-            terms = " * ".join([f"(index)t->a{loop}" for loop in fold.loops] or ["1"])
-            yield f"for (index term = get_local_id(0); term < {terms}; term += GROUP) {{"
+            counter, start, step = "term", "get_local_id(0)", "GROUP"
+            terms = " * ".join(f"(index)t->a{loop}" for loop in fold.loops)
+        else:
+            *outer, last = fold.loops
+            counter, start, step, terms = f"i{last}", "0", "1", f"(index)t->a{last}"
+            yield from (f"for (index i{k} = 0; i{k} < (index)t->a{k}; i{k}++)" for k in outer)
+        if carried:
+            yield f"EACH_RUN({start}, {terms}, {step}) {{"
+            start, terms = "run_start", "run_stop"
+        yield f"for (index {counter} = {start}; {counter} < {terms}; {counter} += {step}) {{"
+        if together:
             yield "uindex rest = term;"
             yield from _counters(fold.loops, "rest")
-        else:
-            yield from (f"for (index i{k} = 0; i{k} < (index)t->a{k}; i{k}++)" for k in fold.loops)
-            yield "{"
         yield from self._body(fold.body, together=False)
         yield f"{total} = {call(fold.function, [total, f'v{fold.result}'], fold.dtype)};"
         yield "}"
+        if carried:  # A short innermost loop runs many times for each carry.
+            yield f"{run} += run_stop - run_start;"
+            yield f"if ({run} >= RUN * {step}) {{ CARRY(float, {high}, {total}); {run} = 0; }}"
+            yield "}"
+            yield f"{total} += {high};"
         if together:
             combined = call(fold.function, [total, "other"], fold.dtype)
             yield f"OVER_GROUP({kind}, {total}, other, ({combined}))"

@@ -2,12 +2,14 @@
 
 import ctypes
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import cast
 
 import numpy as np
 
 from moorage.memory import Span
 from moorage.plugins import Program
-from moorage.plugins.compiler import Launch, Nest
+from moorage.plugins.compiler import Launch, Nest, generalise
 from moorage_cpu._jit import scheduler
 from moorage_cpu._jit.library import Kernel, Library
 from moorage_cpu._jit.threads import Team
@@ -30,7 +32,7 @@ class Executable:
         library: Library,
         team: Team,
     ) -> None:
-        launches: list[Launch] = [step.data for step in program.steps]
+        launches, parameters = _generalised([step.data for step in program.steps])
         kernels, arguments = _kernels(launches, machine)
         works = [Work(*numbers[:_HEAD]) for numbers in arguments]
         self._team, self._steps = team, len(launches)
@@ -40,9 +42,10 @@ class Executable:
         addresses = {name: span.address for name, span in memory.items()}
         rows: list[tuple[int, ...]] = []
         words: list[int] = []
-        for launch, code, work, numbers in zip(
-            launches, self._codes, works, arguments, strict=True
+        for launch, code, work, numbers, bits in zip(
+            launches, self._codes, works, arguments, parameters, strict=True
         ):
+            words += reversed(bits)
             width, at = work.width if self._shared else 1, 8 * len(words)
             rows.append((code.address, work.items, width, at, at + 8 * len(launch.buffers)))
             places = zip(launch.buffers, launch.offsets, strict=True)
@@ -67,6 +70,22 @@ class Executable:
         nanoseconds = np.zeros(self._steps + 1, np.int64)
         self(nanoseconds.ctypes.data)
         return [int(span) / 1e9 for span in np.diff(nanoseconds)]
+
+
+def _generalised(launches: Sequence[Launch]) -> tuple[list[Launch], list[tuple[int, ...]]]:
+    """The launches with one kernel for many that differ in a number, and each one's parameters."""
+    kernels = [launch.kernel for launch in launches]
+    codes = [
+        each if isinstance(each, Nest) else getattr(each, "epilogue", None) for each in kernels
+    ]
+    general = generalise(filter(None, codes))
+    changed, parameters = list(launches), [cast("tuple[int, ...]", ())] * len(launches)
+    for at, (kernel, code) in enumerate(zip(kernels, codes, strict=True)):
+        if code in general:
+            shared, parameters[at] = general[code]
+            new = shared if code is kernel else replace(kernel, epilogue=shared)
+            changed[at] = replace(launches[at], kernel=new)
+    return changed, parameters
 
 
 def _kernels(

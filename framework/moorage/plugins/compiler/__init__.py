@@ -5,6 +5,7 @@ from moorage.graph.meaning import Window
 from moorage.plugins.compiler._cache import CodeCache
 from moorage.plugins.compiler._claims import Anchor, Claim, Compiled, Launch, Packing, Status
 from moorage.plugins.compiler._compiler import Compiler
+from moorage.plugins.compiler._generalising import generalise
 from moorage.plugins.compiler._nest import (
     Address,
     Apply,
@@ -16,6 +17,7 @@ from moorage.plugins.compiler._nest import (
     Instruction,
     Nest,
     Number,
+    Parameter,
     Read,
 )
 from moorage.plugins.compiler._tasks import (
@@ -54,6 +56,7 @@ __all__ = [
     "Nest",
     "Number",
     "Packing",
+    "Parameter",
     "Pool",
     "Read",
     "Softmax",
@@ -61,4 +64,5 @@ __all__ = [
     "Task",
     "View",
     "Window",
+    "generalise",
 ]

@@ -49,6 +49,13 @@ class Number(_Value):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class Parameter(_Value):
+    """A number that the launch supplies. Only `generalise` puts one in a nest or an epilogue."""
+
+    position: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Argument(_Value):
     """`arguments[position]`, an int64."""
 
@@ -113,7 +120,9 @@ class Given(_Value):
     operand: int | None
 
 
-Instruction: TypeAlias = Number | Argument | Counter | Read | Apply | Fold | Guard | Given
+Instruction: TypeAlias = (
+    Number | Parameter | Argument | Counter | Read | Apply | Fold | Guard | Given
+)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -41,9 +41,9 @@ KERNEL {
     local float4 *query = queries + own * KEY_PITCH, *shares = all_shares + own * SHARE_PITCH;
     stash(queries, KEY_PITCH, QUERIES, KEY_QUADS,
           LINE(query, top), t->query_line, t->queries - top);
-    float peak = -INFINITY, total = 0;
-    float4 sums[OWN_QUADS];
-    UNROLL for (int q = 0; q < OWN_QUADS; q++) sums[q] = 0;
+    float peak = -INFINITY, total = 0, high_total = 0;
+    float4 sums[OWN_QUADS], highs[OWN_QUADS];
+    UNROLL for (int q = 0; q < OWN_QUADS; q++) sums[q] = highs[q] = 0;
 
     for (index first = 0; first < t->keys; first += KEYS) {
         const index left = t->keys - first;
@@ -75,8 +75,12 @@ KERNEL {
         barrier(CLK_LOCAL_MEM_FENCE);
 
         const float fade = exp(old_peak - centre);
-        total *= fade;
-        UNROLL for (int q = 0; q < OWN_QUADS; q++) sums[q] *= fade;
+        total *= fade, high_total *= fade;
+        UNROLL for (int q = 0; q < OWN_QUADS; q++) sums[q] *= fade, highs[q] *= fade;
+        if (first > 0 && first % (4 * RUN) == 0) {
+            CARRY(float, high_total, total)
+            UNROLL for (int q = 0; q < OWN_QUADS; q++) CARRY(float4, highs[q], sums[q])
+        }
         _Pragma("unroll 4") for (int k = 0; k < KEYS; k += 4) {
             const Lanes share = {shares[k / 4]};
             total += add_lanes(share.whole);
@@ -92,6 +96,6 @@ KERNEL {
     UNROLL for (int q = 0; q < OWN_QUADS; q++) {
         const int quad = q * LANES + lane;
         if (top + own < t->queries && quad < VALUE_QUADS)
-            store_some(LINE(output, row) + quad * 4, 4, sums[q] / total);
+            store_some(LINE(output, row) + quad * 4, 4, (highs[q] + sums[q]) / (high_total + total));
     }
 }

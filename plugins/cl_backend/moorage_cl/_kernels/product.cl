@@ -4,6 +4,8 @@
 // depth runs over the taps of the window and, within each tap, over the input channels.
 // A convolution's groups are the entries of the batch.
 
+#define PRODUCT_RUN 256  // the terms between two carries, which cost more here than elsewhere
+
 typedef struct { index start, y, x; } Corner;  // of one row's window in the input
 
 INLINE Corner corner(const Task *t, index batch, index row) {

@@ -131,6 +131,12 @@ KERNEL {
     float4 sums[ITEM_ROWS][QUADS];
     UNROLL for (int i = 0; i < ITEM_ROWS * QUADS; i++) sums[i / QUADS][i % QUADS] = 0;
 
+    // A carry goes through memory, since a GPU has no registers to spare. So it is left to
+    // products that are deeper than a network's usual layers.
+    volatile float4 highs[ITEM_ROWS * QUADS];
+    const bool carried = t->depth > 8192;
+    if (carried) UNROLL for (int i = 0; i < ITEM_ROWS * QUADS; i++) highs[i] = 0;
+
     // The next terms travel from global memory into registers while the present ones are used.
     float4 next_input[INPUT_FETCHES], next_weights[WEIGHTS_FETCHES];
 #define FETCH(k)                                                                                \
@@ -156,12 +162,17 @@ KERNEL {
         barrier(CLK_LOCAL_MEM_FENCE);
         if (k + DEPTH < t->depth) { FETCH(k + DEPTH) }
         multiply(stage, sums, slice, y, x);
+        if (carried && (k + DEPTH) % (PRODUCT_RUN * SLICES) == 0)
+            UNROLL for (int i = 0; i < ITEM_ROWS * QUADS; i++)
+                CARRY(float4, highs[i], sums[i / QUADS][i % QUADS])
 #if STAGES == 1
         barrier(CLK_LOCAL_MEM_FENCE);
 #else
         turn ^= 1;
 #endif
     }
+    if (carried)
+        UNROLL for (int i = 0; i < ITEM_ROWS * QUADS; i++) sums[i / QUADS][i % QUADS] += highs[i];
 
 #if SLICES == 1
     // All loads of the epilogue come before any store, so that they can be in flight together.

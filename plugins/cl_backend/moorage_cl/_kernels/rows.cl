@@ -3,6 +3,20 @@
 #define EACH(column) \
     for (index column = get_local_id(0) * WIDTH; column < t->columns; column += GROUP * WIDTH)
 
+// Add a term for each of this work-item's columns to `total`.
+#define SUM(total, column, term)                                                            \
+    {                                                                                       \
+        real high = 0;                                                                      \
+        EACH_RUN(get_local_id(0) * WIDTH, t->columns, GROUP * WIDTH) {                      \
+            for (index column = run_start; column < run_stop; column += GROUP * WIDTH)      \
+                total += term;                                                              \
+            if (run_stop < t->columns) CARRY(real, high, total)                             \
+        }                                                                                   \
+        total += high;                                                                      \
+    }
+
+INLINE real squared(real value) { return value * value; }
+
 INLINE float join(float a, float b, bool largest) { return largest ? fmax(a, b) : a + b; }
 
 // The sum or the maximum of all lanes of all work-items. Each call needs its own `shared`.
@@ -40,16 +54,13 @@ KERNEL {
     real peaks = -INFINITY, sums = 0;
     EACH(column) peaks = fmax(peaks, piece(t, start, column, -INFINITY));
     const float centre = over_row(peaks, first, true);
-    EACH(column) sums += exp(piece(t, start, column, -INFINITY) - centre);
+    SUM(sums, column, exp(piece(t, start, column, -INFINITY) - centre))
     const float scale = 1 / over_row(sums, second, false);
 #else
     real sums = 0, squares = 0;
-    EACH(column) sums += piece(t, start, column, 0);
+    SUM(sums, column, piece(t, start, column, 0))
     const float centre = over_row(sums, first, false) / t->columns;
-    EACH(column) {
-        const real deviation = piece(t, start, column, centre) - centre;
-        squares += deviation * deviation;
-    }
+    SUM(squares, column, squared(piece(t, start, column, centre) - centre))
     const float variance = over_row(squares, second, false) / t->columns;
     const float scale = 1 / sqrt(variance + as_float((int)t->epsilon_bits));
 #endif

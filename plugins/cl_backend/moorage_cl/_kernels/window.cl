@@ -9,7 +9,9 @@
 INLINE real window(const Task *t, global const float *image, index top, index left, index channel) {
     const index count = t->channels - channel;
     real total = FUNCTION == MAX ? -INFINITY : 0;
-    int counted = 0;
+    real high = 0;
+    index counted = 0, run = 0;
+    const bool carried = FUNCTION != MAX && t->taps_y * t->taps_x > RUN;
     for (index tap_y = 0; tap_y < t->taps_y; tap_y++)
         for (index tap_x = 0; tap_x < t->taps_x; tap_x++) {
             const index y = top + tap_y * t->dilation_y, x = left + tap_x * t->dilation_x;
@@ -27,7 +29,9 @@ INLINE real window(const Task *t, global const float *image, index top, index le
             total += value;
             counted += FUNCTION == MEAN ? inside : y < t->padded_height && x < t->padded_width;
 #endif
+            if (carried && ++run % RUN == 0) CARRY(real, high, total)
         }
+    if (carried) total += high;
     return FUNCTION >= MEAN ? total / (float)counted : total;
 }
 

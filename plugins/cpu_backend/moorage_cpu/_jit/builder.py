@@ -195,6 +195,10 @@ class Builder:
     def buffer(self, position: int, dtype: DType = FLOAT) -> Pointer:
         return Pointer(self, self.define(f"load ptr, {self.buffers + position}", "ptr"), dtype)
 
+    def parameter(self, position: int, dtype: DType) -> Value:
+        """The value of a `Parameter`. Their words come before the buffers', the first last."""
+        return (self.buffers + (-1 - position)).view(dtype).load()
+
     def reserve(self, kind: str, alignment: int = 8) -> str:
         name = self._name("ptr")
         self._slots.append(f"{name} = alloca {kind}, align {alignment}")
@@ -213,9 +217,11 @@ class Builder:
     # Control
 
     @contextmanager
-    def when(self, condition: Value) -> Iterator[None]:
+    def when(self, condition: Value, *, rare: bool = False) -> Iterator[None]:
+        """A `rare` block is kept out of the way, and is the last to be given registers."""
         then, after = self._label(), self._label()
-        self.do(f"br {condition}, label %{then}, label %{after}\n{then}:")
+        odds = ', !prof !{!"branch_weights", i32 1, i32 1000}' if rare else ""
+        self.do(f"br {condition}, label %{then}, label %{after}{odds}\n{then}:")
         yield
         self.do(f"br label %{after}\n{after}:")
 

@@ -7,17 +7,28 @@ the scores come out as the panel that the second product needs, and the softmax 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+import operator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from moorage.plugins.compiler import Attention, Launch
 from moorage_cpu._jit import maths
 from moorage_cpu._jit.builder import Builder, Variable
-from moorage_cpu._jit.values import BOOL, Pointer, Value
-from moorage_cpu._kernels.tiles import Block, Interleaved, Panel, Strided, Tile
+from moorage_cpu._jit.values import Pointer, Value
+from moorage_cpu._kernels.sums import Totals, carry_pass
+from moorage_cpu._kernels.tiles import MOST_DEPTH, Block, Interleaved, Left, Panel, Strided, Tile
 from moorage_cpu._kernels.transpose import load_columns, store_columns
-from moorage_cpu._kernels.work import Machine, arguments, ceil_div, launch, round_up, unravel
+from moorage_cpu._kernels.work import (
+    Machine,
+    arguments,
+    ceil_div,
+    float_bits,
+    from_bits,
+    launch,
+    round_up,
+    unravel,
+)
 
 _SCRATCH = "scores"
 _QUERY, _KEY, _VALUE, _OUTPUT, _MASK = range(5)
@@ -34,6 +45,8 @@ class _Sizes(NamedTuple):
     panel_size: int
     """With room for whole squares, like `scores_size`."""
     scores_size: int
+    scale: int
+    """As `float_bits` gives it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,7 +68,6 @@ class _Head:
 @dataclass(frozen=True, slots=True)
 class Attend:
     tile: Tile
-    scale: float
     mask: Literal["none", "by_key", "full"]
 
     def emit(self, k: Builder) -> None:
@@ -67,15 +79,19 @@ class Attend:
         panel = k.buffer(0) + k.thread * (a.panel_size + a.scores_size)
         scores, totals = panel + a.panel_size, k.stack(width)
 
+        def keys(done: Value, steps: Value) -> Left:
+            return Strided(key.start + done, key.pitch, steps)
+
+        def values(done: Value, steps: Value) -> Left:
+            return Interleaved(value.row(done), steps, value.pitch)
+
         for column, first in self._vectors(k, bundle):
             self._load_queries(k, a, query, first, panel + column)
-        self._multiply(k, Strided(key.start, key.pitch, a.depth), a.keys, panel, scores)
+        self._multiply(k, keys, a.keys, a.depth, panel, scores)
         for column, first in self._vectors(k, bundle):
             peak = self._add_mask(k, a, scores + column, mask, first)
             totals[column] = self._exponentiate(k, a, scores + column, peak)
-        self._multiply(
-            k, Interleaved(value.start, a.keys, value.pitch), a.value_depth, scores, panel
-        )
+        self._multiply(k, values, a.value_depth, a.keys, scores, panel)
         for column, first in self._vectors(k, bundle):
             scale = 1.0 / (totals + column).load(k.lanes)
             with k.when(first < a.queries), k.busy_loop(0, a.value_depth, k.lanes) as step:
@@ -90,7 +106,7 @@ class Attend:
             for at, vector in enumerate(
                 load_columns(query.row(first) + step, query.pitch, *extent)
             ):
-                panel[(step + at) * self.tile.columns] = vector * self.scale
+                panel[(step + at) * self.tile.columns] = vector * from_bits(a.scale)
 
     def _vectors(self, k: Builder, bundle: Value) -> Iterator[tuple[Value, Value]]:
         """Loop over the tile's vectors: the column of each, and its first query."""
@@ -98,12 +114,25 @@ class Attend:
             yield column, bundle * self.tile.columns + column
 
     def _multiply(
-        self, k: Builder, left: Strided | Interleaved, rows: Value, right: Pointer, out: Pointer
+        self,
+        k: Builder,
+        left: Callable[[Value, Value], Left],
+        rows: Value,
+        depth: Value,
+        right: Pointer,
+        out: Pointer,
     ) -> None:
-        block, afresh = Block(k, self.tile, rows), k.number(False, BOOL)
-        panel = Panel(right, left.steps, fetch_stride=None)
+        """`left` gives a pass over the left factor, from its first step and its length."""
+        block, width = Block(k, self.tile, rows), self.tile.columns
+        highs = k.stack(self.tile.rows * width)
         for some in block.tiles():
-            block.multiply(left, panel, some, out + some.first * self.tile.columns, afresh)
+            place = out + some.first * width
+            with k.busy_loop(0, depth, MOST_DEPTH) as done:
+                steps = k.min(depth - done, MOST_DEPTH)
+                panel = Panel(right + done * width, steps, fetch_stride=None)
+                block.multiply(left(done, steps), panel, some, place, resume=done > 0)
+                last = (done + steps).equals(depth)
+                carry_pass(k, place, highs, some.count * width, done // MOST_DEPTH, last)
 
     def _add_mask(
         self, k: Builder, a: Any, scores: Pointer, mask: _Head | None, first: Value
@@ -126,27 +155,28 @@ class Attend:
         return peak.value
 
     def _exponentiate(self, k: Builder, a: Any, scores: Pointer, peak: Value) -> Value:
-        total = Variable(k.filled(0))
+        total = Totals(k.filled(0), sums=True)
         with k.busy_loop(0, a.keys) as key:
             place = scores + key * self.tile.columns
             weight = maths.decay(place.load(k.lanes) - peak)
             place.store(weight)
-            total.value += weight
-        return total.value
+            total.take(weight, operator.add)
+        return total.result()
 
 
 def attention(task: Attention, machine: Machine) -> list[Launch]:
     (batch, heads, queries, depth), (_, _, keys, value_depth) = task.query.shape, task.value.shape
     tile = Tile.of(2, machine.target)
     room = [round_up(rows, tile.lanes) * tile.columns for rows in (max(depth, value_depth), keys)]
-    sizes = _Sizes(heads, ceil_div(queries, tile.columns), queries, keys, depth, value_depth, *room)
+    bundles, scale = ceil_div(queries, tile.columns), float_bits(task.scale)
+    sizes = _Sizes._make((heads, bundles, queries, keys, depth, value_depth, *room, scale))
     cycles = batch * heads * tile.cycles(keys, queries, depth + value_depth + 24)
     work = machine.work(batch * heads * sizes.bundles, cycles)
     views = [task.query, task.key, task.value, task.output, *filter(None, [task.mask])]
     if task.mask is None:
-        kernel = Attend(tile, task.scale, "none")
+        kernel = Attend(tile, "none")
     else:
-        kernel = Attend(tile, task.scale, "full" if task.mask.strides[2] else "by_key")
+        kernel = Attend(tile, "full" if task.mask.strides[2] else "by_key")
     scratch = {_SCRATCH: 4 * work.width * sum(room)}
     buffers = (_SCRATCH, *(view.buffer for view in views))
     strides = (view.strides[:3] for view in views)

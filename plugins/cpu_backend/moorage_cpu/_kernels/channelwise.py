@@ -16,6 +16,7 @@ from moorage_cpu._jit.values import FLOAT, Pointer, Value
 from moorage_cpu._kernels.geometry import Geometry, output_pitch
 from moorage_cpu._kernels.output import Output, output_buffers
 from moorage_cpu._kernels.panels import PACKED, Panels, Source
+from moorage_cpu._kernels.sums import Totals
 from moorage_cpu._kernels.work import Machine, Spread, arguments, ceil_div, launch, round_up, share
 
 _VECTORS = 4
@@ -73,21 +74,23 @@ class Sweep:
         channels: Sequence[Value],
         mask: Value | None,
     ) -> None:
-        totals = [Variable(k.filled(-math.inf if self.function == "max" else 0)) for _ in channels]
+        sums = self.function != "max"
+        totals = Totals(k.filled(0 if sums else -math.inf), len(channels), sums=sums)
         with k.loop(*pixel.rows) as y, k.loop(*pixel.columns) as x:
             down, right = y * a.dilation_y, pixel.left + x * a.dilation_x
             tap = pixel.corner + (down * a.row_pitch + right * a.channels)
-            for channel, total in zip(channels, totals, strict=True):
-                value = (tap + channel).load(k.lanes, mask)
+
+            def step(at: int, total: Value) -> Value:
+                value = (tap + channels[at]).load(k.lanes, mask)
                 if self.function == "weighted":
-                    weights = k.buffer(1) + ((y * a.taps_x + x) * a.weights_pitch + channel)
-                    total.value = k.fma(value, weights.load(k.lanes), total.value)
-                elif self.function == "max":
-                    total.value = functions.maximum(total.value, value)
-                else:
-                    total.value += value
-        for channel, total in zip(channels, totals, strict=True):
-            result = total.value / self._count(a, pixel) if "mean" in self.function else total.value
+                    weights = k.buffer(1) + ((y * a.taps_x + x) * a.weights_pitch + channels[at])
+                    return k.fma(value, weights.load(k.lanes), total)
+                return total + value if sums else functions.maximum(total, value)
+
+            totals.update(step)
+        for at, channel in enumerate(channels):
+            total = totals.result(at)
+            result = total / self._count(a, pixel) if "mean" in self.function else total
             output.channels(channel, mask)(result, pixel.offset + channel)
 
     def _count(self, a: Any, pixel: _Pixel) -> Value:
@@ -208,7 +211,8 @@ def pool(task: Pool, machine: Machine) -> list[Launch]:
 def _suits_runs(g: Geometry) -> bool:
     padding = max(g.left, g.reach_x - g.left - g.width)
     narrow = g.taps_x <= 7 and g.stride_x <= 2 and g.dilation_x == 1
-    return narrow and g.out_width >= _RUN and padding <= g.taps_x // 2
+    short = g.taps_y <= 32  # `Depthwise` does not carry its sums.
+    return narrow and short and g.out_width >= _RUN and padding <= g.taps_x // 2
 
 
 def _sweep(

@@ -18,11 +18,13 @@ from moorage.plugins.compiler import (
     Instruction,
     Nest,
     Number,
+    Parameter,
     Read,
 )
 from moorage_cpu._jit import functions, gathers, maths
-from moorage_cpu._jit.builder import Builder, Variable
+from moorage_cpu._jit.builder import Builder
 from moorage_cpu._jit.values import BOOL, BYTE, INT32, INT64, DType, Pointer, Value
+from moorage_cpu._kernels.sums import Totals
 from moorage_cpu._kernels.work import Machine, ceil_div, part, points, round_up, unravel
 
 _ADJACENT = 4
@@ -160,6 +162,8 @@ class _Writer:
         self._strides.update(enumerate(self.arguments))
         self._strides.update(known.items())
         self._buffers = [k.buffer(at, _stored(dtype)) for at, dtype in enumerate(nest.operands)]
+        given = (line for line in nest.body if isinstance(line, Parameter))
+        self._parameters = {line.id: k.parameter(line.position, line.dtype) for line in given}
         self._values: dict[int, Value] = {}
         self._vector: int | None = None
         self._mask: Value | None = None
@@ -193,6 +197,8 @@ class _Writer:
         match line:
             case Number():
                 return self._k.number(line.value, line.dtype)
+            case Parameter():
+                return self._parameters[line.id]
             case Argument():
                 return self.arguments[line.position]
             case Counter():
@@ -247,7 +253,7 @@ class _Writer:
         *outer, last = fold.loops
         own_vectors = self._vector not in fold.varies
         nothing = k.number(functions.identity(fold.function, fold.dtype), fold.dtype)
-        total = Variable(nothing.splat(k.lanes))
+        total = Totals(nothing.splat(k.lanes), sums=fold.function == "add")
         with ExitStack() as loops:
             for loop in outer:
                 self.counters[loop] = loops.enter_context(k.loop(0, self.arguments[loop]))
@@ -256,8 +262,8 @@ class _Writer:
                 term = self._values[fold.result]
                 if own_vectors and self._mask is not None:
                     term = k.select(self._mask, term, nothing)
-                total.value = combine(total.value, term)
-        return maths.across(total.value, combine) if own_vectors else total.value
+                total.take(term, combine)
+        return maths.across(total.result(), combine) if own_vectors else total.result()
 
     def _guard(self, guard: Guard) -> Value:
         k, index = self._k, self._values[guard.index]

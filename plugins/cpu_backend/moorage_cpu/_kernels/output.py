@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from moorage.plugins.compiler import Apply, Epilogue, Given, Number, Task
+from moorage.plugins.compiler import Apply, Epilogue, Given, Number, Parameter, Task
 from moorage_cpu._jit import functions
 from moorage_cpu._jit.builder import Builder
 from moorage_cpu._jit.values import Value
@@ -20,6 +20,8 @@ class Output:
         self._target = k.buffer(position)
         extras = enumerate(epilogue.extras, position + 1)
         self._extras = [(kind, k.buffer(at)) for at, kind in extras]
+        given = (line for line in epilogue.body if isinstance(line, Parameter))
+        self._parameters = {line.id: k.parameter(line.position, line.dtype) for line in given}
         self._smoothed = _smoothed_quotients(epilogue)
 
     def channels(self, first: Value, mask: Value | None = None) -> Callable[[Value, Value], None]:
@@ -51,6 +53,8 @@ class Output:
                     values[line.id] = given[line.operand]
                 case Number():
                     values[line.id] = self._k.number(line.value, line.dtype)
+                case Parameter():
+                    values[line.id] = self._parameters[line.id]
                 case Apply(function="div") if line.id in self._smoothed:
                     values[line.id] = values[line.args[0]] * (1.0 / values[line.args[1]])
                 case Apply():

@@ -11,6 +11,7 @@ from moorage_cpu._jit.builder import Builder, Variable
 from moorage_cpu._jit.values import Pointer, Value
 from moorage_cpu._kernels.factors import MOST_BLOCK_ROWS, Factor
 from moorage_cpu._kernels.output import Output, output_buffers
+from moorage_cpu._kernels.sums import carry_pass
 from moorage_cpu._kernels.tiles import LINE, Block, Tile
 from moorage_cpu._kernels.work import Machine, arguments, ceil_div, launch, part, unravel
 
@@ -62,17 +63,19 @@ class Product:
 
         factor = self.factor(k, a, k.buffer(0) + group * a.left_group, (top, bottom))
         block, output = Block(k, self.tile, bottom - top), Output(k, self.epilogue, 2)
-        sums = k.stack(MOST_BLOCK_ROWS * self.tile.columns)
+        sums, highs = (k.stack(MOST_BLOCK_ROWS * self.tile.columns) for _ in range(2))
         # Sums wait between passes. After a single pass, each tile can use the same few lines.
         sums_pitch = k.select(a.depth > a.pass_depth, self.tile.columns, 0)
         with k.busy_loop(*panels) as number, k.busy_loop(0, a.depth, a.pass_depth) as done:
             column, steps = number * self.tile.columns, k.min(a.depth - done, a.pass_depth)
             right = group * a.right_group + column * a.depth + done * self.tile.columns
             left, panel = factor.steps(done, steps), block.panel(k.buffer(1) + right, steps)
-            last = (done + steps).equals(a.depth)
+            last, passes = (done + steps).equals(a.depth), done // a.pass_depth
             for rows in block.tiles():
                 place = sums + rows.first * sums_pitch
                 block.multiply(left, panel, rows, place, resume=done > 0)
+                count = rows.count * self.tile.columns
+                carry_pass(k, place, highs + rows.first * sums_pitch, count, passes, last)
                 with k.when(last):
                     corner = group * a.out_group + (top + rows.first) * a.out_pitch + column
                     ending = _Ending(k, self.tile, output, place, corner, a.out_pitch, rows.count)

@@ -10,14 +10,26 @@ from typing import NamedTuple
 
 from moorage.plugins.compiler import Epilogue, Launch, LayerNorm, Softmax
 from moorage_cpu._jit import functions, maths
-from moorage_cpu._jit.builder import Builder, Variable
+from moorage_cpu._jit.builder import Builder
 from moorage_cpu._jit.values import FLOAT, Pointer, Value
 from moorage_cpu._kernels.output import Output, output_buffers
-from moorage_cpu._kernels.work import Machine, Spread, arguments, ceil_div, launch, share
+from moorage_cpu._kernels.sums import Totals
+from moorage_cpu._kernels.work import (
+    Machine,
+    Spread,
+    arguments,
+    ceil_div,
+    float_bits,
+    from_bits,
+    launch,
+    share,
+)
 
 
 class _Rows(NamedTuple):
     columns: int
+    epsilon: int
+    """As `float_bits` gives it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,15 +46,13 @@ class _Row:
     ) -> Value:
         """The terms of the row's elements, combined, and also stored at `keep` if it is given."""
         k = self.start.k
-        total = Variable(k.filled(nothing))
+        total = Totals(k.filled(nothing), sums=combine is operator.add)
         for column, mask in k.strips(0, self.columns):
             value = term((self.start + column).load(k.lanes, mask))
             if keep is not None:
                 (keep + column).store(value, mask)
-            total.value = combine(
-                total.value, value if mask is None else k.select(mask, value, nothing)
-            )
-        return maths.across(total.value, combine)
+            total.take(value if mask is None else k.select(mask, value, nothing), combine)
+        return maths.across(total.result(), combine)
 
     def finish(self, output: Output, offset: Value, result: Callable[[Value], Value]) -> None:
         k = self.start.k
@@ -70,7 +80,6 @@ class Exponentials:
 
 @dataclass(frozen=True, slots=True)
 class Normalise:
-    epsilon: float
     epilogue: Epilogue
 
     def emit(self, k: Builder) -> None:
@@ -80,7 +89,7 @@ class Normalise:
             row = _Row(k.buffer(0) + number * a.columns, a.columns)
             mean = row.fold(operator.add, 0) / count
             variance = row.fold(operator.add, 0, lambda x: (x - mean) * (x - mean)) / count
-            scale = 1.0 / k.intrinsic("sqrt", variance + self.epsilon)
+            scale = 1.0 / k.intrinsic("sqrt", variance + from_bits(a.epsilon))
             row.finish(output, number * a.columns, lambda x: (x - mean) * scale)
 
 
@@ -89,9 +98,7 @@ def softmax(task: Softmax, machine: Machine) -> list[Launch]:
 
 
 def layer_norm(task: LayerNorm, machine: Machine) -> list[Launch]:
-    return [
-        _by_rows(Normalise(task.epsilon, task.epilogue), task, machine, task.epilogue.residuals)
-    ]
+    return [_by_rows(Normalise(task.epilogue), task, machine, task.epilogue.residuals)]
 
 
 def _by_rows(
@@ -103,4 +110,5 @@ def _by_rows(
     rows, columns = task.input.shape
     work, spread = machine.spread(rows, rows * (80 + 16 * ceil_div(columns, machine.target.lanes)))
     buffers, in_place = (task.input.buffer, *output_buffers(task)), (task.input.buffer, *residuals)
-    return launch(kernel, work, buffers, spread, _Rows(columns), in_place=in_place)
+    record = _Rows(columns, float_bits(task.epsilon if isinstance(task, LayerNorm) else 0))
+    return launch(kernel, work, buffers, spread, record, in_place=in_place)

@@ -138,9 +138,9 @@ class Sums:
             fetched = number * (panel.steps // _UNROLL * tile.fetches) * panel.fetch_stride
             self._ahead = Variable(panel.start + (panel.steps * tile.columns + fetched))
 
-    def load(self, rows: Sequence[Pointer]) -> None:
+    def include(self, rows: Sequence[Pointer]) -> None:
         for place, total in self._places(rows):
-            total.value = place.load(self._k.lanes)
+            total.value += place.load(self._k.lanes)
 
     def store(self, rows: Sequence[Pointer]) -> None:
         for place, total in self._places(rows):
@@ -207,8 +207,9 @@ class Block:
             yield Rows(number, first, self._height + k.select(number < self._taller, 1, 0))
 
     def multiply(self, left: Left, panel: Panel, rows: Rows, place: Pointer, resume: Value) -> None:
-        """One tile's pass. It leaves its sums at `place`, and starts from there if `resume`.
+        """One tile's pass. It leaves its sums at `place`, added to those there if `resume`.
 
+        Each pass starts from zero, so that its terms are not rounded to a large total's last place.
         A tile without code for its height repeats its last row.
         """
         k, heights = self._k, self._tile.heights
@@ -219,7 +220,7 @@ class Block:
                 offsets += [k.min(rows.count - 1, at) for at in range(sure, height)]
                 places = [place + offset * self._tile.columns for offset in offsets]
                 sums = Sums(k, self._tile, height, panel, rows.number)
-                with k.when(resume):
-                    sums.load(places)
                 left.feed(sums, [rows.first + offset for offset in offsets])
+                with k.when(resume):
+                    sums.include(places)
                 sums.store(places)

@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from moorage.plugins.compiler import Launch
 from moorage_cpu._jit.builder import Builder, Variable
 from moorage_cpu._jit.library import Kernel
 from moorage_cpu._jit.scheduler import MOST_ITEMS
 from moorage_cpu._jit.targets import Target
-from moorage_cpu._jit.values import Value
+from moorage_cpu._jit.values import FLOAT, INT32, Value
 
 _THREAD_CYCLES = 6000
 """Less work than this does not pay for another thread."""
@@ -78,6 +80,17 @@ def arguments(k: Builder, *records: type[NamedTuple]) -> Any:
     """In a kernel: the fields of the records that `launch` was given, as one object of values."""
     names = [name for record in records for name in record._fields]
     return SimpleNamespace(**{name: k.arguments[at] for at, name in enumerate(names)})
+
+
+def float_bits(number: float) -> int:
+    """A float32 as an argument, so that launches which differ only in it share their code."""
+    with np.errstate(over="ignore"):
+        return int(np.float32(number).view(np.int32))
+
+
+def from_bits(argument: Value) -> Value:
+    """In a kernel: the float32 that `float_bits` was given."""
+    return argument.convert("trunc", INT32).convert("bitcast", FLOAT)
 
 
 def part(whole: Value, parts: Value, number: Value) -> tuple[Value, Value]:
