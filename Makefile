@@ -3,6 +3,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
+# The tests run in shuffled order, and print its seed. `make test SEED=123` repeats that order.
+PYTEST += $(if $(SEED),--randomly-seed=$(SEED))
 
 .PHONY: demo test test-full lint
 

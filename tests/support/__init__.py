@@ -9,10 +9,12 @@ ROOT = Path(__file__).resolve().parents[2]
 
 
 def shared_file(name):
-    """A public test file from `../shared/data`, or a skip where that folder is absent."""
-    path = ROOT.parent / "shared" / "data" / name
-    if not path.exists():
+    """A public test file from `../shared/data`, or a skip where there is no `../shared` at all."""
+    shared = ROOT.parent / "shared"
+    if not shared.exists():
         pytest.skip(f"needs the public file ../shared/data/{name}")
+    if not (path := shared / "data" / name).exists():
+        pytest.fail(f"../shared is there, but lacks data/{name}", pytrace=False)
     return path
 
 
