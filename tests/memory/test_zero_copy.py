@@ -203,7 +203,7 @@ def test_ten_thousand_imports_leak_no_fd_and_no_mapping(runtime, backend):
         with runtime.import_tensor(backend, block, shape=(), dtype="int32") as x, x.map("rw") as n:
             n += 1
     del block, n
-    assert held() == before
+    assert held() <= before
     assert behind_the_back(fd, (), np.int32) == 10_000
     os.close(fd)
 

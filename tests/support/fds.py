@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from moorage.memory import Block, DmaHeapAllocator, MemorySource, _dmabuf
+from moorage.testing._leaks import open_descriptors
 from tests.support import require
 
 REAL = "MOORAGE_TEST_REAL_DMA_BUFS" in os.environ
@@ -33,11 +34,10 @@ def block_of(fd, size, source):
 
 
 def held():
-    """How many fds are open, and how many mappings of shared memory there are."""
+    """The open fds, and the mappings of shared memory. Other tests' may go at any time."""
     gc.collect()
     mappings = Path("/proc/self/maps").read_text().splitlines()
-    shared = [line for line in mappings if line.split()[1].endswith("s")]
-    return len(list(Path("/proc/self/fd").iterdir())), len(shared)
+    return open_descriptors() | {line for line in mappings if line.split()[1].endswith("s")}
 
 
 class DmaBufs:

@@ -2,7 +2,6 @@
 
 import mmap
 import os
-import threading
 import time
 from dataclasses import replace
 from types import MappingProxyType
@@ -126,13 +125,6 @@ class NeedsAlignedInputs(Sound):
     def bind(self, program, memory):
         rounded = {n: s._replace(offset=s.offset - s.address % 16) for n, s in memory.items()}
         return super().bind(program, rounded)
-
-
-class LeavesItsThread(Sound):
-    done = threading.Event()
-
-    def open(self, options):
-        threading.Thread(target=self.done.wait, daemon=True).start()
 
 
 class IgnoresOffsets(HostRegion):

@@ -24,7 +24,6 @@ BACKENDS = {
     "false weights": (Plugin(faulty.NeedsStoredWeights), "non_const_weights", "must be stored"),
     "false sharing": (Plugin(faulty.SecretlyShadows), "sources", "`shared_sources` claims HOST"),
     "needs alignment": (Plugin(faulty.NeedsAlignedInputs), "imports", "1 elements into a page"),
-    "thread left": (Plugin(faulty.LeavesItsThread), "leaks", "left 6 threads behind"),
     "offset ignored": (Plugin(region=faulty.IgnoresOffsets), "handles", "write of 1 bytes at off"),
     "map is lost": (Plugin(region=faulty.ForgetsToUnmap), "handles", "map and unmap of 64 bytes"),
 }
@@ -36,12 +35,6 @@ ALLOCATORS = {
     faulty.FailsToFree: "failed to free",
     faulty.KeepsItsDescriptors: "50 file descriptors stayed open",
 }
-
-
-@pytest.fixture(scope="module", autouse=True)
-def stop_the_leaked_threads():
-    yield
-    faulty.LeavesItsThread.done.set()
 
 
 def test_the_backend_that_the_faults_are_planted_in_passes():

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import gc
-import os
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 
@@ -17,6 +15,7 @@ from moorage.memory._lease import Lease
 from moorage.memory._ledger import Ledger, describe
 from moorage.memory._region import Bytes
 from moorage.memory._supply import Opener, Supply
+from moorage.testing._leaks import open_descriptors
 from moorage.testing._verdict import during, expect
 
 _SIZES = (1, 100, 4096, 4097, 70_001, 1 << 20)
@@ -80,9 +79,9 @@ def _check_descriptors(cycle: Callable[[], None]) -> None:
     before = open_descriptors()
     for _ in range(_CYCLES):
         cycle()
-    if open_descriptors() > before:
+    if open_descriptors() - before:
         gc.collect()
-    gained = open_descriptors() - before
+    gained = len(open_descriptors() - before)
     expect(
         gained < _CYCLES // 2,
         f"{_CYCLES} blocks were allocated and freed, and {gained} file descriptors stayed open. "
@@ -144,7 +143,3 @@ def contents(region: Region, offset: int, size: int) -> Bytes:
 
 def noise(size: int, seed: int) -> Bytes:
     return np.random.default_rng(seed).integers(0, 256, size, np.uint8)
-
-
-def open_descriptors() -> int:
-    return sum(1 for _ in Path("/dev/fd").iterdir()) if os.name == "posix" else 0

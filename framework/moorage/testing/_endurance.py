@@ -3,13 +3,13 @@
 import gc
 import threading
 import time
+from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 from moorage.memory import Track
 from moorage.runtime.network import Network
-from moorage.testing._allocator import open_descriptors
 from moorage.testing._case import Case
+from moorage.testing._leaks import live_threads, open_descriptors
 from moorage.testing._memory import default_allocator
 from moorage.testing._subject import Trial
 from moorage.testing._verdict import during, expect
@@ -19,6 +19,7 @@ _RUNS = 15
 _ROUNDS = 6
 _PATIENCE = 2.0
 """Seconds for threads that were told to stop to be gone."""
+_HELD = {"file descriptors": open_descriptors, "threads": live_threads}
 
 
 def threads(trial: Trial) -> str:
@@ -47,15 +48,13 @@ def leaks(trial: Trial) -> str:
     """Neither a network nor the backend itself leaves a block, a descriptor or a thread behind."""
     case = trial.probe()
     _cycle(trial, case)  # a driver may start threads that stay for the life of the process
-    before = _held()
-    for _ in range(_ROUNDS):
-        _cycle(trial, case)
-    _expect_no_growth(before, "loading, running and unloading a network")
-    before = _held()
-    for _ in range(_ROUNDS):
+
+    def in_a_new_runtime() -> None:
         with trial.subject.started() as other:
             _cycle(other, case)
-    _expect_no_growth(before, "opening, using and closing the backend")
+
+    _expect_no_leak("loading, running and unloading a network", lambda: _cycle(trial, case))
+    _expect_no_leak("opening, using and closing the backend", in_a_new_runtime)
     return f"{_ROUNDS} loads, and {_ROUNDS} runtimes"
 
 
@@ -71,21 +70,27 @@ def _cycle(trial: Trial, case: Case) -> None:
     expect(not left, f"After {case.name} was unloaded, {left} bytes were not given back.")
 
 
-def _held() -> dict[str, int]:
-    tasks = Path("/proc/self/task")  # has the threads of native code too
-    count = sum(1 for _ in tasks.iterdir()) if tasks.is_dir() else threading.active_count()
-    return {"file descriptors": open_descriptors(), "threads": count}
-
-
-def _expect_no_growth(before: dict[str, int], activity: str) -> None:
-    """A leak grows with each round; one or two more may be a pool that filled late."""
+def _expect_no_leak(activity: str, act: Callable[[], None]) -> None:
+    """A leak leaves something from each round; a pool that fills late, from only one or two."""
+    seen = {kind: held() for kind, held in _HELD.items()}
+    gains: dict[str, list[set[Hashable]]] = {kind: [] for kind in _HELD}
+    for _ in range(_ROUNDS):
+        act()
+        for kind, held in _HELD.items():
+            before, seen[kind] = seen[kind], held()
+            gains[kind].append(seen[kind] - before)
     deadline = time.monotonic() + _PATIENCE
-    while leaked := [f"{n} {kind}" for kind, n in _growth(before).items() if n >= _ROUNDS - 1]:
+    while leaked := [f"{n} {kind}" for kind in _HELD if (n := _left(gains[kind], _HELD[kind]()))]:
         fault = f"{_ROUNDS} rounds of {activity} left {' and '.join(leaked)} behind."
         expect(time.monotonic() < deadline, fault)
         gc.collect()
         time.sleep(0.1)
 
 
-def _growth(before: dict[str, int]) -> dict[str, int]:
-    return {kind: count - before[kind] for kind, count in _held().items()}
+def _left(gains: list[set[Hashable]], held: set[Hashable]) -> int:
+    """How many of the rounds' gains are still held, if nearly every round has some; else 0."""
+    kept, later = [], set[Hashable]()
+    for gain in reversed(gains):  # what was gained twice was given back between
+        kept.append(gain & held - later)
+        later |= gain
+    return sum(map(len, kept)) if sum(map(bool, kept)) >= _ROUNDS - 1 else 0

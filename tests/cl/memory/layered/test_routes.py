@@ -111,7 +111,7 @@ def test_an_fd_that_the_driver_refuses_is_not_leaked(rig_like):
     os.close(writing)
     with pytest.raises(UnsupportedError, match="refused the import with INVALID_VALUE"):
         rig.adopt(block_of(reading, 16, OPAQUE_FD))
-    assert held() == before
+    assert held() <= before
 
 
 @pytest.mark.parametrize("traits", ["arm shadow", "khronos discrete"])
@@ -122,7 +122,7 @@ def test_imports_leak_no_fd_and_no_mapping(rig_like, dma_bufs, layer, traits):
         contents(rig.adopt(block))
         rig.close()
     layer.settle()
-    assert held() == before
+    assert held() <= before
 
 
 @pytest.mark.parametrize("size", [128 << 10, (2 << 20) + 1, (6 << 20) + 5])
