@@ -20,24 +20,28 @@ class Preparation:
 
 
 def read_image(path: Path, tensor: Tensor, preparation: Preparation) -> Array:
-    from PIL import Image, ImageOps
+    from moorage.cli.pixels import read_pixels
 
     channels, first, size = _geometry(tensor, preparation)
-    try:
-        with Image.open(path) as opened:
-            image = ImageOps.exif_transpose(opened)
-            if image.mode.startswith("I;16"):
-                image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-            image = image.convert("L" if channels == 1 else "RGB")
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise InputError(f"{str(path)!r} is no .npy, .npz, .pb or image file: {error}.") from None
-    pixels = np.atleast_3d(np.asarray(image.resize(size or image.size, Image.Resampling.BILINEAR)))
+    pixels = read_pixels(path, channels, size)
     if preparation.order not in ("rgb", "bgr"):
         raise InputError(f"--order is rgb or bgr, not {preparation.order!r}.")
     pixels = pixels[..., ::-1] if preparation.order == "bgr" else pixels
     mean = _numbers("--mean", preparation.mean, channels)
     values = (pixels - mean) * _numbers("--scale", preparation.scale, channels)
-    return np.asarray((values.transpose(2, 0, 1) if first else values)[None], tensor.dtype)
+    return _converted((values.transpose(2, 0, 1) if first else values)[None], tensor)
+
+
+def _converted(values: Array, tensor: Tensor) -> Array:
+    """In the input's dtype. An integer is rounded, and never wraps round."""
+    if tensor.dtype is not None and tensor.dtype.kind in "iu":
+        values, limits = np.rint(values), np.iinfo(tensor.dtype)
+        if not limits.min <= values.min() <= values.max() <= limits.max:
+            raise InputError(
+                f"The image comes to values from {values.min():g} to {values.max():g}, and input "
+                f"{tensor.name!r} is {tensor.dtype}. Bring them into range with --mean and --scale."
+            )
+    return np.asarray(values, tensor.dtype)
 
 
 def _geometry(tensor: Tensor, preparation: Preparation) -> tuple[int, bool, tuple[int, int] | None]:
