@@ -66,7 +66,8 @@ def test_a_folder_in_a_files_place_is_passed_over(tmp_path):
     (file,) = tmp_path.iterdir()
     file.unlink()
     file.mkdir()
-    assert compilations(tmp_path) == 1
+    with pytest.warns(UserWarning, match="not kept"):
+        assert compilations(tmp_path) == 1
 
 
 def test_a_binary_that_the_driver_refuses_is_compiled_again(tmp_path, monkeypatch):
@@ -76,7 +77,8 @@ def test_a_binary_that_the_driver_refuses_is_compiled_again(tmp_path, monkeypatc
 
 def test_a_folder_that_cannot_be_made_only_costs_time(tmp_path):
     (tmp_path / "file").touch()
-    assert compilations(tmp_path / "file" / "cache") == 1
+    with pytest.warns(UserWarning, match="not kept"):
+        assert compilations(tmp_path / "file" / "cache") == 1
 
 
 def test_another_devices_file_is_not_used_even_under_our_name(tmp_path):

@@ -74,7 +74,8 @@ def test_a_bad_file_is_replaced(tmp_path, compiles, damage):
 
 def test_a_folder_that_cannot_be_written_only_costs_time(tmp_path, compiles):
     (tmp_path / "file").touch()
-    assert compiles(tmp_path / "file" / "cache")
+    with pytest.warns(UserWarning, match="not kept"):
+        assert compiles(tmp_path / "file" / "cache")
 
 
 def test_several_runtimes_fill_one_cache_at_once(tmp_path, compiles):

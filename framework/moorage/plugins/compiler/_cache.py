@@ -1,8 +1,14 @@
-"""Compiled code on disk. Whatever is wrong with the folder or a file, it only counts as a miss."""
+"""Compiled code on disk. Whatever is wrong with the folder or a file, it only counts as a miss.
 
+Any user may read it, so that root can fill it for others. Code that cannot be kept is a warning.
+"""
+
+import grp
 import hashlib
 import os
+import pwd
 import stat
+import warnings
 from contextlib import suppress
 from pathlib import Path
 
@@ -25,15 +31,18 @@ class CodeCache:
     """
 
     def __init__(self, backend: str, edition: str, folder: str | None = None) -> None:
-        self._folder = _locate(backend, folder)
+        self._folder, self._wanted = _locate(backend, folder), folder != ""
         self._edition = edition
         self._writes = 0
+        self._warned = False
 
     def read(self, source: str) -> bytes | None:
         if self._folder is None:
             return None
         key = self._key(source)
         try:
+            if not _is_trusted(self._folder.stat()):
+                return None
             content = _read_trusted(_path(self._folder, key))
         except OSError:
             return None
@@ -42,24 +51,37 @@ class CodeCache:
 
     def writable(self) -> bool:
         """Whether `write` would keep anything, for a binary that is costly to get."""
-        if self._folder is None:
-            return False
-        with suppress(OSError):
-            self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        return os.access(self._folder, os.W_OK | os.X_OK)
+        obstacle = _obstacle(self._folder) if self._folder else "this user has no home folder"
+        if obstacle and self._wanted:
+            self._warn(obstacle)
+        return obstacle is None
 
     def write(self, source: str, binary: bytes) -> None:
-        if self._folder is None or not self.writable():
+        if not self.writable() or self._folder is None:
             return
         key = self._key(source)
-        with suppress(OSError):
+        try:
             _path(self._folder, key).unlink(missing_ok=True)  # it may be a link, or a pipe
             with atomic_write(_path(self._folder, key)) as file:
                 os.fchmod(file.fileno(), 0o644)
                 file.write(_sealed(key, binary))
-            if self._writes % _WRITES_BETWEEN_TRIMS == 0:
+        except OSError as error:
+            self._warn(f"a file cannot be written ({_cause(error)})")
+        if self._writes % _WRITES_BETWEEN_TRIMS == 0:
+            with suppress(OSError):  # another process may be trimming too
                 _trim(self._folder)
         self._writes += 1
+
+    def _warn(self, obstacle: str) -> None:
+        if not self._warned:
+            self._warned = True
+            place = f" in {str(self._folder)!r}" if self._folder else ""
+            warnings.warn(
+                f"Compiled kernels are not kept{place}, as {obstacle}. Each process will compile "
+                "them again. Set MOORAGE_CACHE_DIR, or the backend's option cache_dir, to a folder "
+                "that only this user can write.",
+                stacklevel=1,
+            )
 
     def _key(self, source: str) -> bytes:
         return hashlib.sha256(f"{self._edition}\0{source}".encode()).digest()
@@ -75,6 +97,42 @@ def _locate(backend: str, chosen: str | None) -> Path | None:
     return None
 
 
+def _obstacle(folder: Path) -> str | None:
+    """Why code cannot be kept in the folder, which is made if it is missing."""
+    try:
+        folder.mkdir(mode=0o755, parents=True, exist_ok=True)
+        facts = folder.stat()
+    except OSError as error:
+        return f"the folder cannot be made ({_cause(error)})"
+    if not _is_trusted(facts):
+        return "another user could put code of their own there"
+    for right, verb in ((os.X_OK, "read"), (os.W_OK, "write")):
+        if not os.access(folder, right, effective_ids=True):
+            return f"this user may not {verb} the folder"
+    return None
+
+
+def _cause(error: OSError) -> str:
+    return getattr(error.__cause__, "strerror", None) or error.strerror or str(error)
+
+
+def _is_trusted(facts: os.stat_result) -> bool:
+    """Whether nobody can write a file or folder but this user and root."""
+    if facts.st_uid not in (0, os.geteuid()) or facts.st_mode & stat.S_IWOTH:
+        return False
+    return not facts.st_mode & stat.S_IWGRP or _is_personal(facts.st_gid)
+
+
+def _is_personal(gid: int) -> bool:
+    """Many systems give each user a group of their own, and let it write all that they make."""
+    try:
+        user, group = pwd.getpwuid(os.geteuid()), grp.getgrgid(gid)
+    except KeyError:
+        return False
+    own = gid != 0 and (gid, group.gr_name) == (user.pw_gid, user.pw_name)
+    return own and {*group.gr_mem} <= {user.pw_name}
+
+
 def _path(folder: Path, key: bytes) -> Path:
     return folder / f"{key.hex()[:40]}.kernel"
 
@@ -88,8 +146,8 @@ def _read_trusted(path: Path) -> bytes:
     """The content will be run, so no other user but root may have been able to write it."""
     with os.fdopen(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
         facts = os.fstat(file.fileno())
-        private = facts.st_uid in (0, os.geteuid()) and not facts.st_mode & 0o022
-        return file.read(_LARGEST_FILE) if private and stat.S_ISREG(facts.st_mode) else b""
+        usable = _is_trusted(facts) and stat.S_ISREG(facts.st_mode)
+        return file.read(_LARGEST_FILE) if usable else b""
 
 
 def _trim(folder: Path) -> None:
