@@ -47,7 +47,8 @@ def test_the_files_hold_the_plan_that_json_reports(moorage_plan, tmp_path):
     result = json.loads(out)
     assert (result["size"], result["lower_bound"], result["capacity"]) == (400, 400, 1024)
     with (tmp_path / "o.csv").open() as file:
-        assert {row["id"]: int(row["offset"]) for row in csv.DictReader(file)} == result["offsets"]
+        written = {row["id"]: int(row["offset"]) for row in csv.DictReader(file)}
+    assert written == {name.replace("\x1b", r"\x1b"): at for name, at in result["offsets"].items()}
     assert len(ElementTree.parse(tmp_path / "o.svg").findall(".//{*}title")) == 3
 
 

@@ -103,8 +103,27 @@ def test_the_output_adds_offsets_and_keeps_formulas_as_text(tmp_path):
     ]
 
 
+def test_control_characters_are_written_as_text(tmp_path):
+    names = ["\x1b[2J", r"\x1b[2J", "\0\\\x9b\u202e\udc80", "=\a", "naïve\u200c\xa0word"]
+    buffers = [Buffer(name, step, step + 1, 8) for step, name in enumerate(names)]
+    write_csv(path := tmp_path / "out.csv", buffers, plan(buffers))
+    assert path.read_text().splitlines() == [
+        "id,lower,upper,size,offset,id_is_escaped",
+        r"\x1b[2J,0,1,8,0,1",
+        r"\x1b[2J,1,2,8,0,0",
+        r"\x00\\\x9b\u202e\udc80,2,3,8,0,1",
+        r"'=\x07,3,4,8,0,1",
+        "naïve\u200c\xa0word,4,5,8,0,0",
+    ]
+    with pytest.warns(UserWarning, match="offset is ignored"):
+        assert read_csv(path) == buffers
+
+
+LETTERS = "ab'=+@#\",;| \n\ré\\x1\x1b\0\x1a"
+
+
 @settings(max_examples=80, deadline=None, derandomize=True)
-@given(st.sets(st.text("ab'=+@#\",;| \n\ré", min_size=1).filter(lambda t: t == t.strip())))
+@given(st.sets(st.text(LETTERS, min_size=1).filter(lambda t: t == t.strip())))
 def test_ids_survive_writing_and_reading(names):
     buffers = [Buffer(name, 0, 1, 8) for name in names]
     with tempfile.TemporaryDirectory() as folder:
@@ -112,6 +131,7 @@ def test_ids_survive_writing_and_reading(names):
         write_csv(path, buffers, plan(buffers))
         with pytest.warns(UserWarning, match="offset is ignored"):
             assert read_csv(path) == buffers
+        assert all(byte >= 32 or byte == 10 for byte in path.read_bytes())
         with path.open(newline="", encoding="utf-8") as file:
             assert not any(row[0].startswith(("=", "+", "@")) for row in csv.reader(file))
 

@@ -13,6 +13,9 @@ GROUPED = re.compile(
     r"(?P<fraction>(?!(?P=mark))[.,]0+)?"
 )
 LONGEST_NUMBER = 60
+# Controls but for tab and line feed, what reorders or breaks a line, and what UTF-8 cannot hold.
+CONTROL = re.compile(r"[\0-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+ESCAPE = re.compile(r"\\(?:x([0-9a-f]{2})|u([0-9a-f]{4})|\\)")
 
 
 def guard(text: str) -> str:
@@ -22,6 +25,20 @@ def guard(text: str) -> str:
 
 def unguard(cell: str) -> str:
     return cell[1:] if cell.startswith("'") and FORMULA.match(cell) else cell
+
+
+def escape(text: str) -> str:
+    """Spell out what could steer a terminal, as `\\x1b`. A backslash is doubled."""
+
+    def spelt(match: re.Match[str]) -> str:
+        code = ord(match[0])
+        return f"\\x{code:02x}" if code < 256 else f"\\u{code:04x}"
+
+    return CONTROL.sub(spelt, text.replace("\\", "\\\\"))
+
+
+def unescape(text: str) -> str:
+    return ESCAPE.sub(lambda match: chr(int(match[1] or match[2] or "5c", 16)), text)
 
 
 def parse_integer(cell: str, column: str, delimiter: str) -> int:

@@ -14,7 +14,7 @@ from pathlib import Path
 from moorage._files import atomic_write
 from moorage.errors import FileError, InputError
 from moorage.planning._buffers import Buffer
-from moorage.planning._cells import guard, parse_integer, unguard
+from moorage.planning._cells import CONTROL, escape, guard, parse_integer, unescape, unguard
 from moorage.planning._check import checked_buffers
 from moorage.planning._plan import Plan, offsets_in
 
@@ -22,6 +22,8 @@ REQUIRED = ("id", "lower", "upper", "size")
 # MiniMalloc's older names. Unlike `upper`, `end` is the last step in use.
 SYNONYMS = {"buffer": "id", "buffer_id": "id", "start": "lower", "begin": "lower", "end": "upper"}
 UNSUPPORTED = {"offset": "every buffer is placed anew", "gaps": "a buffer stays in use throughout"}
+ESCAPED = "id_is_escaped"
+"""A column with 1 where the id is spelt with escapes. Elsewhere a backslash is only a backslash."""
 DELIMITERS = ",;\t|"
 TOTALS = ("total", "totals", "grand total", "sum")
 HEADER_LINES = 100
@@ -43,18 +45,25 @@ def read_csv(path: str | os.PathLike[str]) -> list[Buffer]:
 
 
 def write_csv(path: str | os.PathLike[str], buffers: Iterable[Buffer], plan: Plan) -> None:
-    """Write the buffers with their offsets. `alignment` appears only if some buffer has one."""
+    """Write the buffers with their offsets.
+
+    `alignment` appears only if some buffer has one, and `id_is_escaped` only if some id has a
+    control character.
+    """
     listed = checked_buffers(buffers)
     offsets = offsets_in(plan, listed)
     numbers = ["lower", "upper", "size"]
     if any(buffer.alignment != 1 for buffer in listed):
         numbers.append("alignment")
-    lines = [",".join(["id", *numbers, "offset"])]
-    for buffer in listed:
-        values = [*(getattr(buffer, name) for name in numbers), offsets[buffer.id]]
-        lines.append(",".join([_quoted(guard(str(buffer.id))), *map(str, values)]))
+    escaped = [int(bool(CONTROL.search(str(buffer.id)))) for buffer in listed]
+    marked = any(escaped)
+    lines = [",".join(["id", *numbers, "offset", *[ESCAPED] * marked])]
+    for buffer, mark in zip(listed, escaped, strict=True):
+        text = escape(str(buffer.id)) if mark else str(buffer.id)
+        values = [*(getattr(buffer, n) for n in numbers), offsets[buffer.id], *[mark] * marked]
+        lines.append(",".join([_quoted(guard(text)), *map(str, values)]))
     with atomic_write(path) as file:
-        file.write(("\n".join(lines) + "\n").encode(errors="backslashreplace"))
+        file.write(("\n".join(lines) + "\n").encode())
 
 
 def _quoted(cell: str) -> str:
@@ -195,8 +204,9 @@ def _buffer(row: dict[str, str], header: _Header) -> Buffer:
 
     if not row.get("id"):
         raise InputError("id is empty.")
+    text = unguard(row["id"])
     return Buffer(
-        unguard(row["id"]),
+        unescape(text) if row.get(ESCAPED) and number(ESCAPED) else text,
         number("lower"),
         number("upper") + ("end" in header.titles),
         number("size"),
