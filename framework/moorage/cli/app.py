@@ -7,9 +7,10 @@ import os
 import sys
 import warnings
 from collections.abc import Callable
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from moorage.cli import bench, check, demo, listing, plan, run
 from moorage.cli.console import complain, progress_bars, results_apart
@@ -31,8 +32,20 @@ _COMMANDS: tuple[Callable[..., None], ...] = (
     plan.plan,
     check.check,
 )
+
+
+class _Command(TyperCommand):
+    """Checks for missing arguments, which an older typer takes as None with click 8.3 or later."""
+
+    def invoke(self, ctx: Any) -> Any:
+        for each in self.params:
+            if each.required and ctx.params.get(each.name) is None:
+                ctx.fail(f"Missing {each.param_type_name} {each.metavar or each.opts[0]!r}.")
+        return super().invoke(ctx)
+
+
 for command in _COMMANDS:
-    app.command()(results_apart()(command))
+    app.command(cls=_Command)(results_apart()(command))
 
 
 def _print_version(wanted: bool) -> None:

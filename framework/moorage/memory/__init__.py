@@ -1,5 +1,10 @@
 """Blocks, allocators, tensor handles and what a backend implements to reach its memory."""
 
+# ruff: noqa: E402
+from moorage._platform import require_linux
+
+require_linux()  # all that runs a model imports this package
+
 from moorage.memory._adaptors import Limit, Pool, Stats, Track
 from moorage.memory._block import Allocator, Block, MemorySource
 from moorage.memory._fds import DmaHeapAllocator, MemfdAllocator, UdmabufAllocator
