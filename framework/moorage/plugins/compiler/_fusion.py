@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from moorage.graph.meaning import pointwise
 from moorage.graph.operators.terms import FLOAT32
@@ -27,7 +27,8 @@ _MOST_OPERANDS = 12
 class Recipe:
     """How stored weights are made from their source."""
 
-    core: Core
+    core: Core = field(compare=False)
+    """Not compared: the constant's name says how it rearranges, and two branches may share one."""
     packing: Packing | None
 
 
