@@ -1,10 +1,14 @@
 """Backend `cl` beside PyTorch on one NVIDIA GPU, in strict float32, and checked by onnxruntime.
 
     python -m benchmarks.gpu [--json] [--only NAME...] [--tuning LEVEL]
+    python -m benchmarks.gpu --shapes [--json] [--detection FILE] [--count N] [--device NAME]
 
-It needs no network: the large models are exported here, with seeded random weights. Each time is
-the median wall time of one run, from the call until the device is done, with inputs and outputs on
-the device. The sides take turns, so that a change of clocks reaches all of them.
+The second form measures only what `benchmarks.gpu_shapes` describes, and runs on any OpenCL device.
+On a machine with no network, bring it the file of `python -m benchmarks.models ppocr-detection`.
+
+The first needs no network: the large models are exported here, with seeded random weights. Each
+time is the median wall time of one run, from the call until the device is done, with inputs and
+outputs on the device. The sides take turns, so that a change of clocks reaches all of them.
 """
 
 import argparse
@@ -22,7 +26,7 @@ import onnxruntime
 import torch
 
 import moorage
-from benchmarks import models
+from benchmarks import cases, gpu_shapes, models
 from moorage._files import atomic_write
 
 SHARED = Path(__file__).resolve().parents[2] / "shared" / "data" / "models"
@@ -218,11 +222,27 @@ def parse():
     parser.add_argument("--tuning", default="none", help="the level of the tuner")
     parser.add_argument("--minilm", type=Path, help="a MiniLM file, in place of the export")
     parser.add_argument("--small-models", type=Path, default=SHARED, help="their folder")
+    shapes = parser.add_argument_group("new sizes and a load, with empty caches")
+    shapes.add_argument("--shapes", action="store_true", help="measure these instead")
+    shapes.add_argument("--detection", type=Path, help="the file of PP-OCR detection")
+    shapes.add_argument("--count", type=int, help="how many sizes")
+    shapes.add_argument("--device", default="gpu", help="the option of `cl`, such as cpu")
     return parser.parse_args()
+
+
+def with_empty_caches(arguments):
+    found = gpu_shapes.measure(arguments.device, arguments.detection, arguments.count)
+    for name, result in found.items():
+        print(cases.text(name, result), file=sys.stderr if arguments.json else sys.stdout)
+    if arguments.json:
+        print(json.dumps(found, indent=2))
+    return int(any(result["missed"] for result in found.values()))
 
 
 def main():
     arguments = parse()
+    if arguments.shapes:
+        sys.exit(with_empty_caches(arguments))
     if not torch.cuda.is_available():
         sys.exit("This benchmark needs an NVIDIA GPU, and a PyTorch that was built for CUDA.")
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False

@@ -2,8 +2,8 @@
 
     python -m benchmarks.report [WORK...] [--no-measuring]
 
-WORK is any of cpu, camera, training, memory, shapes and gpu. By default it is all that this machine
-can measure; the figures of the rest stay as they are.
+WORK is any of cpu, camera, training, memory, shapes, decoding, gpu and gpu_shapes. By default it is
+all that this machine can measure; the figures of the rest stay as they are.
 """
 
 import argparse
@@ -22,7 +22,8 @@ from moorage._files import atomic_write
 
 HERE = Path(__file__).resolve().parent
 RESULTS, DOCS = HERE / "results", HERE.parent / "docs"
-ON_THE_CPU = ("cpu", "camera", "training", "memory", "shapes")
+ON_THE_CPU = ("cpu", "camera", "training", "memory", "shapes", "decoding")
+ON_A_GPU = {"gpu": ["benchmarks.gpu"], "gpu_shapes": ["benchmarks.gpu", "--shapes"]}
 NAMES = {
     "resnet50": "ResNet-50",
     "resnet50-random": "ResNet-50",
@@ -37,6 +38,10 @@ NAMES = {
     "ultraface": "UltraFace",
     "yunet": "YuNet",
     "silero_vad": "Silero VAD",
+    "ppocr-detection": "PP-OCR detection",
+    "ppocr-recognition": "PP-OCR recognition",
+    "smollm2": "SmolLM2-135M",
+    "whisper-decoder": "Whisper tiny's decoder",
 }
 
 
@@ -49,9 +54,9 @@ def machine():
 
 def measure(work):
     """A benchmark that misses a limit exits with 1, and its figures count all the same."""
-    command = [sys.executable, "-m", f"benchmarks.{work}", "--json"]
+    command = [sys.executable, "-m", *ON_A_GPU.get(work, [f"benchmarks.{work}"]), "--json"]
     figures = json.loads(subprocess.run(command, stdout=subprocess.PIPE, cwd=HERE.parent).stdout)
-    kept = figures if work == "gpu" else {"machine": machine(), "results": figures}
+    kept = figures if work in ON_A_GPU else {"machine": machine(), "results": figures}
     save(RESULTS / f"{work}.json", json.dumps(kept, indent=2) + "\n")
 
 
@@ -147,27 +152,87 @@ def memory_tables(figures):
     }
 
 
+def stream_tables(rows):
+    """The tables of `benchmarks.shapes` or `benchmarks.decoding`, by the kind of their rows."""
+
+    def time(row):
+        sides = row["moorage"], row["onnxruntime"]
+        means = (number(side["mean_ms"]) for side in sides)
+        firsts = " and ".join(number(side["first_ms"]) for side in sides)
+        apart = firsts, f"{row['ratio_after_first']:.2f}×"
+        return [str(row["runs"]), *means, *ratio(row["ratio"], row["limit"]), *apart]
+
+    def added(row):
+        ours, goal = row["moorage"], f"{row['limit_ms']}" + ", missed" * row["missed"]
+        figure = "{added_ms:.2f} ({low_ms:.2f} to {high_ms:.2f})".format(**ours)
+        others = ours["control_ms"], row["onnxruntime"]["added_ms"]
+        return [number(ours["run_ms"]), figure, goal, *(f"{each:.2f}" for each in others)]
+
+    def plans(row):
+        arena = ratio(row["arena_over_plan"], row["arena_limit"])
+        return [*ratio(row["plan_over_bound"], row["plan_limit"]), *arena]
+
+    def of(cells, *headings):
+        chosen = (row for row in rows if row["kind"] == cells.__name__)
+        return table(headings, ([NAMES[r["model"]].split(",")[0], *cells(r)] for r in chosen))
+
+    totals = "Work, in ms", "Runs", "Moorage", "onnxruntime", "Ratio", "Goal"
+    return {
+        "time": of(time, *totals, "The first run of each", "Ratio without it"),
+        "added": of(added, "Work, in ms", "A run", "Added", "Goal", "Control", "In onnxruntime"),
+        "plans": of(plans, "Work", "Plan over its bound", "Goal", "Arena over plan", "Goal"),
+    }
+
+
+def stream_figures(kept):
+    found = dict(kept.get("gpu_shapes", {}))
+    if "shapes" in kept:
+        rows = kept["shapes"]["results"]
+        found["shapes"] = stream_tables(rows)
+        (found["flat"],) = (row for row in rows if row["kind"] == "flat")
+    if "decoding" in kept:
+        rows = kept["decoding"]["results"]
+        found["decoding"] = stream_tables(rows)
+        same = all(row["same_tokens"] for row in rows if row["kind"] == "time")
+        found["tokens"] = "Both sides give the same tokens." if same else "**The tokens differ.**"
+    return found
+
+
+def template(kept):
+    """The page's template. A section whose figures are not kept yet stays as the page has it."""
+
+    def sections(path):
+        return {part.split("\n")[0]: part for part in re.split("(?m)^(?=## )", path.read_text())}
+
+    needs = {
+        "## New shapes": "shapes",
+        "## A token at a time": "decoding",
+        "## Empty caches on a GPU": "gpu_shapes",
+    }
+    page = sections(DOCS / "performance.md")
+    waiting = {title: page.get(title, "") for title, work in needs.items() if work not in kept}
+    return "".join((sections(HERE / "performance.md.in") | waiting).values())
+
+
 def render():
     """The page and the chart, by file name."""
     kept = {path.stem: json.loads(path.read_text()) for path in RESULTS.glob("*.json")}
+    if isinstance(kept["shapes"]["results"], dict):  # not yet measured beside onnxruntime
+        del kept["shapes"]
     cpu, gpu, camera = kept["cpu"]["results"], kept["gpu"]["results"], kept["camera"]["results"]
     timed = [row for row in gpu if "ratio" in row]
-    page = (
-        (HERE / "performance.md.in")
-        .read_text()
-        .format(
-            machine=kept["cpu"]["machine"],
-            cpu=cpu_table(cpu),
-            cpu_error=max(row["error"] or 0 for row in cpu),
-            device=kept["gpu"]["device"],
-            gpu_torch=kept["gpu"]["torch"],
-            gpu=gpu_table(timed),
-            gpu_error=max(row["error"] for row in gpu),
-            camera=camera,
-            shapes=kept["shapes"]["results"],
-            training=training_table(kept["training"]["results"]),
-            **memory_tables(kept["memory"]["results"]),
-        )
+    page = template(kept).format(
+        machine=kept["cpu"]["machine"],
+        cpu=cpu_table(cpu),
+        cpu_error=max(row["error"] or 0 for row in cpu),
+        device=kept["gpu"]["device"],
+        gpu_torch=kept["gpu"]["torch"],
+        gpu=gpu_table(timed),
+        gpu_error=max(row["error"] for row in gpu),
+        camera=camera,
+        training=training_table(kept["training"]["results"]),
+        **stream_figures(kept),
+        **memory_tables(kept["memory"]["results"]),
     )
     groups = {
         "Time on the CPU, over onnxruntime's": [
@@ -185,7 +250,7 @@ def main():
     flags.add_argument("work", nargs="*")
     flags.add_argument("--no-measuring", action="store_true")
     given = flags.parse_args()
-    possible = (*ON_THE_CPU, "gpu") if shutil.which("nvidia-smi") else ON_THE_CPU
+    possible = (*ON_THE_CPU, *ON_A_GPU) if shutil.which("nvidia-smi") else ON_THE_CPU
     for work in () if given.no_measuring else given.work or possible:
         measure(work)
     for name, text in render().items():

@@ -1,76 +1,158 @@
-"""MiniLM over random shapes: what a new one costs, and whether memory stays flat.
+"""Sentences and pages of sizes that the network has not seen, beside onnxruntime on two threads.
 
-    python -m benchmarks.shapes [--json] [--backend ID] [--count N]
+    python -m benchmarks.shapes [CASE...] [--count N] [--ranges] [--backend ID] [--json]
 
-The largest shape comes first. The exit status is 1 if a figure is over its limit.
+    flat          whether memory stays flat over MiniLM's shapes, once the largest has run
+    time/MODEL    random shapes, each run once; the first run after the load counts too
+    added/minilm  what a new shape adds to a run
+    plans/MODEL   the plans over their bounds, and the arena over the largest plan so far
+
+MODEL is minilm, ppocr-detection or ppocr-recognition. Like onnxruntime, the load is told nothing of
+the shapes to come, unless `--ranges` is given. The exit status is 1 if a figure is over its limit.
 """
 
-import argparse
-import json
-import statistics
+import functools
+import itertools
+import math
 import sys
-import time
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 
-import moorage
-from benchmarks import models
+from benchmarks import cases, models, streams
+from benchmarks.cpu import difference
 from benchmarks.soak import resources
 from moorage.memory import Track
 from moorage_cpu import HostAllocator
 
-BATCH, LENGTH = 8, 256
-WARM_RUNS_LIMIT = 3
+ADDED_LIMIT_MS = 0.3
+SHORT_SHAPES = 200
 SLACK_MIB = 32
-"""The cache of plans fills, and a few more kernels may be compiled."""
+"""Caches fill, and a few more kernels may be compiled."""
 
 
-def seconds(network, batch, length):
-    ones = np.ones((batch, length), np.int64)
-    feeds = {"input_ids": 2000 * ones, "attention_mask": ones, "token_type_ids": 0 * ones}
-    start = time.perf_counter()
-    network.run(feeds)
-    return time.perf_counter() - start
+@dataclass(frozen=True)
+class Stream:
+    """A model's random shapes."""
+
+    model: str
+    inputs: tuple[str, ...]
+    axes: tuple[range, ...]
+    """The sizes that each axis of each input takes."""
+    feeds: Callable
+    count: int
+    limit: float | None
+    """The most that Moorage may take, as a share of onnxruntime's time."""
+
+    def shapes(self, count=None):
+        """No shape comes twice."""
+        return shuffled(list(itertools.product(*self.axes)))[: count or self.count]
+
+    def work(self, count=None):
+        return lambda run: (run(self.feeds(*shape)) for shape in self.shapes(count))
+
+    @property
+    def ranges(self):
+        return dict.fromkeys(self.inputs, self.axes)
 
 
-def measure(runtime, backend, count):
-    tracked = Track(HostAllocator())
-    network = runtime.load(models.path("minilm"), allocators={backend: tracked})
-    seconds(network, BATCH, LENGTH)
-    held, resident = tracked.stats.live_bytes, [resources()["resident MiB"]]
-    added, warm = [], []
-    order = np.random.default_rng(0).permutation(BATCH * LENGTH)[:count]
-    for turn, number in enumerate(order.tolist(), 1):
-        shape = 1 + number // LENGTH, 1 + number % LENGTH
-        added.append(seconds(network, *shape) - seconds(network, *shape))
-        if turn % 10 == 0:
-            warm += [seconds(network, 1, 128) for _ in range(3)][1:]
-        if turn in (count // 5, count):
+def shuffled(items):
+    return [items[at] for at in np.random.default_rng(0).permutation(len(items))]
+
+
+@functools.cache
+def page():
+    """Lines of black text on white, as PP-OCR's inputs are scaled."""
+    from PIL import Image, ImageDraw, ImageFont
+
+    image = Image.new("L", (960, 960), 255)
+    line = "Pack my box with five dozen liquor jugs, 1234567890. " * 3
+    lines = "\n".join(line[start:] for start in range(24))
+    ImageDraw.Draw(image).text((4, 6), lines, 0, ImageFont.load_default(28), spacing=22)
+    return np.asarray(image, np.float32) / 127.5 - 1
+
+
+def crop(batch, channels, height, width):
+    return {"x": np.tile(page()[:height, :width], (batch, channels, 1, 1))}
+
+
+_RGB, _SIDES = range(3, 4), range(320, 961, 32)
+_TOKENS = ("input_ids", "attention_mask", "token_type_ids")
+MINILM = Stream("minilm", _TOKENS, (range(1, 9), range(1, 257)), models.sentences, 500, 0.85)
+DETECTION = Stream("ppocr-detection", ("x",), (range(1, 2), _RGB, _SIDES, _SIDES), crop, 100, 0.6)
+RECOGNITION = Stream(
+    "ppocr-recognition", ("x",), (range(1, 7), _RGB, range(48, 49), range(48, 641)), crop, 100, None
+)
+STREAMS = MINILM, DETECTION, RECOGNITION
+
+
+def loader(stream, runtime, given):
+    shapes = stream.ranges if given.ranges else None
+    return lambda model: runtime.load(models.path(model), backends=[given.backend], shapes=shapes)
+
+
+def timed(stream, runtime, given):
+    with loader(stream, runtime, given)(stream.model) as network:
+        ours, theirs = streams.Side(network.run), streams.peer(stream.model)
+        pairs = streams.in_turns((ours, theirs), stream.work(given.count))
+        errors = [difference(a.values(), b.values()) for a, b in pairs]
+        delayed = network.report().to_dict().get("delayed_runs")
+    found = streams.compared(ours.times, theirs.times, stream.limit)
+    found |= {"delayed_runs": delayed, "error": float(np.max(errors))}
+    missed = found["ratio"] > (stream.limit or math.inf) or not found["error"] < streams.TOLERANCE
+    return {"kind": "time", "model": stream.model, **found, "missed": missed}
+
+
+def added(runtime, given):
+    shortest = sorted(itertools.product(*MINILM.axes), key=math.prod)[: given.count or SHORT_SHAPES]
+    load = loader(MINILM, runtime, given)
+    return streams.added(load, "minilm", MINILM.feeds, shuffled(shortest), ADDED_LIMIT_MS)
+
+
+def plans(stream, runtime, given):
+    """Never with ranges, for the load would then reserve the arena of the largest shape."""
+
+    def load(model):
+        return runtime.load(models.path(model), backends=[given.backend])
+
+    return streams.plans(load, stream.model, stream.work(given.count))
+
+
+def flat(runtime, given):
+    tracked, shapes = Track(HostAllocator()), MINILM.shapes(given.count)
+    with runtime.load(models.path("minilm"), allocators={given.backend: tracked}) as network:
+        network.run(MINILM.feeds(*(sizes[-1] for sizes in MINILM.axes)))
+        held, resident = tracked.stats.live_bytes, [resources()["resident MiB"]]
+        for part in (shapes[: len(shapes) // 5], shapes[len(shapes) // 5 :]):
+            for shape in part:
+                network.run(MINILM.feeds(*shape))
             resident.append(resources()["resident MiB"])
+    growth = tracked.stats.peak_bytes - held
     return {
-        "count": count,
-        "new_shape_ms": 1e3 * statistics.median(added),
-        "warm_run_ms": 1e3 * statistics.median(warm),
-        "ratio": statistics.median(added) / statistics.median(warm),
-        "allocator_growth": tracked.stats.peak_bytes - held,
+        "kind": "flat",
+        "model": "minilm",
+        "runs": len(shapes),
+        "allocator_growth": growth,
         "early_growth_mib": resident[1] - resident[0],
         "late_growth_mib": resident[2] - resident[1],
+        "missed": growth > 0 or resident[2] - resident[0] > SLACK_MIB,
     }
 
 
+CASES = {
+    # The first, for growth could hide in memory that another case had freed.
+    "flat": flat,
+    **{f"time/{stream.model}": functools.partial(timed, stream) for stream in STREAMS},
+    "added/minilm": added,
+    **{f"plans/{stream.model}": functools.partial(plans, stream) for stream in STREAMS},
+}
+
+
 def main():
-    flags = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    flags.add_argument("--backend", default="cpu")
-    flags.add_argument("--count", type=int, default=500)
-    flags.add_argument("--json", action="store_true")
-    given = flags.parse_args()
-    with moorage.Runtime(options={"cpu": {"threads": 2}}) as runtime:
-        found = measure(runtime, given.backend, max(given.count, 10))
-    lines = (f"{name}: {value:.4g}" for name, value in found.items())
-    print(json.dumps(found, indent=2) if given.json else "\n".join(lines))
-    grown = found["early_growth_mib"] + found["late_growth_mib"]
-    slow = given.backend == "cpu" and found["ratio"] > WARM_RUNS_LIMIT
-    return int(slow or found["allocator_growth"] > 0 or grown > SLACK_MIB)
+    flags = cases.parser(__doc__, CASES)
+    flags.add_argument("--ranges", action="store_true", help="declare the ranges at the load")
+    return cases.run(flags, CASES)
 
 
 if __name__ == "__main__":
