@@ -107,6 +107,41 @@ def test_running_out_of_fds_is_a_clear_error(handle_on):
     in_child(starved)
 
 
+@pytest.fixture
+def old_dma_buf(monkeypatch):
+    """As before Linux 5.3: one anonymous inode for them all, and a size that only seeking tells."""
+    monkeypatch.setattr(_dmabuf, "_ANONYMOUS_NAME", "anon_inode:[eventfd]")
+    monkeypatch.setattr(os, "lseek", lambda *_: 8192)
+    return lambda: os.eventfd(0)
+
+
+def test_a_dma_buf_of_an_old_kernel_is_known_by_its_name(old_dma_buf):
+    assert block_of(old_dma_buf(), 8192, DMA_BUF).size == 8192
+    with pytest.raises(InputError, match="holds 8192 bytes"):
+        block_of(old_dma_buf(), 8193, DMA_BUF)
+    with pytest.raises(InputError, match="is a dma-buf"):
+        block_of(old_dma_buf(), 1, HOST)
+
+
+def test_dma_bufs_that_share_an_inode_are_told_apart(old_dma_buf):
+    before = held()
+    first, second = (block_of(old_dma_buf(), 64, DMA_BUF) for _ in range(2))
+    again = Block.from_fd(first.fd, 64, DMA_BUF, 32)
+    assert os.path.sameopenfile(first.fd, second.fd)
+    assert first.file == again.file != second.file
+    assert first._extent().overlaps(again._extent())
+    assert not first._extent().overlaps(second._extent())
+    assert os.get_blocking(first.fd) and os.get_blocking(second.fd)
+    for block in (first, second, again):
+        block.close()
+    assert held() <= before
+
+
+def test_a_kernel_without_the_sync_request_needs_none():
+    unknowing = block_of(memfd(1), 1, HOST)
+    assert _dmabuf.sync(unknowing.fd, "r", end=False) is None
+
+
 def test_an_interrupted_sync_is_tried_again_and_a_failed_one_is_reported(monkeypatch):
     codes = [errno.EIO, errno.EAGAIN, errno.EINTR]
 

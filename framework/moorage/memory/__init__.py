@@ -13,6 +13,7 @@ from moorage.memory._handle import TensorHandle
 from moorage.memory._host import HostFactory, HostRegion
 from moorage.memory._manager import MemoryManager
 from moorage.memory._region import HandleFactory, Region, Span
+from moorage.memory._turns import in_use
 
 __all__ = [
     "Allocator",
@@ -33,4 +34,5 @@ __all__ = [
     "TensorHandle",
     "Track",
     "UdmabufAllocator",
+    "in_use",
 ]

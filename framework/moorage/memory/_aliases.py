@@ -17,11 +17,13 @@ def true_extent(block: Block) -> Extent:
         return extent
     with _MAPS.open("rb") as mappings:  # in order of address
         for line in mappings:
-            addresses, access, offset, device, inode = line.split(maxsplit=5)[:5]
+            addresses, access, offset, device, inode, *name = line.split(maxsplit=5)
             start, end = (int(address, 16) for address in addresses.split(b"-"))
             if extent.start >= end:
                 continue
             if extent.start < start or not access.endswith(b"s") or inode == b"0":
+                break
+            if name and name[0].startswith(b"anon_inode:"):  # all of them have the same inode
                 break
             file = os.makedev(*(int(number, 16) for number in device.split(b":"))), int(inode)
             shift = int(offset, 16) - start

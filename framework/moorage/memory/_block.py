@@ -29,6 +29,7 @@ class MemorySource(enum.Enum):
 
 
 HOST_ADDRESSABLE = frozenset({MemorySource.HOST, MemorySource.DMA_BUF})
+DMA_BUFS = frozenset({MemorySource.DMA_BUF, MemorySource.DMA_BUF_PROTECTED})
 
 
 class Allocator(Protocol):
@@ -68,11 +69,11 @@ class Block:
     readonly = False
     _mapping: NDArray[np.uint8] | None = None
     _address: int | None = None
+    _file: Hashable = None
 
     def __init__(self, source: MemorySource, size: int) -> None:
         self.source = source
         self.size = size
-        self._identity = object()
 
     @classmethod
     def from_buffer(cls, buffer: Any) -> Block:
@@ -129,9 +130,17 @@ class Block:
         """Of the first byte, for memory that the host can address."""
         return self._address if self._address is not None else self.view().ctypes.data
 
+    @property
+    def file(self) -> Hashable:
+        """Equal for blocks whose fds lead to the same file or dma-buf. None without an fd."""
+        if self._file is None and self.fd is not None:
+            self._file = _file_behind(self.fd, self.source)
+        return self._file
+
     def close(self) -> None:
         """Let go of the fd or the owner now, not when the block is collected."""
         fd, self.fd, self.owner, self._mapping = self.fd, None, None, None
+        self._file = None
         if fd is not None:
             os.close(fd)
 
@@ -153,11 +162,7 @@ class Block:
     def _extent(self) -> Extent:
         self._check_open()
         if self.fd is not None:
-            status = os.fstat(self.fd)
-            # A driver's exports may all share one inode: its device file's, or an anonymous one.
-            nameless = self.source is MemorySource.OPAQUE_FD and not stat.S_ISREG(status.st_mode)
-            file = self._identity if nameless else (status.st_dev, status.st_ino)
-            return Extent(file, self.offset, self.offset + self.size)
+            return Extent(self.file, self.offset, self.offset + self.size)
         if self.source is MemorySource.DEVICE:
             return Extent(id(self.owner), 0, self.size)
         return Extent("host", self.address, self.address + self.size)
@@ -168,7 +173,7 @@ class Block:
         twin = Block(self.source, self.size)
         twin.owner, twin.device, twin.readonly = self.owner, self.device, self.readonly
         twin.fd, twin.offset = None if self.fd is None else duplicate_fd(self.fd), self.offset
-        twin._identity = self._identity
+        twin._file = self.file
         return twin
 
     def _part(self, start: int, size: int) -> Block:
@@ -222,19 +227,23 @@ def _count(what: str, value: object) -> int:
     return int(value)
 
 
+def _file_behind(fd: int, source: MemorySource) -> Hashable:
+    # A driver's exports may all share one inode: its device file's, or an anonymous one.
+    nameless = source is MemorySource.OPAQUE_FD and not stat.S_ISREG(os.fstat(fd).st_mode)
+    return object() if nameless else _dmabuf.identity(fd)
+
+
 def _check_fd(fd: int, given: int, source: MemorySource, end: int) -> None:
     if source is MemorySource.OPAQUE_FD:
         return  # only its driver can tell
     dma_buf = _dmabuf.is_dma_buf(fd)
-    status = os.fstat(fd)
     if source is not MemorySource.HOST and not dma_buf:
         raise InputError(
             f"File descriptor {given} is not a dma-buf. A memfd or a file is MemorySource.HOST."
         )
     if source is MemorySource.HOST and dma_buf:
         raise InputError(f"File descriptor {given} is a dma-buf. Pass MemorySource.DMA_BUF.")
-    if not dma_buf and not stat.S_ISREG(status.st_mode):
+    if not dma_buf and not stat.S_ISREG(os.fstat(fd).st_mode):
         raise InputError(f"File descriptor {given} is neither a memfd nor a file.")
-    held = status.st_size or (os.lseek(fd, 0, os.SEEK_END) if dma_buf else 0)
-    if held < end:
+    if (held := _dmabuf.size_of(fd)) < end:
         raise InputError(f"File descriptor {given} holds {held} bytes; the block ends at {end}.")

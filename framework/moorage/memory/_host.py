@@ -10,6 +10,7 @@ from moorage.errors import UnsupportedError
 from moorage.memory import _dmabuf
 from moorage.memory._block import HOST_ADDRESSABLE, Block, MemorySource
 from moorage.memory._region import Bytes, Mode, Region, at_address
+from moorage.memory._turns import Turn, Use
 
 
 class HostRegion(Region):
@@ -22,6 +23,7 @@ class HostRegion(Region):
         else:
             self._bytes = at_address(block.address, block.size, block, readonly=block.readonly)
         self.bracketed = block.source is MemorySource.DMA_BUF
+        self._maps: dict[int, Turn] = {}
 
     def read(self, offset: int, out: Bytes) -> None:
         with self._access("r"):
@@ -32,11 +34,24 @@ class HostRegion(Region):
             self._bytes[offset : offset + data.size] = data
 
     def map(self, offset: int, size: int, mode: Mode) -> Bytes:
-        self.begin(mode)
-        return self._bytes[offset : offset + size]
+        mapped = self._bytes[offset : offset + size]
+        turn = self._turn(mode, is_map=True)
+        turn.begin()
+        try:
+            self.begin(mode)
+        except BaseException:
+            turn.end()
+            raise
+        if turn.uses:
+            self._maps[id(mapped)] = turn
+        return mapped
 
     def unmap(self, offset: int, mapped: Bytes, mode: Mode) -> None:
-        self.end(mode)
+        try:
+            self.end(mode)
+        finally:
+            if turn := self._maps.pop(id(mapped), None):
+                turn.end()
 
     def begin(self, mode: Mode) -> None:
         self._sync(mode, end=False)
@@ -46,6 +61,11 @@ class HostRegion(Region):
 
     def close(self) -> None:
         self._bytes = np.empty(0, np.uint8)
+        self._maps.clear()
+
+    def _turn(self, mode: Mode, *, is_map: bool = False) -> Turn:
+        use = Use.of(self, mode)
+        return Turn([use] if use else [], is_map=is_map)
 
     def _sync(self, mode: Mode, *, end: bool) -> None:
         if self.block.source is MemorySource.DMA_BUF and self.block.fd is not None:
@@ -53,11 +73,15 @@ class HostRegion(Region):
 
     @contextmanager
     def _access(self, mode: Mode) -> Iterator[None]:
-        self._sync(mode, end=False)
-        try:
+        if self.block.source is not MemorySource.DMA_BUF:
             yield
-        finally:
-            self._sync(mode, end=True)
+            return
+        with self._turn(mode):
+            self._sync(mode, end=False)
+            try:
+                yield
+            finally:
+                self._sync(mode, end=True)
 
 
 class HostFactory:

@@ -12,6 +12,7 @@ from moorage.memory._block import Block
 
 Bytes: TypeAlias = NDArray[np.uint8]
 Mode: TypeAlias = Literal["r", "w", "rw"]
+Tolerance: TypeAlias = Literal["anything", "reads", "device reads"]
 
 
 class Region(ABC):
@@ -25,6 +26,11 @@ class Region(ABC):
     """False if the backend works on a shadow copy of the block."""
     bracketed = False
     """Whether each run that uses the region must lie between `begin` and `end`."""
+    tolerates: Tolerance = "anything"
+    """For a bracketed region of a dma-buf: what others may do to any part of it during a run.
+
+    With "reads" or "device reads", a run that writes has the whole dma-buf to itself.
+    """
 
     def __init__(self, block: Block) -> None:
         self.block = block

@@ -10,6 +10,7 @@ from moorage.memory._block import HOST_ADDRESSABLE, Block, MemorySource
 from moorage.memory._lease import Lease
 from moorage.memory._ledger import Giver, Ledger
 from moorage.memory._manager import MemoryManager
+from moorage.memory._padding import resized
 from moorage.memory._region import HandleFactory, Region
 from moorage.memory._sizes import round_up
 
@@ -51,12 +52,23 @@ class Opener:
         in_place = partial(self.open, imported=True, shadow=False)
         return Lease.open(lease.region.block, in_place, lease.share().release)
 
-    def adopt(self, block: Block, *, shadow: bool, used: int | None = None) -> Lease:
-        """A caller's memory. A shadow copy ends at `used`, as the rest may be another tensor's."""
-        if shadow and used is not None and used < block.size and block.source in HOST_ADDRESSABLE:
-            with suppress(UnsupportedError):
-                return self.adopt(block, shadow=False)
-            block = block._part(0, used)
+    def adopt(
+        self, block: Block, *, shadow: bool, used: int | None = None, alignment: int = 1
+    ) -> Lease:
+        """A caller's memory, for a tensor of `used` bytes on a backend with this `alignment`.
+
+        A shadow copy ends at `used`, as the rest may be another tensor's.
+        """
+        if used is None or block.source not in HOST_ADDRESSABLE:
+            return self._adopt(block, shadow=shadow)
+        padded = resized(block, round_up(used, alignment))
+        if padded is not None or (shadow and used < block.size):
+            for candidate in filter(None, (block, padded)):
+                with suppress(UnsupportedError):
+                    return self._adopt(candidate, shadow=False)
+        return self._adopt(block._part(0, used) if shadow and used < block.size else block, shadow)
+
+    def _adopt(self, block: Block, shadow: bool) -> Lease:
         own = block._duplicate()
         return Lease.open(own, partial(self.open, imported=True, shadow=shadow), own.close)
 

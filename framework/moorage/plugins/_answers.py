@@ -1,5 +1,6 @@
 """Asking plugins about a backend, and checking what each of them says."""
 
+import mmap
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -52,7 +53,7 @@ def _checked(plugin: Plugin, hook: str, answer: Any) -> Any:
 def _is_capabilities(answer: Any) -> bool:
     return (
         isinstance(answer, Capabilities)
-        and answer.alignment in [2**power for power in range(13)]
+        and answer.alignment in [2**power for power in range(mmap.PAGESIZE.bit_length())]
         and all(isinstance(source, MemorySource) for source in answer.sources)
         and all(isinstance(dtype, str) for dtype in answer.dtypes)
         and isinstance(answer.priority, int)
@@ -81,7 +82,7 @@ _EXPECTED: Mapping[str, tuple[Callable[[Any], bool], str]] = {
     "moorage_capabilities": (
         _is_capabilities,
         "a Capabilities, with MemorySource members as sources, names as dtypes, an int as priority "
-        "and a power of two up to 4096 as alignment",
+        "and a power of two up to the size of a page as alignment",
     ),
     "moorage_default_allocator": (_is_allocator, _ALLOCATOR),
     "moorage_use_allocator": (_is_allocator, _ALLOCATOR),

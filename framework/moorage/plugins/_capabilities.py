@@ -17,7 +17,7 @@ class Capabilities:
     shared_sources: frozenset[MemorySource] = frozenset({MemorySource.HOST})
     """Those of `sources` that it uses in place, with no shadow copy."""
     alignment: int = 64
-    """Blocks are requested at this alignment, in multiples of it. At most 4096."""
+    """Blocks are requested at this alignment, in multiples of it. At most a page."""
     max_buffer_bytes: int | None = None
     """The largest block that it can open, if its device has a limit."""
     dtypes: frozenset[str] = frozenset({"float32"})
