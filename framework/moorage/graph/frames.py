@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, asdict, dataclass, replace
+from itertools import chain
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
@@ -89,6 +90,8 @@ class Frame:
     """Bytes from row to row, for each plane or for the first. By default rows have no padding."""
     offsets: int | Sequence[int] | None = None
     """The byte at which each plane starts, or the first. By default each follows the last."""
+    separate: bool = False
+    """Whether each plane has a buffer of its own, in which its offset counts, by default 0."""
     matrix: str = "bt601"
     """For YUV: "bt601" or "bt709"."""
     range: str = "limited"
@@ -109,6 +112,9 @@ class Frame:
         for name in ("stride", "offsets", "mean", "scale"):
             if isinstance(value := getattr(self, name), list | np.ndarray):
                 self._settle(name, listed(value))
+        if not isinstance(self.separate, bool | np.bool_):
+            raise InputError(f"A frame's `separate` is True or False, not {self.separate!r}.")
+        self._settle("separate", bool(self.separate))
         _check_factors("mean", self.mean)
         _check_factors("scale", self.scale)
         if self.nbytes > MAX_BYTES:
@@ -116,8 +122,14 @@ class Frame:
 
     @property
     def nbytes(self) -> int:
-        """The size of the buffer: up to the end of the last row, with its padding."""
-        return max(map(int.__add__, _offsets(self), _sizes(self)))
+        """The size of the buffer, or of the separate ones together."""
+        return sum(self.buffer_sizes)
+
+    @property
+    def buffer_sizes(self) -> tuple[int, ...]:
+        """Of each buffer: up to the end of its last row, with the padding."""
+        ends = tuple(map(int.__add__, _offsets(self), _sizes(self)))
+        return ends if self.separate else (max(ends),)
 
     def _settle(self, name: str, value: object) -> None:
         object.__setattr__(self, name, value)
@@ -156,7 +168,7 @@ def _sizes(frame: Frame) -> list[int]:
 def _offsets(frame: Frame) -> tuple[int, ...]:
     offsets = [0] if frame.offsets is None else _for_planes(frame, "offsets")
     for size in _sizes(frame)[len(offsets) - 1 : -1]:
-        offsets.append(offsets[-1] + size)
+        offsets.append(0 if frame.separate else offsets[-1] + size)
     return tuple(offsets)
 
 
@@ -191,6 +203,12 @@ def _check_factors(name: str, value: object) -> None:
         raise InputError(f"A frame's {name} must be one finite number or three: {value!r}.")
 
 
+def buffer_names(name: str, frame: Frame) -> tuple[str, ...]:
+    """The inputs that take the place of a model's input, when it becomes this frame."""
+    count = len(frame.buffer_sizes)
+    return (name,) if count == 1 else tuple(f"{name}[{plane}]" for plane in range(count))
+
+
 def with_frames(graph: Subgraph, frames: Mapping[str, Frame]) -> Subgraph:
     """The graph with each named input replaced by a frame's bytes, and a node that reads them."""
     if not isinstance(frames, Mapping) or not all(isinstance(f, Frame) for f in frames.values()):
@@ -199,16 +217,19 @@ def with_frames(graph: Subgraph, frames: Mapping[str, Frame]) -> Subgraph:
     nodes = list(walk(graph))
     names = Names([*inputs, *(t.name for node in nodes for t in (*node.reads, *node.writes))])
     names.reserve(node.name for node in nodes)
-    readers, pictures = [], {}
+    readers: dict[str, Node] = {}
     for name, frame in frames.items():
         if name not in inputs:
             raise unknown("input", name, inputs)
         if any(output.name == name for output in graph.outputs):
             raise InputError(f"Input {name!r} is also an output, so it cannot be a frame.")
-        readers.append(_reader(inputs[name], explicit(frame), names.fresh(f"{name}:frame")))
-        (inputs[name],), (pictures[name],) = readers[-1].reads, readers[-1].writes
-    graph = substitute(graph, pictures)
-    return replace(graph, nodes=(*readers, *graph.nodes), inputs=tuple(inputs.values()))
+        for plane in buffer_names(name, frame):
+            if plane != name and names.fresh(plane) != plane:
+                raise InputError(f"A plane of {name!r} needs the name {plane!r}, which is taken.")
+        readers[name] = _reader(inputs[name], explicit(frame), names.fresh(f"{name}:frame"))
+    graph = substitute(graph, {name: next(iter(node.writes)) for name, node in readers.items()})
+    raw = (readers[name].reads if name in readers else [old] for name, old in inputs.items())
+    return replace(graph, nodes=(*readers.values(), *graph.nodes), inputs=tuple(chain(*raw)))
 
 
 def _reader(wanted: Tensor, frame: Frame, name: str) -> Node:
@@ -219,9 +240,10 @@ def _reader(wanted: Tensor, frame: Frame, name: str) -> Node:
     if shape[channel_axis] == 1 and len(listed(frame.mean) + listed(frame.scale)) > 2:
         raise InputError(f"Input {wanted.name!r} has one channel, so give one mean and one scale.")
     attributes = {**asdict(frame), "shape": shape, "axis": channel_axis, "dtype": dtype.name}
-    raw = Tensor(wanted.name, np.dtype(np.uint8), (frame.nbytes,))
+    buffers = zip(buffer_names(wanted.name, frame), frame.buffer_sizes, strict=True)
+    raw = tuple(Tensor(buffer, np.dtype(np.uint8), (size,)) for buffer, size in buffers)
     picture = Tensor(name, dtype, shape)
-    return Node(name, "ReadFrame", (raw,), (picture,), attributes, domain=PRIVATE_DOMAIN)
+    return Node(name, "ReadFrame", raw, (picture,), attributes, domain=PRIVATE_DOMAIN)
 
 
 def _picture_shape(wanted: Tensor, frame: Frame) -> tuple[tuple[int, ...], int]:

@@ -44,6 +44,24 @@ def test_dense_planes_need_no_description(name):
     assert np.abs(actual[0].astype(int) - opencv_rgb(name, 8, planes)).max() <= 1
 
 
+@pytest.mark.parametrize("name", ["nv12", "yuv420p"])
+def test_planes_may_lie_in_buffers_of_their_own(name):
+    planes = random_planes(name, 36, 24)
+    rows = [np.pad(plane, ((0, 0), (0, 3))) for plane in planes]
+    buffers = [np.pad(plane.ravel(), (7 * number, 0)) for number, plane in enumerate(rows)]
+    layout = {"stride": [plane.shape[1] for plane in rows], "offsets": [0, 7, 14][: len(rows)]}
+    frame = Frame(name, 36, 24, separate=True, **layout)
+    assert frame.buffer_sizes == tuple(map(len, buffers))
+    graph = with_frames(passing((1, 11, 17, 3)), {"x": frame})
+    actual = run_formulas(graph, {f"x[{n}]": buffer for n, buffer in enumerate(buffers)})["y"]
+    assert np.abs(actual[0] - cv2.resize(opencv_rgb(name, 36, planes), (17, 11))).max() <= 1
+
+
+def test_separate_planes_start_their_buffers_by_default():
+    assert Frame("yuv420p", 8, 6, stride=16, separate=True).buffer_sizes == (96, 24, 24)
+    assert Frame("nv12", 8, 6, offsets=5, separate=True).buffer_sizes == (53, 24)
+
+
 def test_order_mean_and_scale_apply_to_the_models_channels():
     planes = random_planes("bgra", 6, 4)
     mean, scale = [10, 20, 30], np.array([1, 0.5, 0.25])

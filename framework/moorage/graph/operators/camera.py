@@ -58,16 +58,18 @@ _BITS = 20
 def _frame(op: Builder) -> Frame:
     given = op.node.attributes
     fields = {field.name: given.get(field.name) for field in dataclasses.fields(Frame)}
+    fields["separate"] = bool(fields["separate"])
     try:
         return explicit(Frame(**fields))  # type: ignore[arg-type]
     except InputError as error:
         op.refuse(str(error).rstrip("."))
 
 
-def _sample(raw: Operand, frame: Frame, part: Component, row: Tap, column: Tap) -> Term:
+def _sample(raw: Sequence[Operand], frame: Frame, part: Component, row: Tap, column: Tap) -> Term:
     line = row.within(FORMATS[frame.format].planes[part.plane].down)
     start = line * listed(frame.stride)[part.plane] + listed(frame.offsets)[part.plane] + part.first
-    return raw[start + column.within(part.across) * part.step].to(INT32)
+    buffer = raw[part.plane if frame.separate else 0]
+    return buffer[start + column.within(part.across) * part.step].to(INT32)
 
 
 def _coefficients(frame: Frame) -> tuple[float, float, float, float, float]:
@@ -97,7 +99,7 @@ def _from_yuv(frame: Frame, y: Term, u: Term, v: Term) -> tuple[Term, Colour]:
     return y, (y + v * v_red, y + v * v_green + u * u_green, y + u * u_blue)
 
 
-def _colour(raw: Operand, frame: Frame, channels: int, row: Tap, column: Tap) -> Colour:
+def _colour(raw: Sequence[Operand], frame: Frame, channels: int, row: Tap, column: Tap) -> Colour:
     """One pixel of the frame: R, G and B, or brightness."""
     layout = FORMATS[frame.format]
     colour = [_sample(raw, frame, part, row, column) for part in layout.components]
@@ -149,10 +151,12 @@ def _for_channel(channel: Term, values: Sequence[float]) -> Term:
     return result
 
 
-@operator("ReadFrame", "I", domain=PRIVATE_DOMAIN, choices={"dtype": _DTYPES, "axis": (-3, -1)})
+@operator("ReadFrame", "I*", domain=PRIVATE_DOMAIN, choices={"dtype": _DTYPES, "axis": (-3, -1)})
 def read_frame(op: Builder) -> None:
     frame, shape, last = _frame(op), op.ints("shape"), op.integer("axis") == -1
-    raw, dtype = op.shaped(0, (frame.nbytes,)), _DTYPES[op.text("dtype")]
+    sizes, dtype = frame.buffer_sizes, _DTYPES[op.text("dtype")]
+    op.require(len(op.node.inputs) == len(sizes), f"it must have {len(sizes)} input(s)")
+    raw = [op.shaped(position, (size,)) for position, size in enumerate(sizes)]
     op.require(len(shape) >= 3 and dtype.kind != "b", "its result is not an image")
     height, width, channels = shape[-3:] if last else (*shape[-2:], shape[-3])
     op.require(channels in (1, 3), "its result must have 1 or 3 channels")
