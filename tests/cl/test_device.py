@@ -11,9 +11,9 @@ import pytest
 
 import moorage
 from moorage.errors import BackendError
-from moorage_cl import _device, _engine
+from moorage_cl import _device
 from moorage_cl._driver import Executable
-from moorage_cl._memory.buffers import Buffers
+from moorage_cl._trial import check_compiler
 from tests.cl.cases import product
 from tests.cl.devices import agree, backend_of, cl_runtime
 from tests.support import ROOT
@@ -60,19 +60,31 @@ def output_of(script, **environment):
     [(None, 1), ("cpu", 0), ("GPU", 1), ("2", 2), ("4090", 2), ("nvidia", 2), ("portable", 0)],
 )
 def test_a_gpu_is_chosen_unless_another_device_is_named(wanted, number):
-    assert _device._choose(DEVICES, wanted) is DEVICES[number]
+    assert _device._candidates(DEVICES, wanted)[0] is DEVICES[number]
 
 
 def test_a_name_that_matches_nothing_gets_the_list():
     with pytest.raises(BackendError, match=r"'radeon'.*1: Mali-G610 \(gpu\)"):
-        _device._choose(DEVICES, "radeon")
+        _device._candidates(DEVICES, "radeon")
 
 
-def test_a_driver_that_cuts_loops_short_is_never_chosen():
-    llvmpipe = fake("llvmpipe (LLVM 15.0.6, 256 bits)", cl.device_type.CPU, "rusticl")
-    assert _device._choose([llvmpipe, DEVICES[0]], None) is DEVICES[0]
-    with pytest.raises(BackendError, match="install PoCL"):
-        _device._choose([llvmpipe], None)
+@pytest.mark.parametrize(
+    ("name", "version", "language", "reason"),
+    [
+        ("llvmpipe (LLVM 15.0.6, 256 bits)", "OpenCL 3.0", "OpenCL C 1.2", "install PoCL"),
+        ("Radeon RX 580", "OpenCL 1.1 Mesa 18.0.5", "OpenCL C 1.1 ", "has OpenCL 1.1, and"),
+        ("Vivante", "OpenCL 1.2", "OpenCL C 1.1", "has OpenCL C 1.1, and"),
+    ],
+)
+def test_an_unsound_device_gives_way_to_the_next(monkeypatch, name, version, language, reason):
+    with cl_runtime() as runtime:
+        sound = backend_of(runtime).device.handle
+    unsound = fake(name, cl.device_type.GPU, "Mesa")
+    unsound.version, unsound.opencl_c_version = version, language
+    monkeypatch.setattr(_device, "_devices", lambda: [unsound, sound])
+    assert _device.open_device().handle == sound
+    with pytest.raises(BackendError, match=reason):
+        _device.open_device("mesa")
 
 
 def test_the_option_overrides_the_environment(monkeypatch):
@@ -116,7 +128,7 @@ def test_the_pocl_wheel_without_a_linker_is_unavailable(monkeypatch):
         wheel = replace(backend_of(runtime).device, driver="OpenCL 3.0 PoCL 3.0 Linux")
     monkeypatch.setenv("PATH", "")
     with pytest.raises(BackendError, match="binutils"):
-        _engine.Engine(Buffers(wheel), None)
+        check_compiler(wheel)
 
 
 def test_a_forked_child_gets_errors_and_its_parent_goes_on():

@@ -1,4 +1,7 @@
-"""Importing and binding a caller's memory, on `cpu` and on an OpenCL device that shares it."""
+"""Importing and binding a caller's memory, on `cpu` and on an OpenCL device that shares it.
+
+tests/cl/memory/layered runs these again on the profiles of other devices.
+"""
 
 import gc
 import mmap
@@ -54,8 +57,30 @@ def network(runtime, backend):
     return runtime.load(model(), backends=[backend])
 
 
+@pytest.fixture
+def imports():
+    return 10_000
+
+
+@pytest.fixture
+def host_is_shared(runtime, backend):
+    skip_unless_shared(runtime, backend, HOST)
+
+
+def skip_unless_shared(runtime, backend, source):
+    if source not in runtime.backends[backend].capabilities.shared_sources:
+        pytest.skip(f"the device copies {source.name} memory")
+
+
+def on_pages(values):
+    """Some devices share only memory that is aligned."""
+    array = np.ndarray(values.shape, values.dtype, mmap.mmap(-1, values.nbytes))
+    array[...] = values
+    return array
+
+
 def output():
-    return np.zeros(OUT_SHAPE, np.float32)
+    return on_pages(np.zeros(OUT_SHAPE, np.float32))
 
 
 class OnlyDLPack:
@@ -63,9 +88,10 @@ class OnlyDLPack:
         self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
 
 
+@pytest.mark.usefixtures("host_is_shared")
 @pytest.mark.parametrize("wrap", [np.asarray, memoryview, OnlyDLPack, Block.from_buffer])
 def test_runs_read_and_write_the_callers_memory(runtime, backend, network, wrap):
-    x, y = sample(), output()
+    x, y = on_pages(sample()), output()
     source = runtime.import_tensor(backend, wrap(x), shape=SHAPE, dtype="float32")
     binding = network.bind({"x": source}, {"y": wrap(y)}, copy=False)
     check_live(binding, x, y)
@@ -75,13 +101,20 @@ def test_runs_read_and_write_the_callers_memory(runtime, backend, network, wrap)
 
 @pytest.mark.parametrize("offset", [0, 4, 4092, 5000])
 @pytest.mark.parametrize("source", [HOST, pytest.param(DMA_BUF, marks=pytest.mark.dmabuf)])
-def test_one_fd_holds_both_ends_at_any_offset(network, dma_bufs, source, offset):
-    whole = dma_bufs.block(8192) if source is DMA_BUF else block_of(memfd(8192), 8192, HOST)
+def test_one_fd_holds_both_ends_at_any_offset(runtime, backend, network, dma_bufs, source, offset):
+    skip_unless_shared(runtime, backend, source)
+    on_cpu = runtime.backends[backend].capabilities.extras.get("device_kind", "cpu") == "cpu"
+    if source is HOST and not on_cpu:  # a GPU wants alignment, and Mali a page for each import
+        offset += -offset % mmap.PAGESIZE
+    whole = (
+        dma_bufs.block(1 << 17) if source is DMA_BUF else block_of(memfd(1 << 17), 1 << 17, HOST)
+    )
     x = Block.from_fd(whole.fd, NBYTES, source, offset)
     y = Block.from_fd(whole.fd, OUT_NBYTES, source, offset + NBYTES)
     check_live(network.bind({"x": x}, {"y": y}, copy=False), floats(x, SHAPE), floats(y, OUT_SHAPE))
     assert not whole.view()[offset + NBYTES + OUT_NBYTES :].any()
-    assert dma_bufs.syncs == ["begin r", "begin rw", "end rw", "end r"] * 2 * (source is DMA_BUF)
+    by_the_cpu = ["begin r", "begin rw", "end rw", "end r"] * 2
+    assert dma_bufs.syncs == (by_the_cpu if on_cpu and source is DMA_BUF else [])
 
 
 def misaligned(shape):
@@ -103,7 +136,9 @@ def test_an_awkward_array_is_refused_or_copied_in_each_run(runtime, backend, net
     with pytest.raises(InputError, match=reason):
         runtime.import_tensor(backend, x)
     with pytest.raises(InputError, match=reason):
-        network.bind({"x": sample()}, {"y": y}, copy=False)
+        network.bind(
+            {"x": runtime.import_tensor(backend, sample(), copy=True)}, {"y": y}, copy=False
+        )
     binding = network.bind({"x": x}, {"y": y})
     check_live(binding, x, y)
     check(network.run({"x": x})["y"], x)
@@ -114,10 +149,11 @@ def test_an_awkward_array_is_refused_or_copied_in_each_run(runtime, backend, net
     gc.collect()
 
 
+@pytest.mark.usefixtures("host_is_shared")
 def test_read_only_memory_is_an_input_but_no_output(network, tmp_path):
     sample().tofile(tmp_path / "x")
     on_disk = block_of(os.open(tmp_path / "x", os.O_RDONLY), NBYTES, HOST)
-    for x in (on_disk, sample().tobytes()):
+    for x in (on_disk, memoryview(on_pages(sample())).cast("B").toreadonly()):
         binding = network.bind({"x": x}, copy=False)
         binding.run()
         check(binding.outputs["y"], sample())
@@ -177,7 +213,7 @@ def test_an_input_may_be_dropped_while_its_run_is_in_flight(runtime, backend, ne
     for seed in range(20):
         pages, y = mmap.mmap(-1, NBYTES), output()
         pages.write(sample(seed).tobytes())
-        x = runtime.import_tensor(backend, pages, shape=SHAPE, dtype="float32")
+        x = runtime.import_tensor(backend, pages, shape=SHAPE, dtype="float32", copy=None)
         futures.append((network.bind({"x": x}, {"y": y}).submit(), y))
         if seed % 2:
             x.release()
@@ -195,16 +231,17 @@ def test_a_tensor_outlives_its_runtime(backend, runtime):
     handle.release()
 
 
-def test_ten_thousand_imports_leak_no_fd_and_no_mapping(runtime, backend):
+@pytest.mark.usefixtures("host_is_shared")
+def test_many_imports_leak_no_fd_and_no_mapping(runtime, backend, imports):
     fd = memfd(4096)
     before = held()
-    for _ in range(10_000):
-        block = Block.from_fd(fd, 4, HOST)
+    for _ in range(imports):
+        block = Block.from_fd(fd, 4096, HOST)
         with runtime.import_tensor(backend, block, shape=(), dtype="int32") as x, x.map("rw") as n:
             n += 1
     del block, n
     assert held() <= before
-    assert behind_the_back(fd, (), np.int32) == 10_000
+    assert behind_the_back(fd, (), np.int32) == imports
     os.close(fd)
 
 
@@ -218,6 +255,7 @@ def test_ten_thousand_imports_leak_no_fd_and_no_mapping(runtime, backend):
 )
 def test_a_whole_network_lives_in_fds(runtime, backend, dma_bufs, make):
     tracked = Track(Guard(make()))
+    skip_unless_shared(runtime, backend, tracked.source)
     x = make().allocate(NBYTES, 64)
     with runtime.load(model(), allocators={backend: tracked}) as network:
         binding = network.bind({"x": x}, copy=False)
@@ -233,17 +271,19 @@ def test_a_whole_network_lives_in_fds(runtime, backend, dma_bufs, make):
 
 def test_a_backend_without_protection_refuses_protected_memory(runtime, backend, network, dma_bufs):
     protected = MemorySource.DMA_BUF_PROTECTED
+    if runtime.backends[backend].capabilities.protected_content:
+        pytest.skip("the device has protected memory")
     with pytest.raises(ProtectedError, match="no protected_content"):
         network.bind({"x": dma_bufs.block(NBYTES, protected)})
     with pytest.raises(MoorageError, match=r"(?i)refuses.*protected"):
         runtime.load(model(), allocators={backend: dma_bufs.allocator(protected)})
 
 
-def test_the_padded_size_of_a_tensor_is_what_its_allocator_is_asked_for(backend):
+def test_the_padded_size_of_a_tensor_is_what_its_allocator_is_asked_for(runtime, backend):
     tracked = Track(MemfdAllocator())
-    with moorage.Runtime(plugins=[backend], allocators={backend: tracked}) as runtime:
+    with moorage.Runtime(plugins=[backend], allocators={backend: tracked}) as tracking:
         size, alignment = runtime.tensor_requirements(backend, (3, 1001), "float32")
         assert size % alignment == 0
         assert 0 <= size - 3 * 1001 * 4 < alignment
-        with runtime.allocate_tensor(backend, (3, 1001), "float32"):
+        with tracking.allocate_tensor(backend, (3, 1001), "float32"):
             assert size <= tracked.stats.live_bytes < size + mmap.PAGESIZE

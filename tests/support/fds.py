@@ -46,6 +46,8 @@ class DmaBufs:
     def __init__(self, monkeypatch):
         self.syncs = []
         """Each DMA_BUF_IOCTL_SYNC, as "begin r" or "end rw"."""
+        self.watcher = lambda fd, mode, end: None
+        """It is told of each too."""
         self._open = Counter()
         self._ioctl = _dmabuf.sync
         monkeypatch.setattr(_dmabuf, "sync", self._sync)
@@ -68,6 +70,7 @@ class DmaBufs:
     def _sync(self, fd, mode, *, end):
         self.syncs.append(f"{'end' if end else 'begin'} {mode}")
         self._open[os.fstat(fd).st_ino, mode] += -1 if end else 1
+        self.watcher(fd, mode, end)
         if REAL:
             self._ioctl(fd, mode, end=end)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -82,11 +82,23 @@ def _show_capabilities(available: Sequence[BackendInfo]) -> None:
     rows = [[name, *(_cell(each[name]) for each in described)] for name in names]
     table(["", *(info.id for info in available)], rows)
     for info in available:
-        facts = [(name, _cell(value)) for name, value in info.capabilities.extras.items()]
+        extras = info.capabilities.extras
+        nested = {name: value for name, value in extras.items() if isinstance(value, Mapping)}
+        facts = [(name, _cell(value)) for name, value in extras.items() if name not in nested]
         options = [(f"-O {info.id}.{k}", v.help) for k, v in info.backend.options.items()]
         if facts or options:
             say()
             table((info.id, ""), facts + options)
+        for name, entries in nested.items():
+            say()
+            table((f"{info.id}: {name}", ""), _lines(entries))
+
+
+def _lines(entries: Mapping[object, object]) -> Iterator[tuple[str, str]]:
+    """A row for each entry, or for each item of one that is a list."""
+    for name, value in entries.items():
+        for row, item in enumerate(value if isinstance(value, list) else [value]):
+            yield "" if row else str(name), _cell(item)
 
 
 def _cell(value: object) -> str:

@@ -78,8 +78,10 @@ class OpenCLBackend(Compiler):
             raise BackendError(f"pyopencl cannot be imported ({error}). Reinstall it.") from error
         from moorage_cl._engine import Engine
         from moorage_cl._memory.device_memory import DeviceMemory
+        from moorage_cl._trial import check_compiler
 
-        self.device = open_device(options.get("device") or os.environ.get("MOORAGE_CL_DEVICE"))
+        wanted = options.get("device") or os.environ.get("MOORAGE_CL_DEVICE")
+        self.device = open_device(wanted, check_compiler)
         self.memory = DeviceMemory(self.device)
         self.engine = Engine(self.memory.buffers, options.get("cache_dir"))
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 import os
+import re
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
@@ -21,6 +22,7 @@ _KINDS: dict[Kind, int] = {  # best first
     "accelerator": cl.device_type.ACCELERATOR,
     "cpu": cl.device_type.CPU,
 }
+_BEFORE_1_2 = re.compile(r"OpenCL (C )?1\.[01]\b")
 NO_MEMORY = (cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code.OUT_OF_HOST_MEMORY)
 
 
@@ -62,23 +64,57 @@ class Device:
         return cl.CommandQueue(self.context, self.handle, timed)
 
 
-def open_device(wanted: str | None = None) -> Device:
-    """Open the best device of those that `wanted` names: by kind, number or part of a name."""
+def open_device(wanted: str | None = None, check: Callable[[Device], None] | None = None) -> Device:
+    """Open the best device that passes `check`, of those that `wanted` names.
+
+    It names them by kind, number or part of a name.
+    """
     refuse_fork()
-    with driver_errors("open its device"):
-        handle = _choose(_devices(), wanted)
-        context = _context(handle)
-        return Device(
-            handle=handle,
-            context=context,
-            queue=cl.CommandQueue(context, handle),
-            name=handle.name.strip(),
-            driver=f"{handle.platform.name} {handle.platform.version} {handle.driver_version}",
-            extensions=frozenset(handle.extensions.split()),
-            limits=_limits(handle),
-            alignment=handle.mem_base_addr_align // 8,
-            largest_buffer=handle.max_mem_alloc_size,
-            build_options=_build_options(handle),
+    reasons = []
+    with driver_errors("list its devices"):
+        candidates = _candidates(_devices(), wanted)
+    for handle in candidates:
+        try:
+            with driver_errors(f"open {handle.name.strip()}"):
+                device = _open(handle)
+            if check:
+                check(device)
+        except BackendError as error:
+            reasons.append(str(error))
+        else:
+            return device
+    raise BackendError("\n".join(reasons))
+
+
+def _open(handle: cl.Device) -> Device:
+    _refuse_unsound(handle)
+    context = _context(handle)
+    return Device(
+        handle=handle,
+        context=context,
+        queue=cl.CommandQueue(context, handle),
+        name=handle.name.strip(),
+        driver=f"{handle.platform.name} {handle.platform.version} {handle.driver_version}",
+        extensions=frozenset(handle.extensions.split()),
+        limits=_limits(handle),
+        alignment=handle.mem_base_addr_align // 8,
+        largest_buffer=handle.max_mem_alloc_size,
+        build_options=_build_options(handle),
+    )
+
+
+def _refuse_unsound(handle: cl.Device) -> None:
+    if "llvmpipe" in handle.name:
+        raise BackendError(
+            "Mesa's llvmpipe ends a loop after 65,535 turns without a word, which gives wrong "
+            "results. To run on the CPU, install PoCL: `apt install pocl-opencl-icd`."
+        )
+    # OpenCL 1.0 has no query for the language's version.
+    old = _BEFORE_1_2.match(handle.version) or _BEFORE_1_2.match(handle.opencl_c_version)
+    if old:
+        raise BackendError(
+            f"{handle.name.strip()} has {old[0]}, and the kernels need OpenCL 1.2. Look for a "
+            "newer driver: in Mesa, that is rusticl and not Clover."
         )
 
 
@@ -150,7 +186,8 @@ def _devices_of(platform: cl.Platform) -> list[cl.Device]:
         return []
 
 
-def _choose(devices: list[cl.Device], wanted: str | None) -> cl.Device:
+def _candidates(devices: list[cl.Device], wanted: str | None) -> list[cl.Device]:
+    """Best first."""
     matches = [d for number, d in enumerate(devices) if not wanted or _matches(number, d, wanted)]
     if not matches:
         listed = "; ".join(f"{n}: {d.name.strip()} ({_kind(d)})" for n, d in enumerate(devices))
@@ -158,13 +195,7 @@ def _choose(devices: list[cl.Device], wanted: str | None) -> cl.Device:
             f"No OpenCL device matches {wanted!r}. Set the option 'device' or MOORAGE_CL_DEVICE "
             f"to a number, a kind or part of a name. The devices are {listed}."
         )
-    sound = [device for device in matches if "llvmpipe" not in device.name]
-    if not sound:
-        raise BackendError(
-            "Mesa's llvmpipe ends a loop after 65,535 turns without a word, which gives wrong "
-            "results. To run on the CPU, install PoCL: `apt install pocl-opencl-icd`."
-        )
-    return min(sound, key=lambda device: list(_KINDS).index(_kind(device)))
+    return sorted(matches, key=lambda device: list(_KINDS).index(_kind(device)))
 
 
 def _matches(number: int, device: cl.Device, wanted: str) -> bool:

@@ -1,16 +1,14 @@
 """What turns programs into running kernels on one open device."""
 
-import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
-from moorage.errors import BackendError
 from moorage.memory import Span
 from moorage.plugins import Program
 from moorage.plugins.compiler import Launch, Nest
 from moorage_cl._binding import BoundProgram, Operand, Queues, Work, bind_kernels, time_kernels
-from moorage_cl._device import Device, refuse_fork
-from moorage_cl._driver import Executable, Kernel
+from moorage_cl._device import refuse_fork
+from moorage_cl._driver import Kernel
 from moorage_cl._generalising import generalised
 from moorage_cl._library import Library
 from moorage_cl._memory.buffers import Buffers
@@ -25,8 +23,6 @@ class Engine:
         self.queues = Queues(buffers)
         self._device = device
         self._tuners: dict[str | None, Tuner] = {}
-        if "PoCL 3.0" in device.driver:
-            _check_pocl_wheel(device)
 
     def bind(self, program: Program, memory: Mapping[str, Span]) -> BoundProgram:
         status = program.data.status
@@ -54,19 +50,6 @@ class Engine:
         known = self._tuners.get(file)
         path = Path(file).expanduser().absolute() if file else None
         return known or self._tuners.setdefault(file, Tuner(self.library, path))
-
-
-def _check_pocl_wheel(device: Device) -> None:
-    """The PoCL on PyPI opens anywhere, and then aborts the process or compiles nothing."""
-    if shutil.which("ld") is None:
-        raise BackendError("PoCL needs the linker `ld`. Install it: `apt install binutils`.")
-    try:
-        Executable(device, "kernel void run(global int *word) { *word = 0; }", "")
-    except BackendError as error:
-        raise BackendError(
-            "PoCL 3.0 cannot compile for this CPU. Install a newer one: "
-            f"`apt install pocl-opencl-icd`, or conda-forge's `pocl`. {error}"
-        ) from error
 
 
 def _work(launch: Launch, memory: Mapping[str, Span]) -> Work:

@@ -1,4 +1,4 @@
-"""Runs the tests in layered/ in a process whose OpenCL calls go through layer.c."""
+"""Runs the tests in layered/ in a process whose OpenCL calls go through the layer in layer/."""
 
 import os
 import shutil
@@ -23,8 +23,8 @@ def test_imports_keep_to_the_specifications(tmp_path):
     if not any(route.name == "host pointer" for route in Rig().memory.routes):
         pytest.skip("the layer imitates other hardware on a driver that shares host pointers")
     layer = tmp_path / "layer.so"
-    build = ["gcc", "-shared", "-fPIC", "-Wall", "-Werror", "-o", layer, HERE / "layer.c"]
-    subprocess.run(build, check=True)
+    build = ["gcc", "-shared", "-fPIC", "-Wall", "-Werror", "-O2", "-o", layer]
+    subprocess.run([*build, HERE / "layer" / "layer.c"], check=True)
     tests = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", HERE / "layered"]
     result = subprocess.run(
         [*tests, *(["-m", "dmabuf"] if REAL else [])],

@@ -1,6 +1,7 @@
 """What one open device can do with memory: the answers to the plugin's memory hooks."""
 
 import dataclasses
+import mmap
 from collections.abc import Iterable
 
 from moorage.errors import AllocatorError
@@ -15,6 +16,7 @@ _BEST_FIRST = (
     routes.DeviceRoute,
     routes.ArmRoute,
     routes.KhronosRoute,
+    routes.QualcommRoute,
     routes.PointerRoute,
     routes.ShadowRoute,
 )
@@ -31,7 +33,8 @@ class DeviceMemory:
         self.device = device
         self.buffers = Buffers(device)
         transfers = Transfers(self.buffers, discrete=sharing.is_discrete(device))
-        every = (route(transfers) for route in _BEST_FIRST)
+        every = [route(transfers) for route in _BEST_FIRST]
+        self._reasons = {route.name: route.reasons for route in every}
         self.routes: list[routes.Route] = [route for route in every if route.sources]
 
     def describe(self, capabilities: Capabilities) -> Capabilities:
@@ -42,10 +45,14 @@ class DeviceMemory:
             capabilities,
             sources=_sources(self.routes),
             shared_sources=shared,
-            alignment=min(4096, max(64, self.device.alignment, *alignments)),
+            alignment=min(mmap.PAGESIZE, max(64, self.device.alignment, *alignments)),
             max_buffer_bytes=self.device.largest_buffer,
             protected_content=MemorySource.DMA_BUF_PROTECTED in shared,
-            extras={**capabilities.extras, "memory_routes": [route.name for route in self.routes]},
+            extras={
+                **capabilities.extras,
+                "memory_routes": [route.name for route in self.routes],
+                "why_these_routes": {name: list(why) for name, why in self._reasons.items()},
+            },
         )
 
     def accept(self, allocator: Allocator) -> Allocator:

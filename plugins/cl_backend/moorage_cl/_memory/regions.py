@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Literal, NoReturn, TypeAlias
 
 import pyopencl as cl
 
 from moorage.errors import ProtectedError, StateError, UnsupportedError
-from moorage.memory import Block, HostRegion, MemorySource, Region, Span
+from moorage.memory import Block, HostRegion, MemorySource, Region, Span, in_use
 from moorage_cl._memory.buffers import Bytes
 from moorage_cl._memory.extensions import Ownership
+from moorage_cl._memory.imports import Import
 from moorage_cl._memory.transfers import Place, Transfers
 
 Mode: TypeAlias = Literal["r", "w", "rw"]
@@ -27,30 +27,35 @@ def locate(span: Span) -> Place:
     return span.region.place(span.offset)
 
 
+def _commands(modes: Mapping[Region, Mode]) -> AbstractContextManager[None]:
+    """Around the driver's commands on these regions, outside a run."""
+    return in_use(modes) if any(region.bracketed for region in modes) else nullcontext()
+
+
 class BufferRegion(Region):
-    """A block that starts at byte `origin` of `buffer`, which the region releases."""
+    """A block that starts at byte `origin` of `buffer`, which the region releases or shares."""
 
     def __init__(
-        self, block: Block, transfers: Transfers, buffer: cl.Buffer, origin: int = 0
+        self, block: Block, transfers: Transfers, buffer: cl.Buffer | Import, origin: int = 0
     ) -> None:
         super().__init__(block)
         self.origin = origin
         self._transfers, self._buffers = transfers, transfers.buffers
-        self._buffer: cl.Buffer | None = buffer
+        self._buffer: cl.Buffer | Import | None = buffer
 
     @property
     def buffer(self) -> cl.Buffer:
         self._buffers.refuse_fork()
         if self._buffer is None:
             raise StateError(f"The region of {self.block!r} is closed.")
-        return self._buffer
+        return self._buffer.buffer if isinstance(self._buffer, Import) else self._buffer
 
     def place(self, offset: int) -> Place:
         return Place(self.buffer, self.origin + offset)
 
     def close(self) -> None:
         buffer, self._buffer = self._buffer, None
-        if buffer is not None:
+        if isinstance(buffer, cl.Buffer):
             self._buffers.release(buffer)
 
 
@@ -58,16 +63,16 @@ class DeviceRegion(BufferRegion):
     """The bytes are on the device, and the driver's commands reach them."""
 
     def read(self, offset: int, out: Bytes) -> None:
-        with self._commands():
+        with _commands({self: "r"}):
             self._transfers.download(self.place(offset), out)
 
     def write(self, offset: int, data: Bytes) -> None:
-        with self._commands():
+        with _commands({self: "w"}):
             self._transfers.upload(data, self.place(offset))
 
     def copy_to(self, offset: int, target: Region, target_offset: int, size: int) -> None:
         if isinstance(target, DeviceRegion) and target._transfers is self._transfers:
-            with self._commands(), target._commands():
+            with _commands({self: "r", target: "rw"}):
                 self._transfers.copy(self.place(offset), target.place(target_offset), size)
         elif target.block.source in MAPPABLE:
             mapped = target.map(target_offset, size, "w")
@@ -77,10 +82,6 @@ class DeviceRegion(BufferRegion):
                 target.unmap(target_offset, mapped, "w")
         else:
             super().copy_to(offset, target, target_offset, size)
-
-    @contextmanager
-    def _commands(self) -> Iterator[None]:
-        yield
 
 
 class ResidentRegion(DeviceRegion):
@@ -112,64 +113,42 @@ class ResidentRegion(DeviceRegion):
         self._host.close()
 
 
-class _Uses:
-    """Counts the uses of a region that overlap, so that it changes hands once for them all."""
-
-    def __init__(self) -> None:
-        self.count = 0
-        self._lock = threading.Lock()
-
-    def enter(self, if_first: Callable[[], None]) -> None:
-        with self._lock:
-            if self.count == 0:
-                if_first()
-            self.count += 1
-
-    def leave(self, if_last: Callable[[], None]) -> None:
-        with self._lock:
-            self.count -= 1
-            if self.count == 0:
-                if_last()
-
-
 class ExternalRegion(DeviceRegion):
     """Another API's memory, which the device must acquire before each use."""
 
     bracketed = True
+    tolerates = "device reads"
 
     def __init__(
-        self, block: Block, transfers: Transfers, buffer: cl.Buffer, ownership: Ownership
+        self, block: Block, transfers: Transfers, whole: Import, ownership: Ownership
     ) -> None:
-        super().__init__(block, transfers, buffer, block.offset)
-        self._ownership = ownership
-        self._uses = _Uses()
+        super().__init__(block, transfers, whole, block.offset)
+        self._ownership, self._uses = ownership, whole.uses
+        self._host: HostRegion | None = None
 
     def begin(self, mode: Mode) -> None:
         with self._buffers.calling("acquire external memory"):
-            self._uses.enter(if_first=partial(self._ownership.acquire, self.buffer))
+            self._uses.enter(partial(self._ownership.acquire, self.buffer), writes=mode != "r")
 
     def end(self, mode: Mode) -> None:
         with self._buffers.calling("release external memory"):
-            self._uses.leave(if_last=partial(self._ownership.release, self.buffer))
+            self._uses.leave(lambda _: self._ownership.release(self.buffer))
 
     def map(self, offset: int, size: int, mode: Mode) -> Bytes:
-        if self.block.source in MAPPABLE:
-            return HostRegion(self.block).map(offset, size, mode)
-        return super().map(offset, size, mode)
+        if self.block.source not in MAPPABLE:
+            return super().map(offset, size, mode)
+        self._host = self._host or HostRegion(self.block)  # only now, as some cannot be mapped
+        return self._host.map(offset, size, mode)
 
     def unmap(self, offset: int, mapped: Bytes, mode: Mode) -> None:
-        if self.block.source in MAPPABLE:
-            HostRegion(self.block).unmap(offset, mapped, mode)
-        else:
+        if self._host is None:
             super().unmap(offset, mapped, mode)
+        else:
+            self._host.unmap(offset, mapped, mode)
 
-    @contextmanager
-    def _commands(self) -> Iterator[None]:
-        self.begin("rw")
-        try:
-            yield
-        finally:
-            self.end("rw")
+    def close(self) -> None:
+        super().close()
+        self._host = None
 
 
 class SharedRegion(BufferRegion):
@@ -179,7 +158,7 @@ class SharedRegion(BufferRegion):
     """
 
     def __init__(
-        self, host: HostRegion, transfers: Transfers, buffer: cl.Buffer, origin: int = 0
+        self, host: HostRegion, transfers: Transfers, buffer: cl.Buffer | Import, origin: int = 0
     ) -> None:
         super().__init__(host.block, transfers, buffer, origin)
         self._host = host
@@ -204,6 +183,13 @@ class SharedRegion(BufferRegion):
         self._host.close()
 
 
+class ConsistentRegion(SharedRegion):
+    """A dma-buf whose caches the driver keeps right, if nobody writes while somebody reads."""
+
+    bracketed = True
+    tolerates = "reads"
+
+
 class CpuRegion(SharedRegion):
     """A host pointer on a device that is the CPU, so that a run is a CPU access like any other."""
 
@@ -222,22 +208,26 @@ class UnifiedRegion(SharedRegion):
     """A host pointer on an integrated GPU. Maps copy nothing there, but keep the caches right."""
 
     bracketed = True
+    tolerates = "device reads"
 
-    def __init__(self, host: HostRegion, transfers: Transfers, buffer: cl.Buffer) -> None:
-        super().__init__(host, transfers, buffer)
-        self._uses = _Uses()
+    def __init__(
+        self, host: HostRegion, transfers: Transfers, whole: Import, origin: int = 0
+    ) -> None:
+        super().__init__(host, transfers, whole, origin)
+        self._uses = whole.uses
 
     def begin(self, mode: Mode) -> None:
         with self._buffers.calling("hand host memory to the device"):
-            self._uses.enter(if_first=self._to_device)
+            self._uses.enter(self._to_device, writes=mode != "r")
 
     def end(self, mode: Mode) -> None:
         with self._buffers.calling("hand memory back to the host"):
-            self._uses.leave(if_last=lambda: None if mode == "r" else self._to_host())
+            self._uses.leave(lambda written: self._to_host() if written else None)
 
     def read(self, offset: int, out: Bytes) -> None:
         if self._uses.count:  # a program reads its own status before its run has ended
-            self._transfers.download(self.place(offset), out)
+            with _commands({self: "r"}):
+                self._transfers.download(self.place(offset), out)
         else:
             super().read(offset, out)
 
@@ -279,18 +269,23 @@ class MirroredRegion(SharedRegion):
 class ProtectedRegion(BufferRegion):
     """Memory that only kernels touch. Bytes go in, and move on only to other protected memory."""
 
+    bracketed = True
+    tolerates = "reads"
+
     def write(self, offset: int, data: Bytes) -> None:
         plain = self._buffers.create(data.size)
         try:
             self._transfers.upload(data, Place(plain, 0))
-            self._transfers.copy_by_kernel(Place(plain, 0), self.place(offset), data.size)
+            with _commands({self: "w"}):
+                self._transfers.copy_by_kernel(Place(plain, 0), self.place(offset), data.size)
         finally:
             self._buffers.release(plain)
 
     def copy_to(self, offset: int, target: Region, target_offset: int, size: int) -> None:
         if not isinstance(target, ProtectedRegion) or target._transfers is not self._transfers:
             raise ProtectedError("Protected memory is copied only to its like on the same device.")
-        self._transfers.copy_by_kernel(self.place(offset), target.place(target_offset), size)
+        with _commands({self: "r", target: "rw"}):
+            self._transfers.copy_by_kernel(self.place(offset), target.place(target_offset), size)
 
     def read(self, offset: int, out: Bytes) -> NoReturn:
         raise ProtectedError("Protected memory cannot be read by the host.")

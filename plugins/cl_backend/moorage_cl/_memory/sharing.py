@@ -8,8 +8,6 @@ import pyopencl as cl
 from moorage_cl._device import Device
 from moorage_cl._memory.buffers import Bytes
 
-_ALIGNMENTS = (1, 64, 4096)
-
 
 def is_cpu(device: Device) -> bool:
     return bool(device.handle.type & cl.device_type.CPU)
@@ -24,11 +22,13 @@ def is_discrete(device: Device) -> bool:
 
 def pointer_alignment(device: Device) -> int | None:
     """What a host pointer and its size must be multiples of to be shared; None if none is."""
-    if is_discrete(device):
-        return None
-    pages = np.frombuffer(mmap.mmap(-1, 4 * _ALIGNMENTS[-1], flags=mmap.MAP_PRIVATE), np.uint8)
+    pages, alignments = fresh_pages(4), (1, 64, mmap.PAGESIZE)
     # An odd multiple, so that it is aligned to nothing larger.
-    return next((n for n in _ALIGNMENTS if _is_shared(device, pages[n : 4 * n])), None)
+    return next((n for n in alignments if _is_shared(device, pages[n : 4 * n])), None)
+
+
+def fresh_pages(count: int) -> Bytes:
+    return np.frombuffer(mmap.mmap(-1, count * mmap.PAGESIZE, flags=mmap.MAP_PRIVATE), np.uint8)
 
 
 def _is_shared(device: Device, host: Bytes) -> bool:

@@ -1,5 +1,6 @@
 """Moving bytes to, from and within a device. Each call returns when its bytes have arrived."""
 
+import mmap
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -127,7 +128,7 @@ class Transfers:
 
     @cached_property
     def _chunks(self) -> tuple[Bytes, Bytes]:
-        both = self.buffers.pin(2 * _CHUNK, 4096)
+        both = self.buffers.pin(2 * _CHUNK, mmap.PAGESIZE)
         return both[:_CHUNK], both[_CHUNK:]
 
     @cached_property

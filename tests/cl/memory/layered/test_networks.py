@@ -6,11 +6,11 @@ import os
 import numpy as np
 import pytest
 
-import moorage
 from moorage.errors import InputError, MoorageError, ProtectedError, UnsupportedError
 from moorage.memory import Block, MemfdAllocator, MemorySource, Track
 from moorage.testing import check_backend
 from moorage_cl import PinnedAllocator
+from tests.cl.memory.layered.profiles import PROFILES
 from tests.support.docs import run_sketch
 from tests.support.fds import behind_the_back, block_of, memfd
 from tests.support.frames import opencv_rgb, padded_frame, random_planes
@@ -28,21 +28,7 @@ from tests.support.zero_copy import (
 )
 
 HOST, DMA_BUF, PROTECTED, OPAQUE_FD, _ = MemorySource
-DEVICES = ["shadow", "integrated", "arm shadow", "arm old shadow", "khronos discrete"]
-
-
-@pytest.fixture
-def runtime_like(layer):
-    runtimes = []
-
-    def make(traits):
-        layer.imitate(traits)
-        runtimes.append(moorage.Runtime(plugins=["cl", "cpu"]))
-        return runtimes[-1]
-
-    yield make
-    for runtime in runtimes:
-        runtime.close()
+DEVICES = ["shadow", "integrated", "khronos discrete", *PROFILES]
 
 
 def pages():
@@ -118,10 +104,10 @@ def test_an_opaque_fd_is_refused_where_no_route_takes_it(runtime_like):
             runtime_like("").import_tensor(backend, block, shape=(1,), dtype="u1", copy=None)
 
 
-@pytest.mark.parametrize("traits", ["arm old protected shadow", "khronos discrete", "integrated"])
+@pytest.mark.parametrize("traits", ["khronos discrete", "integrated", *PROFILES])
 def test_the_conformance_kit_passes(layer, dma_bufs, traits):
     layer.imitate(traits)
-    sources = [DMA_BUF, PROTECTED] if "protected" in traits else [DMA_BUF]
+    sources = [DMA_BUF, PROTECTED] if traits == "mali-g610" else [DMA_BUF]
     allocators = [dma_bufs.allocator(source) for source in sources]
     checks = ["sources", "protected_content", "handles", "allocators"]
     verdict = check_backend("cl", allocators=allocators, only=checks)
@@ -148,7 +134,7 @@ def test_a_crossing_is_a_copy_only_where_memory_is_not_shared(runtime_like, trai
 
 
 class TestProtectedNetworks:
-    @pytest.fixture(params=["arm protected shadow", "arm old protected shadow"])
+    @pytest.fixture(params=["mali-g610", "arm old protected shadow"])
     def runtime(self, request, runtime_like, dma_bufs):
         runtime = runtime_like(request.param)
         runtime.set_allocator("cl", dma_bufs.allocator(PROTECTED))

@@ -22,6 +22,8 @@ SHARED = {
     "arm old shadow": {HOST, DMA_BUF},
     "arm protected shadow": {HOST, DMA_BUF, PROTECTED},
     "khronos discrete": {DMA_BUF, OPAQUE_FD},
+    "intel": {HOST, DMA_BUF},
+    "adreno": {DMA_BUF},
 }
 SIZE = 8 * 4096
 
@@ -69,7 +71,7 @@ def test_an_allocators_block_is_written_run_on_mapped_and_copied(
 
 
 @pytest.mark.dmabuf
-@pytest.mark.parametrize("traits", ["arm shadow", "arm old shadow", "khronos discrete"])
+@pytest.mark.parametrize("traits", ["arm shadow", "arm old shadow", "intel", "adreno"])
 def test_a_dma_buf_is_imported_in_place_at_any_offset(rig_like, dma_bufs, traits):
     rig, whole = rig_like(traits), dma_bufs.block(SIZE)
     rig.check_coherent(
@@ -81,8 +83,9 @@ def test_a_dma_buf_is_imported_in_place_at_any_offset(rig_like, dma_bufs, traits
 
 def test_host_memory_that_arm_cannot_take_is_copied(rig_like):
     rig, memory = rig_like("arm shadow"), pages()
-    with pytest.raises(UnsupportedError, match="cache line"):
-        rig.adopt(Block.from_buffer(memory[4:]))
+    for part in (memory[4:68], memory[:100]):
+        with pytest.raises(UnsupportedError, match="cache line"):
+            rig.adopt(Block.from_buffer(part))
     assert rig.adopt(Block.from_buffer(memory[64:128])).zero_copy
     with pytest.raises(UnsupportedError, match="refused the import with INVALID_OPERATION"):
         rig.adopt(Block.from_buffer(memory[128:192]))
@@ -114,7 +117,7 @@ def test_an_fd_that_the_driver_refuses_is_not_leaked(rig_like):
     assert held() <= before
 
 
-@pytest.mark.parametrize("traits", ["arm shadow", "khronos discrete"])
+@pytest.mark.parametrize("traits", ["arm shadow", "khronos discrete", "intel", "adreno"])
 def test_imports_leak_no_fd_and_no_mapping(rig_like, dma_bufs, layer, traits):
     rig, block = rig_like(traits), dma_bufs.block(4096)
     before = held()

@@ -1,0 +1,26 @@
+"""Finding out, when a device opens, whether it can build our kernels."""
+
+import shutil
+
+from moorage.errors import BackendError
+from moorage_cl._device import Device
+from moorage_cl._dispatch import kernel_file
+from moorage_cl._driver import Executable
+
+
+def check_compiler(device: Device) -> None:
+    """Raise `BackendError` with the reason, if a trial kernel does not build."""
+    # The PoCL on PyPI opens anywhere, and then aborts the process or compiles nothing.
+    from_pypi = "PoCL 3.0" in device.driver
+    if from_pypi and shutil.which("ld") is None:
+        raise BackendError("PoCL needs the linker `ld`. Install it: `apt install binutils`.")
+    try:
+        Executable(device, kernel_file("trial"), device.build_options)
+    except BackendError as error:
+        advice = (
+            "PoCL 3.0 cannot compile for this CPU. Install a newer one: "
+            "`apt install pocl-opencl-icd`, or conda-forge's `pocl`."
+            if from_pypi
+            else f"{device.name} cannot build a trial kernel. Look for a newer driver."
+        )
+        raise BackendError(f"{advice} {error}") from error
