@@ -8,7 +8,7 @@ permissions:
 jobs:
   test:
     runs-on: ubuntu-latest
-    timeout-minutes: 40
+    timeout-minutes: 60
     strategy:
       matrix:
         python: ["3.11", "3.13"]
@@ -16,3 +16,9 @@ jobs:
     steps:
       - uses: actions/checkout@v4
       - run: bash .ci/run
+      # There is no ../shared here, so these stand in for the published models that it holds.
+      - uses: actions/cache@v4
+        with:
+          path: ~/.cache/huggingface
+          key: models-${{ hashFiles('tests/models/test_hub_models.py') }}
+      - run: make test-hub

@@ -5,9 +5,10 @@ import warnings
 import numpy as np
 import pytest
 
+from benchmarks import models
 from tests.support.models import assert_close, oracle
 
-pytestmark = pytest.mark.full
+pytestmark = [pytest.mark.full, pytest.mark.hub]
 
 
 def export(module, call, example, dynamic_axes, path):
@@ -29,8 +30,8 @@ def export(module, call, example, dynamic_axes, path):
     return path
 
 
-def agree(runtime, path, runs):
-    with runtime.load(path, backends=["cpu"]) as network:
+def agree(runtime, path, runs, backend="cpu"):
+    with runtime.load(path, backends=[backend]) as network:
         for feeds in runs:
             assert_close(network.run(feeds), oracle(path, feeds))
 
@@ -41,6 +42,22 @@ def noise(*shape):
 
 def tokens(*shape):
     return np.random.default_rng(0).integers(1, 100, shape)
+
+
+def test_minilm_as_it_lies_in_the_hubs_cache(runtime, backend):
+    from huggingface_hub import hf_hub_download
+
+    def sentences(*shape):
+        mask = np.arange(shape[1]) < shape[1] - np.arange(shape[0])[:, None]
+        words = {"input_ids": tokens(*shape), "attention_mask": mask.astype(np.int64)}
+        return words | {"token_type_ids": np.zeros(shape, np.int64)}
+
+    path = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+    agree(runtime, path, [sentences(1, 9), sentences(3, 40)], backend)
+
+
+def test_resnet50_with_its_trained_weights(runtime, backend):
+    agree(runtime, models.path("resnet50"), [models.inputs("resnet50")], backend)
 
 
 def test_dinov2_takes_images_of_any_size(runtime, tmp_path):

@@ -68,7 +68,7 @@ def test_silero_carries_its_state_through_a_hundred_steps(runtime, backend, rate
 
 @FULL
 @pytest.mark.parametrize(
-    "name", ["resnet50", "mobilenetv2", "minilm", "vit", "efficientnet", "densenet", "unet"]
+    "name", ["mobilenetv2", "minilm", "vit", "efficientnet", "densenet", "unet"]
 )
 def test_a_benchmark_model(runtime, backend, name):
     path, feeds = models.path(name), models.inputs(name)
