@@ -1,39 +1,71 @@
-"""A node case passes or is refused. It never gets a wrong answer."""
+"""ONNX's node cases pass as often as the manual says, and only those named here may be wrong."""
+
+import re
 
 import pytest
 
 from tests.models.node_suite import cases, tally
+from tests.support import ROOT
 
-LEAST_PASSED = {"cpu": 900, "cl": 700}
+RANDOM = {
+    "test_bernoulli",
+    "test_bernoulli_double",
+    "test_bernoulli_double_expanded",
+    "test_bernoulli_expanded",
+    "test_bernoulli_seed",
+    "test_bernoulli_seed_expanded",
+}
+"""They expect the very numbers that one generator drew."""
+ROUNDED_TO_ZERO = {
+    f"test_logsoftmax_small_log_probability_{dtype}_axis_{axis}_expanded{version}"
+    for dtype in ("float32", "float64")
+    for axis in (0, 1, -1)
+    for version in ("", "_ver18")
+}
+"""They spell LogSoftmax out, and expect a value that Log(ReduceSum(Exp)) rounds to 0."""
+MAY_BE_WRONG = {
+    "cpu": set(),
+    "cl": set(),
+    "reference": RANDOM | ROUNDED_TO_ZERO,
+    "cpu,reference": RANDOM,
+}
 
 
-def sample(count):
-    """The same few on every run, spread over the alphabet of operators."""
-    return cases()[:: len(cases()) // count]
+def published():
+    """From the manual's table: for each list of backends, the counts that pass and are wrong."""
+    section = (ROOT / "docs" / "models.md").read_text().partition("## Conformance")[2]
+    rows = re.findall(r"^\| (`.*`) \| ([\d,]+) \| [\d,]+ \| (\d+) \|$", section, re.MULTILINE)
+    return {
+        ",".join(re.findall(r"`(\w+)`", names)): (int(passed.replace(",", "")), int(wrong))
+        for names, passed, wrong in rows
+    }
+
+
+def passes(chosen, runtime, listed):
+    counts, faults = tally(chosen, runtime, listed.split(","))
+    assert not {name: text for name, text in faults.items() if name not in MAY_BE_WRONG[listed]}
+    return counts["passed"]
+
+
+def test_the_manual_admits_to_each_exception():
+    admitted = {listed: wrong for listed, (_, wrong) in published().items()}
+    assert admitted == {listed: len(names) for listed, names in MAY_BE_WRONG.items()}
 
 
 def test_a_sample_is_right_or_refused(runtime, backend):
-    chosen = sample(120 if backend == "cpu" else 15)
-    counts, faults = tally(chosen, runtime, [backend])
-    assert not faults
-    assert counts["passed"] > len(chosen) / 2
-
-
-def test_a_sample_runs_on_the_reference(runtime):
-    counts, faults = tally(sample(200), runtime, ["reference"])
-    assert counts["passed"] >= 0.95 * counts.total(), faults
+    """The same few on every run, spread over the alphabet of operators."""
+    chosen = cases()[:: len(cases()) // (120 if backend == "cpu" else 15)]
+    assert passes(chosen, runtime, backend) > len(chosen) / 2
 
 
 @pytest.mark.full
 @pytest.mark.timeout(3600)
-def test_every_case_is_right_or_refused(runtime, backend):
-    counts, faults = tally(cases(), runtime, [backend])
-    assert not faults
-    assert counts["passed"] >= LEAST_PASSED[backend]
+def test_a_tuned_backend_passes_as_many_as_published(runtime, backend):
+    assert passes(cases(), runtime, backend) >= published()[backend][0]
 
 
-@pytest.mark.full
-@pytest.mark.parametrize("backends", [["reference"], ["cpu", "reference"]], ids=",".join)
-def test_nearly_every_case_passes_with_the_reference(runtime, backends):
-    counts, faults = tally(cases(), runtime, backends)
-    assert counts["passed"] >= 0.95 * len(cases()), faults
+@pytest.mark.parametrize(
+    "listed", ["reference", pytest.param("cpu,reference", marks=pytest.mark.full)]
+)
+def test_with_the_reference_as_many_pass_as_published(runtime, listed):
+    assert passes(cases(), runtime, listed) >= published()[listed][0]
