@@ -68,8 +68,10 @@ def _celu(op: Builder, x: Term) -> Term:
 
 
 def _shrink(op: Builder, x: Term) -> Term:
-    x, bias, limit = x.to(real(x.dtype)), op.number("bias", 0.0), op.number("lambd", 0.5)
-    return where(x < -limit, x + bias, where(x > limit, x - bias, 0))
+    value, bias, limit = x.to(real(x.dtype)), op.number("bias", 0.0), op.number("lambd", 0.5)
+    exact = x.dtype.kind != "f" and bias % 1 == 0 and 0 <= bias <= np.iinfo(x.dtype).max
+    x = x if exact else value  # A float holds too few of an int64's digits.
+    return where(value < -limit, x + bias, where(value > limit, x - bias, 0))
 
 
 def _old_prelu(node: Node) -> str | None:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from moorage.graph.formula import Function
+from moorage.graph.formula import INDEX, Function
 from moorage.graph.operators.builder import Builder
 from moorage.graph.operators.definition import DTYPES, Operator, operator
 from moorage.graph.operators.elementwise import elementwise
@@ -22,6 +22,7 @@ from moorage.graph.operators.terms import (
     const,
     exp,
     expm1,
+    floor,
     log,
     log1p,
     real,
@@ -87,12 +88,32 @@ def _pow(op: Builder, x: Term, y: Term) -> Term:
             return functools.reduce(Term.__mul__, [x] * int(power))
         if power == 0.5 and x.dtype.kind == "f":
             return where(x.eq(-math.inf), math.inf, sqrt(x))
+    if y.dtype.kind != "f":
+        return _real_power(x, y) if x.dtype.kind == "f" else _whole_power(x, y)
     if x.dtype.kind == "f":
         return call("pow", x, y.to(x.dtype))
     result = call("pow", x.to(FLOAT64), y.to(FLOAT64))
     # A device's `pow` may land just under a whole number, which the cast would then truncate.
     whole = call("round", result)
-    return where(abs(result - whole) <= abs(whole) * 1e-14, whole, result)
+    rounded = where(abs(result - whole) <= abs(whole) * 1e-14, whole, result).to(x.dtype)
+    exact = y.eq(floor(y)) & (abs(y) < 64)
+    return where(exact, _whole_power(x, y.to(INDEX)), rounded)
+
+
+def _real_power(x: Term, y: Term) -> Term:
+    """A float to an integer's power. As a float, a large exponent would always be even."""
+    result = call("pow", x, y.to(x.dtype))
+    return where((x < 0) & (y & 1).ne(0), -abs(result), result)
+
+
+def _whole_power(x: Term, y: Term) -> Term:
+    """By squaring, as a float holds too few digits. A result past the dtype wraps."""
+    # Past 63, only the powers of 0, 1 and -1 fit, and all that counts is whether y is odd.
+    bits = where((y < 0) | (y > 63), (y & 1) + 62, y)
+    result, square = const(1, x.dtype), x
+    for place in range(6):
+        result, square = where((bits & 1 << place).ne(0), result * square, result), square * square
+    return where((y < 0) & abs(x).ne(1), 0, result)
 
 
 def _sign(op: Builder, x: Term) -> Term:

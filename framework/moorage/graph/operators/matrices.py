@@ -5,6 +5,8 @@ from __future__ import annotations
 import functools
 import re
 
+import numpy as np
+
 from moorage.graph.operators.builder import Builder, Operand, Reader, Shape, T, narrowed
 from moorage.graph.operators.definition import operator
 from moorage.graph.operators.terms import Index, Term, const, real
@@ -39,7 +41,11 @@ def matmul(op: Builder) -> None:
 
 
 def _scaled(value: Term, factor: float) -> Term:
-    return value if factor == 1 else (value.to(real(value.dtype)) * factor).to(value.dtype)
+    if value.dtype.kind == "f" or (factor % 1 == 0 and 0 <= factor <= np.iinfo(value.dtype).max):
+        return value * factor
+    if value.dtype.kind == "i" and factor < 0:
+        return -_scaled(value, -factor)
+    return (value.to(real(value.dtype)) * factor).to(value.dtype)
 
 
 @operator("Gemm", "N N N?")

@@ -61,7 +61,23 @@ def _simple(
 
 
 def _mean(slices: Slices, x: Operand) -> Reader:
-    return lambda key: slices.mean(key, x.__getitem__)
+    if x.dtype.kind == "f":
+        return lambda key: slices.mean(key, x.__getitem__)
+    return lambda key: _whole_mean(slices, key, x)
+
+
+def _whole_mean(slices: Slices, key: Index, x: Operand) -> Term:
+    """The mean of integers, truncated. It fits their dtype, though their sum may not."""
+    if x.dtype.itemsize < 8:
+        return slices.mean(key, lambda index: x[index].to(INDEX))
+    count = size(max(math.prod(slices.extents), 1), x.dtype)
+    rests = slices.reduce("add", key, lambda index: x[index] % count)
+    whole = slices.reduce("add", key, lambda index: x[index] // count) + rests // count
+    if x.dtype.kind == "u":
+        return whole
+    # The mean is `whole + rest / count`. Truncating moves it if those two differ in sign.
+    rest = rests % count
+    return whole - ((whole > 0) & (rest < 0)).to(INDEX) + ((whole < 0) & (rest > 0)).to(INDEX)
 
 
 def log_of_powers(slices: Slices, key: Index, shifted: Reader) -> Term:
