@@ -124,3 +124,21 @@ def test_attention_to_many_keys(run):
     close(
         run(graph.model(graph.MatMul(graph.Softmax(graph.MatMul(query, key)), value)), feeds), 0.6
     )
+
+
+@pytest.mark.parametrize(("reverse", "exclusive"), [(0, 0), pytest.param(1, 1, marks=full)])
+def test_running_sums(run, reverse, exclusive):
+    result = run(*single("CumSum", level(MANY), 0, reverse=reverse, exclusive=exclusive))
+    close(result[:: -1 if reverse else 1][::997], 0.6 * (np.arange(0, MANY, 997) + 1 - exclusive))
+
+
+def test_a_running_sum_keeps_an_infinity(run):
+    x = np.float32([1, np.inf, 1, -np.inf, 1])
+    np.testing.assert_equal(run(*single("CumSum", x, 0)), [1, np.inf, np.inf, np.nan, np.nan])
+
+
+def test_a_sum_of_constants_is_folded_without_drift(run):
+    graph = Builder()
+    total = graph.ReduceSum(level(60_000, 2), [0], keepdims=0)
+    model = graph.model(graph.Add(graph.input("x", (2,)), total))
+    close(run(model, {"x": level(2, value=0)}), 36_000)
