@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.support.models import Builder, assert_close, oracle
+from tests.support.models import Builder, assert_close, oracle, single
 
 full = pytest.mark.full
 
@@ -38,3 +38,13 @@ def test_transposed_convolutions_agree_with_onnxruntime(run, kernel, attributes,
     (x if infinite == "input" else weights)[1, 1, -1, 1] = np.inf
     model, feeds = transposed(x, weights, **attributes)
     assert_close(run(model, feeds), oracle(model, feeds)["y"], 1e-5)
+
+
+@pytest.mark.parametrize("mode", ["linear", "cubic"])
+def test_a_sample_on_a_pixel_ignores_an_infinite_neighbour(run, mode):
+    x = np.float32([[[[1, np.inf, 3, 4, np.inf]]]])
+    options = {"mode": mode, "coordinate_transformation_mode": "align_corners"}
+    resized = run(*single("Resize", x, None, None, [1, 1, 1, 3], **options))
+    grid = np.float32([[[[-1, 0], [0, 0], [1, 0]]]])
+    sampled = run(*single("GridSample", x, grid, mode=mode, align_corners=1, opset=20))
+    assert resized.ravel().tolist() == sampled.ravel().tolist() == [1, 3, np.inf]

@@ -1,21 +1,20 @@
-"""Resize and Upsample. Coordinates are float32, as in ONNX Runtime, so that ties fall alike."""
+"""Resize and Upsample."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from moorage.graph.formula import INDEX
 from moorage.graph.operators.builder import Builder, Operand, Reader, replaced
+from moorage.graph.operators.coordinates import COORDINATES, Line, Stretch
 from moorage.graph.operators.definition import Operator
 from moorage.graph.operators.terms import (
     FLOAT32,
     Index,
     Term,
-    call,
     clamp,
     const,
     every,
@@ -29,67 +28,12 @@ from moorage.graph.operators.terms import (
 )
 from moorage.graph.values import Node
 
-
-@dataclass(frozen=True, slots=True)
-class Stretch:
-    """One axis, from `source` elements to `target`."""
-
-    source: int
-    target: int
-    factor: float | None = None
-    """The scale, where the model gives one; else it is the ratio of the lengths."""
-    start: float = 0.0
-    end: float = 1.0
-
-    @property
-    def ratio(self) -> float:
-        return self.factor or self.target / max(self.source, 1)
-
-    @property
-    def scale(self) -> Term:
-        if self.factor is None:
-            return size(self.target, FLOAT32) / size(self.source, FLOAT32)
-        return const(self.factor, FLOAT32)
-
-    @property
-    def last(self) -> Term:
-        return size(self.source - 1, FLOAT32)
+_ROUNDINGS = ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil")
 
 
-def _half_pixel(x: Term, axis: Stretch) -> Term:
-    return (x + 0.5) / axis.scale - 0.5
-
-
-def _symmetric(x: Term, axis: Stretch) -> Term:
-    source, target = size(axis.source, FLOAT32), size(axis.target, FLOAT32)
-    return source * 0.5 * (1 - target / (axis.scale * source)) + _half_pixel(x, axis)
-
-
-def _corners(x: Term, axis: Stretch) -> Term:
-    return x * axis.last / size(max(axis.target - 1, 1), FLOAT32)
-
-
-def _crop(x: Term, axis: Stretch) -> Term:
-    if axis.target == 1:
-        return 0.5 * (axis.start + axis.end) * axis.last
-    return axis.start * axis.last + _corners(x * (axis.end - axis.start), axis)
-
-
-_COORDINATES: dict[str, Callable[[Term, Stretch], Term]] = {
-    "half_pixel": _half_pixel,
-    "half_pixel_symmetric": _symmetric,
-    "pytorch_half_pixel": lambda x, axis: _half_pixel(x, axis) if axis.target > 1 else x,
-    "align_corners": _corners,
-    "asymmetric": lambda x, axis: x / axis.scale,
-    "tf_half_pixel_for_nn": lambda x, axis: (x + 0.5) / axis.scale,
-    "tf_crop_and_resize": _crop,
-}
-_ROUNDINGS: dict[str, Callable[[Term], Term]] = {
-    "round_prefer_floor": lambda x: call("ceil", x - 0.5),
-    "round_prefer_ceil": lambda x: floor(x + 0.5),
-    "floor": floor,
-    "ceil": lambda x: call("ceil", x),
-}
+def weighed(value: Term, weight: Term) -> Term:
+    """A tap of weight 0 adds nothing, even if it is infinite."""
+    return where(weight.eq(0), 0, value * weight.to(value.dtype))
 
 
 def between(coordinate: Term, length: int) -> tuple[Term, Term, Term]:
@@ -117,6 +61,7 @@ class _Resize:
             for position, axis in enumerate(axes)
             if axis.source != axis.target
             or axis.factor not in (None, 1)
+            or (axis.lengths and axis.lengths[0] != axis.lengths[1])
             or (shifts and (axis.start, axis.end) != (0, 1))
         }
         self.shape = tuple(axis.target for axis in axes)
@@ -133,37 +78,43 @@ class _Resize:
         op.output(self.x.dtype, self.shape, lambda index: self._extrapolated(read, index))
 
     def _coordinate(self, part: Term, axis: Stretch) -> Term:
-        return _COORDINATES[self.transform](part.to(FLOAT32), axis)
+        return COORDINATES[self.transform](part.to(FLOAT32), axis)
 
     def _extrapolated(self, read: Reader, index: Index) -> Term:
         value = read(index)
         if self.transform != "tf_crop_and_resize":
             return value
-        places = [(self._coordinate(index[p], axis), axis) for p, axis in self.axes.items()]
-        within = every((place >= 0) & (place <= axis.last) for place, axis in places)
+        within = every(self._line(a).within(index[p], a.source) for p, a in self.axes.items())
         outside = const(self.op.number("extrapolation_value", 0.0), FLOAT32)
         return where(within, value, outside.to(value.dtype))
 
+    def _line(self, axis: Stretch) -> Line:
+        line = Line.of(self.transform, axis)
+        fits = line.fits(axis.target) and axis.source * line.divisor < 2**62
+        self.op.require(fits, "an axis is too long for exact coordinates")
+        return line
+
     def _nearest(self, read: Reader, position: int, axis: Stretch) -> Reader:
-        old = "ceil" if axis.target < axis.source else "floor"
-        rounding = old if self.old else self.op.text("nearest_mode", "round_prefer_floor")
-        whole = axis.ratio % 1 == 0
-        repeats = whole and (self.transform, rounding) == ("asymmetric", "floor")
+        if self.old:
+            rounding = "ceil" if axis.target < axis.source else "floor"
+        else:
+            rounding = self.op.text("nearest_mode", "round_prefer_floor")
+        line = self._line(axis)
 
-        def element(index: Index) -> Term:
-            # Half a step keeps whole ratios exact where a device's division is not.
-            part = index[position].to(FLOAT32) + (0.5 if repeats else 0)
-            place = _ROUNDINGS[rounding](self._coordinate(part, axis)).to(INDEX)
-            return read(replaced(index, position, nearest(place, axis.source)))
+        def place(index: Index) -> Term:
+            return nearest(line.nearest(index[0], rounding), axis.source)
 
-        return element
+        pick: Reader = place
+        if not line.fixed:  # Dividing by an argument is slow, so it is done once for each position.
+            pick = self.op.temporary(f"picks{position}", INDEX, (axis.target,), place).__getitem__
+        return lambda index: read(replaced(index, position, pick((index[position],))))
 
     def _linear(self, read: Reader, position: int, axis: Stretch) -> Reader:
         def element(index: Index) -> Term:
             low, high, weight = between(self._coordinate(index[position], axis), axis.source)
             first, second = (read(replaced(index, position, place)) for place in (low, high))
             weight = weight.to(first.dtype)
-            return first * (1 - weight) + second * weight
+            return first * (1 - weight) + weighed(second, weight)
 
         return element
 
@@ -173,7 +124,8 @@ class _Resize:
         def element(index: Index) -> Term:
             def product(tap: Index) -> Term:
                 place = nearest(starts[index[position]] + tap[0], axis.source)
-                return read(replaced(index, position, place)) * weights[index[position], *tap]
+                value = read(replaced(index, position, place))
+                return weighed(value, weights[index[position], *tap])
 
             return self.op.sum(weights.shape[1:], product)
 
@@ -182,8 +134,9 @@ class _Resize:
     def _filter(self, position: int, axis: Stretch) -> tuple[Operand, Operand]:
         """For each output along an axis, the first input that it reads, and the weights."""
         op, is_cubic = self.op, self.op.text("mode") == "cubic"
-        stretched = op.integer("antialias", 0) and 0 < axis.ratio < 1
-        reach = math.ceil((2 if is_cubic else 1) / (axis.ratio if stretched else 1))
+        (above, below), reach = axis.ratio, 2 if is_cubic else 1
+        if stretched := op.integer("antialias", 0) and 0 < above < below:
+            reach = -(-reach * below // above)
 
         def start(index: Index) -> Term:
             return floor(self._coordinate(index[0], axis)).to(INDEX) - size(reach - 1)
@@ -205,23 +158,27 @@ class _Resize:
         return starts, op.temporary(f"weights{position}", wide(self.x.dtype), shape, weight)
 
 
-def _scaled(op: Builder, dims: Sequence[int], scales: Sequence[float]) -> list[tuple[int, float]]:
+def _scaled(op: Builder, dims: Sequence[int], scales: Sequence[float]) -> list[Stretch]:
     op.require(len(scales) == len(dims), "it needs a scale for each axis")
     op.require(all(0 < scale < 2**30 for scale in scales), "a scale is out of range")
-    pairs = zip(dims, scales, strict=True)
-    return [(dim if s == 1 else int(np.float32(dim * s)), s) for dim, s in pairs]
+    return [
+        Stretch(dim, dim * int(scale) if scale % 1 == 0 else int(np.float32(dim * scale)), scale)
+        for dim, scale in zip(dims, scales, strict=True)
+    ]
 
 
-def _sized(
-    op: Builder, dims: Sequence[int], sizes: Sequence[int]
-) -> Sequence[tuple[int, float | None]]:
+def _sized(op: Builder, dims: Sequence[int], sizes: Sequence[int]) -> list[Stretch]:
     op.require(len(sizes) == len(dims), "it needs a size for each axis")
     policy = op.text("keep_aspect_ratio_policy", "stretch")
     if policy == "stretch":
-        return [(length, None) for length in sizes]
+        return list(map(Stretch, dims, sizes))
     op.require(min(*dims, *sizes) > 0, "an empty axis has no aspect ratio")
-    scale = (min if policy == "not_larger" else max)(map(int.__truediv__, sizes, dims))
-    return [(int(scale * dim + 0.5), scale) for dim in dims]
+    above, below = sizes[0], dims[0]
+    for length, dim in zip(sizes, dims, strict=True):
+        if (length * below < above * dim) == (policy == "not_larger"):
+            above, below = length, dim
+    lengths = ((2 * dim * above + below) // (2 * below) for dim in dims)
+    return [Stretch(*ends, lengths=(above, below)) for ends in zip(dims, lengths, strict=True)]
 
 
 def _resize(op: Builder) -> None:
@@ -238,7 +195,7 @@ def _resize(op: Builder) -> None:
         op.require(all(abs(bound) < 2**10 for bound in region), "its region is out of range")
     axes = [Stretch(dim, dim) for dim in x.shape]
     for place, position in enumerate(named):
-        axes[position] = Stretch(dims[place], *targets[place], *region[place :: len(dims)])
+        axes[position] = replace(targets[place], start=region[place], end=region[place + len(dims)])
     _Resize(op, axes).declare()
 
 
@@ -252,7 +209,7 @@ def _blends_integers(node: Node) -> str | None:
 
 _CHOICES = {
     "mode": ("nearest", "linear", "bilinear", "cubic"),
-    "coordinate_transformation_mode": _COORDINATES,
+    "coordinate_transformation_mode": COORDINATES,
     "nearest_mode": _ROUNDINGS,
     "keep_aspect_ratio_policy": ("stretch", "not_larger", "not_smaller"),
 }

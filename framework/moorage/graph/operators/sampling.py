@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from moorage.graph.formula import INDEX
 from moorage.graph.operators.builder import Builder, Operand
 from moorage.graph.operators.definition import operator
-from moorage.graph.operators.resize import cubic
+from moorage.graph.operators.resize import cubic, weighed
 from moorage.graph.operators.terms import (
     Index,
     Term,
@@ -54,19 +54,19 @@ def _interpolated(
     coordinate, length = clamp(point[0], -_FAR, _FAR), x.shape[len(index)]
 
     def at(position: Term) -> Term:
-        safe, counts = place(position.to(INDEX), length)
+        safe, counts = place(position, length)
         value = _interpolated(op, x, (*index, safe), point[1:], mode, place)
         return value if counts is None else where(counts, value, 0)
 
     def weighted(offset: Term) -> Term:
-        position = floor(coordinate) + offset.to(coordinate.dtype)
-        distance = coordinate - position
+        # Far from the origin, a float cannot tell one tap's position from the next.
+        corner = floor(coordinate)
+        distance = coordinate - corner - offset.to(coordinate.dtype)
         weight = cubic(distance, -0.75) if "cubic" in mode else 1 - abs(distance)
-        value = at(position)
-        return value * weight.to(value.dtype)
+        return weighed(at(corner.to(INDEX) + offset), weight)
 
     if mode == "nearest":
-        return at(call("round", coordinate))
+        return at(call("round", coordinate).to(INDEX))
     taps, first = (4, -1) if "cubic" in mode else (2, 0)
     return op.sum((taps,), lambda tap: weighted(tap[0] + first))
 
@@ -99,9 +99,12 @@ def grid_sample(op: Builder) -> None:
         return (_edge if padding == "border" else _zero_outside)(position, length)
 
     def coordinate(unit: Term, length: int) -> Term:
+        if padding == "reflection":  # Its period is 4, and taking those away is exact.
+            unit = clamp(unit, -_FAR, _FAR)
+            unit -= 4 * call("round", unit * 0.25)
         if corners:
-            return (unit + 1) / 2 * size(length - 1, unit.dtype)
-        return ((unit + 1) * size(length, unit.dtype) - 1) / 2
+            return (unit + 1) * 0.5 * size(length - 1, unit.dtype)
+        return ((unit + 1) * size(length, unit.dtype) - 1) * 0.5
 
     def element(index: Index) -> Term:
         # The grid lists its coordinates from the last axis to the first.
