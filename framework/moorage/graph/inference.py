@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
@@ -11,9 +11,10 @@ import onnx
 from numpy.typing import DTypeLike
 
 from moorage.errors import ModelError
-from moorage.graph import meaning, schemas
+from moorage.graph import dialects, meaning, schemas
 from moorage.graph.edit import bodies, substitute, with_bodies, without_dead_code
 from moorage.graph.limits import check_shape
+from moorage.graph.reader import Reader
 from moorage.graph.shapes import ask_onnx, described
 from moorage.graph.symbols import Symbols
 from moorage.graph.values import Dim, Node, Subgraph, Tensor
@@ -27,11 +28,11 @@ class Inference:
     While it lasts, each unknown size is a symbol, and equal symbols are equal sizes.
     """
 
-    def __init__(self, declared: Mapping[str, onnx.TypeProto]) -> None:
+    def __init__(self, reader: Reader) -> None:
         self.symbols = Symbols()
         self.current: dict[str, Tensor] = {}
         """What stands for each tensor of the graph that was given."""
-        self._declared = declared
+        self._reader, self._declared = reader, reader.declared
         self._others: dict[str, onnx.TypeProto] = {}
         """The types of sequences, optionals and strings, which a `Tensor` does not hold."""
         self._depth = 0
@@ -48,7 +49,13 @@ class Inference:
 
     def visit(self, nodes: Sequence[Node]) -> Iterator[Node]:
         for node in nodes:
-            yield from self.rewrite(node.with_tensors(self.current))
+            latest = node.with_tensors(self.current)
+            if function := dialects.spelling(latest):
+                body = self._reader.call(function, latest)
+                yield from self.visit(body.nodes)
+                self.current[next(node.writes).name] = self.latest(body.outputs[0])
+            else:
+                yield from self.rewrite(latest)
 
     def latest(self, tensor: Tensor) -> Tensor:
         return self.current.get(tensor.name, tensor)
@@ -83,6 +90,8 @@ class Inference:
 
     def _outputs(self, node: Node) -> Outputs:
         schema = schemas.of(node)
+        if schema is None and node.op == "DynamicSlice" and not meaning.undefined(node):
+            return meaning.infer(node) if is_settled(node) else [_of_any_size(node)]
         if schema is None:
             return [tensor and self._as_declared(tensor) for tensor in node.outputs]
         dtypes = schemas.output_dtypes(node, schema)
@@ -178,6 +187,13 @@ def is_settled(node: Node) -> bool:
         return False
     deciding = (node.inputs[position] for position in meaning.static_inputs(node))
     return all(tensor.constant for tensor in deciding if tensor)
+
+
+def _of_any_size(node: Node) -> Tensor:
+    """The node's output, with the dtype and the rank of its first input."""
+    source = next(node.reads)
+    shape = source.shape and (None,) * len(source.shape)
+    return Tensor(next(node.writes).name, source.dtype, shape)
 
 
 def _loop_arguments(node: Node) -> list[Tensor | None]:

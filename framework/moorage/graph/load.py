@@ -53,7 +53,7 @@ def load(
     if simplify:
         graph = simplified(graph, inputs, reader)
     else:
-        graph = Inference(reader.declared).model(graph, inputs)
+        graph = Inference(reader).model(graph, inputs)
     return _sealed(graph, [text(output.name) for output in proto.graph.output], reader)
 
 

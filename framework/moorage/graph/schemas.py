@@ -11,6 +11,7 @@ import onnx
 from onnx.defs import OpSchema
 
 from moorage.errors import ModelError, UnsupportedError
+from moorage.graph import dialects
 from moorage.graph.values import Node, Tensor
 
 _OPTIONAL = OpSchema.FormalParameterOption.Optional
@@ -31,7 +32,7 @@ def of(node: Node) -> OpSchema | None:
 
 def check_not_premature(node: Node) -> None:
     """Refuse a node without a schema if a later opset has one, since its meaning may differ."""
-    if not node.domain and onnx.defs.has(node.op):
+    if not node.domain and onnx.defs.has(node.op) and not dialects.is_known(node):
         raise UnsupportedError(
             f"{node} is not in opset {node.opset}. Export the model for a newer opset."
         )

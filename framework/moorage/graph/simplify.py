@@ -33,7 +33,7 @@ def simplified(graph: Subgraph, inputs: Sequence[Tensor], reader: Reader) -> Sub
 
 def _finished(graph: Subgraph, reader: Reader) -> Subgraph:
     nodes = tuple(map_bodies(node, lambda body: _finished(body, reader)) for node in graph.nodes)
-    graph = stabilised(replace(graph, nodes=nodes))
+    graph = stabilised(replace(graph, nodes=nodes), reader.tensor_names, reader.node_names)
     return lower_peak(absorb(graph, reader.tensor_names, reader.node_names))
 
 
@@ -41,8 +41,7 @@ class _Simplifier(Inference):
     """Rewrites each node as inference reaches it, since a folded value may settle a later shape."""
 
     def __init__(self, graph: Subgraph, reader: Reader) -> None:
-        super().__init__(reader.declared)
-        self._reader = reader
+        super().__init__(reader)
         self._folder = Folder()
         self._seen: ChainMap[Hashable, Sequence[Tensor | None]] = ChainMap()
         self._used = _used(graph)

@@ -12,7 +12,6 @@ from moorage.graph.formula import Axis, Formula, Load, Size
 from moorage.graph.interpreter import interpret
 from moorage.graph.load import load
 from moorage.graph.operators import OPERATORS
-from moorage.graph.stabilise import stabilised
 from moorage.graph.values import Node, Tensor
 from tests.support.formulas import run_formulas, sized
 from tests.support.models import Builder, single
@@ -130,7 +129,7 @@ def test_a_written_out_log_softmax_keeps_small_terms(opset):
     x = graph.input("x", (2,))
     powers = graph.Exp(shifted := graph.Sub(x, graph.ReduceMax(x)))
     total = graph.ReduceSum(powers, [0]) if opset >= 13 else graph.ReduceSum(powers, axes=[0])
-    loaded = stabilised(load(graph.model(y=graph.Sub(shifted, graph.Log(total))), simplify=False))
+    loaded = load(graph.model(y=graph.Sub(shifted, graph.Log(total))))
     result = run_formulas(loaded, {"x": F32([0, -20])})["y"]
     np.testing.assert_allclose(result, [-np.exp(-20), -20], rtol=1e-5)
 

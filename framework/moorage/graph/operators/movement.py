@@ -8,7 +8,7 @@ import numpy as np
 
 from moorage.graph.formula import INDEX
 from moorage.graph.operators.builder import Builder, Operand, replaced
-from moorage.graph.operators.definition import operator
+from moorage.graph.operators.definition import Operator, operator
 from moorage.graph.operators.terms import (
     Index,
     Term,
@@ -102,6 +102,10 @@ def slice_(op: Builder) -> None:
         cuts[axis] = slice(span.start, None if span.stop < 0 else span.stop, span.step)
     op.output(x.dtype, shape, element)
     op.shortcut = lambda array, *_: array[tuple(cuts)]
+
+
+dynamic_slice = Operator("DynamicSlice", "T X! X! X!?", slice_.define)
+"""The experimental forerunner of opset 10's Slice."""
 
 
 @operator("Expand", "T X!")

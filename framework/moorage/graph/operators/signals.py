@@ -28,10 +28,11 @@ def _window(name: str, *defaults: float) -> Operator:
 @operator("STFT", "F X! F? X!?")
 def stft(op: Builder) -> None:
     """A product with a table of sines, which suits frames of a few hundred samples."""
-    x, hop, window = op.input(0, rank=3), op.static_scalar(1), op.optional(2)
+    x, hop, window = op.input(0), op.static_scalar(1), op.optional(2)
+    op.require(x.rank in (2, 3), "its signal must have 2 or 3 dimensions")
     length = op.static_scalar(3) if op.optional(3) else window.count if window else x.shape[1]
     window = window and op.shaped(2, (length,))
-    (batch, samples, parts), dtype = x.shape, wide(x.dtype)
+    (batch, samples, parts), dtype = (*x.shape, 1)[:3], wide(x.dtype)
     op.require(hop > 0 and 0 < length <= samples and parts in (1, 2), "its frames do not fit")
     bins = length // 2 + 1 if op.integer("onesided", 1) else length
 
@@ -46,7 +47,8 @@ def stft(op: Builder) -> None:
 
     def element(index: Index) -> Term:
         def product(point: Index) -> Term:
-            return x[index[0], index[1] * size(hop) + point[0], point[1]] * table[index[2:] + point]
+            place = (index[0], index[1] * size(hop) + point[0], point[1])
+            return x[place[: x.rank]] * table[index[2:] + point]
 
         return op.sum((length, parts), product)
 
