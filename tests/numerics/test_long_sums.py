@@ -4,6 +4,7 @@ Equal terms are the hard case, since each is then rounded in the same direction.
 """
 
 import numpy as np
+import onnx
 import pytest
 
 from tests.support.models import Builder, assert_close, single
@@ -130,6 +131,14 @@ def test_attention_to_many_keys(run):
 def test_running_sums(run, reverse, exclusive):
     result = run(*single("CumSum", level(MANY), 0, reverse=reverse, exclusive=exclusive))
     close(result[:: -1 if reverse else 1][::997], 0.6 * (np.arange(0, MANY, 997) + 1 - exclusive))
+
+
+@full
+def test_a_running_log_of_sums(run):
+    result = run(
+        *single("LogCumSumExp", level(MANY, value=0), opset=onnx.defs.onnx_opset_version())
+    )
+    close(result[1::997], np.log(np.arange(2, MANY + 1, 997)))
 
 
 def test_a_running_sum_keeps_an_infinity(run):

@@ -171,8 +171,22 @@ class _Writer:
     def _fold(self, fold: Fold, *, together: bool) -> Iterator[str]:
         kind, total = value_type(fold.dtype), f"v{fold.id}"
         carried = fold.function == "add" and fold.dtype == np.float32
-        high, run = f"high{fold.id}", f"run{fold.id}"
         yield f"{kind} {total} = {literal(_identity(fold), fold.dtype)};"
+        if carried and not together and not any(isinstance(item, Fold) for item in fold.body):
+            # Two copies of the loops, so that a small window pays nothing for the carries.
+            yield f"if ({' * '.join(f't->a{loop}' for loop in fold.loops)} <= RUN) {{"
+            yield from self._loops(fold, together=False, carried=False)
+            yield "} else {"
+            yield from self._loops(fold, together=False, carried=True)
+            yield "}"
+        else:
+            yield from self._loops(fold, together=together, carried=carried)
+        if together:
+            combined = call(fold.function, [total, "other"], fold.dtype)
+            yield f"OVER_GROUP({kind}, {total}, other, ({combined}))"
+
+    def _loops(self, fold: Fold, *, together: bool, carried: bool) -> Iterator[str]:
+        total, high, run = f"v{fold.id}", f"high{fold.id}", f"run{fold.id}"
         if carried:
             yield f"float {high} = 0; index {run} = 0;"
         if together:
@@ -197,9 +211,6 @@ class _Writer:
             yield f"if ({run} >= RUN * {step}) {{ CARRY(float, {high}, {total}); {run} = 0; }}"
             yield "}"
             yield f"{total} += {high};"
-        if together:
-            combined = call(fold.function, [total, "other"], fold.dtype)
-            yield f"OVER_GROUP({kind}, {total}, other, ({combined}))"
 
 
 def _counters(loops: Sequence[int], number: str) -> Iterator[str]:

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar, Literal, TypeVar, cast
 
 from moorage.graph.formula import Axis, Formula, Load, Reduce
 from moorage.graph.meaning import Window, window
 from moorage.graph.operators.convolution import source_of
-from moorage.graph.operators.terms import FLOAT32, Term, every, size, where
+from moorage.graph.operators.terms import FLOAT32, Term, const, every, size, total, where
 from moorage.graph.values import Array, Dim, Node, Tensor
 from moorage.plugins.compiler._claims import Anchor, Claim
 from moorage.plugins.compiler._cores import Core, Site, dims
@@ -24,6 +27,9 @@ from moorage.plugins.compiler._tasks import Convolution, Pool, Task, View
 from moorage.plugins.compiler._workspace import Workspace
 
 T = TypeVar("T")
+
+_MOST_UNROLLED = 9
+"""So few taps are added without a loop, which lets their addresses be worked out once a pixel."""
 
 
 def _planar(spatial: tuple[T, ...], row: T) -> tuple[T, ...]:
@@ -181,23 +187,30 @@ class TransposedCore(ConvolutionCore):
         target, made = _image(result), _image(site.output)
         axes = tuple(Axis(number, extent) for number, extent in enumerate(target.shape))
         image, filter_, *point = map(Term, axes)
-        phases, sources, lands, steps = [], [], [], []
-        for axis, count in enumerate(self._phases()):
-            position, stride = point[axis] + size(found.before[axis]), found.strides[axis]
-            if count == stride:
+        counts = tuple(-(-n // step) for n, step in zip(self._phases(), found.strides, strict=True))
+
+        def part(steps: Sequence[Term]) -> Term:
+            phases, sources, lands = [], [], []
+            for axis, count in enumerate(self._phases()):
+                position, stride = point[axis] + size(found.before[axis]), found.strides[axis]
                 source, phase = position // stride, position % stride
-            else:
-                steps.append(Axis(len(axes) + axis, -(-count // stride)))
-                dim = made.shape[2 + axis]
-                source, phase, hit = source_of(position, Term(steps[-1]), count, stride, 1, dim)
-                lands.append(hit)
-            sources.append(source)
-            phases.append(phase)
-        channel = (phases[0] * self._phases()[1] + phases[1]) * size(shape[1]) + filter_
-        index = tuple(part.expr for part in (image, channel, *sources))
-        value = where(every(lands), Term(Load("phases", index, FLOAT32)), 0).expr
-        total = Reduce("add", tuple(steps), value, FLOAT32) if steps else value
-        formula = Formula("dealt", axes, axes, total)
+                if count != stride:
+                    dim = made.shape[2 + axis]
+                    source, phase, hit = source_of(position, steps[axis], count, stride, 1, dim)
+                    lands.append(hit)
+                sources.append(source)
+                phases.append(phase)
+            channel = (phases[0] * self._phases()[1] + phases[1]) * size(shape[1]) + filter_
+            index = tuple(each.expr for each in (image, channel, *sources))
+            return where(every(lands), Term(Load("phases", index, FLOAT32)), 0)
+
+        if math.prod(counts) <= _MOST_UNROLLED:
+            points = itertools.product(*map(range, counts))
+            value = total(part([*map(const, steps)]) for steps in points).expr
+        else:
+            loops = tuple(itertools.starmap(Axis, enumerate(counts, len(axes))))
+            value = Reduce("add", loops, part([*map(Term, loops)]).expr, FLOAT32)
+        formula = Formula("dealt", axes, axes, value)
         site.workspace.run(formula, {"dealt": target, "phases": made}, "phases")
         return result
 
