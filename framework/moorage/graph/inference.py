@@ -13,6 +13,7 @@ from numpy.typing import DTypeLike
 from moorage.errors import ModelError
 from moorage.graph import dialects, meaning, schemas
 from moorage.graph.edit import bodies, substitute, with_bodies, without_dead_code
+from moorage.graph.export import type_proto
 from moorage.graph.limits import check_shape
 from moorage.graph.reader import Reader
 from moorage.graph.shapes import ask_onnx, described
@@ -161,6 +162,11 @@ class Inference:
         if node.op == "If":
             triples = zip(node.outputs, *(graph.outputs for graph in graphs), strict=True)
             return [tensor and self._either(node, tensor, a, b) for tensor, a, b in triples]
+        if node.op == "SequenceMap":
+            for tensor, item in zip(node.outputs, graphs[0].outputs, strict=False):
+                if tensor and item.dtype is not None:
+                    kind = type_proto(replace(item, shape=None))
+                    self._others[tensor.name] = onnx.helper.make_sequence_type_proto(kind)
         if node.op not in ("Loop", "Scan"):
             return [tensor and self._loosely_declared(tensor) for tensor in node.outputs]
         results = graphs[0].outputs[1:] if node.op == "Loop" else graphs[0].outputs
