@@ -16,17 +16,12 @@ RANDOM = {
     "test_bernoulli_seed_expanded",
 }
 """They expect the very numbers that one generator drew."""
-ROUNDED_TO_ZERO = {
-    f"test_logsoftmax_small_log_probability_{dtype}_axis_{axis}_expanded{version}"
-    for dtype in ("float32", "float64")
-    for axis in (0, 1, -1)
-    for version in ("", "_ver18")
-}
-"""They spell LogSoftmax out, and expect a value that Log(ReduceSum(Exp)) rounds to 0."""
+ROUNDED_AT_EACH_STEP = {"test_attention_4d_causal_fp16", "test_attention_4d_causal_fp16_expanded"}
+"""They expect the errors of a softmax that is computed in float16. Two values are 2 ulp away."""
 MAY_BE_WRONG = {
     "cpu": set(),
     "cl": set(),
-    "reference": RANDOM | ROUNDED_TO_ZERO,
+    "reference": RANDOM | ROUNDED_AT_EACH_STEP,
     "cpu,reference": RANDOM,
 }
 

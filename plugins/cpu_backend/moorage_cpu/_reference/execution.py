@@ -1,10 +1,12 @@
 """Runs nodes on a dict of values, nested graphs included."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
+import onnx
 
 from moorage.errors import InputError, MoorageError, OutOfMemoryError
 from moorage.plugins import Node, Subgraph, Tensor
@@ -12,6 +14,9 @@ from moorage_cpu._reference.operators import graphs_of, is_control_flow, operato
 
 Values: TypeAlias = dict[str, Any]
 """Arrays, lists for sequences, and None for empty optionals. Names are unique in a model."""
+
+_TRIAL_TURNS = 1000
+"""The most turns of a loop inside a turn that is only tried for its shapes."""
 
 
 def executable(node: Node, max_turns: int) -> Callable[[Values], None]:
@@ -45,7 +50,10 @@ def _execute(
 
 def _typed(tensor: Tensor, value: Any) -> Any:
     if tensor.dtype is None:
-        return value
+        is_text = isinstance(value, str) or (
+            isinstance(value, np.ndarray) and value.dtype != object
+        )
+        return np.asarray(value, object) if is_text else value
     if value is None:
         raise ValueError("an optional value is empty")
     return np.asarray(value).astype(tensor.dtype, copy=False)
@@ -61,6 +69,31 @@ class _Body:
         for execute in self._nodes:
             execute(values)
         return [values[tensor.name] for tensor in self.graph.outputs]
+
+    def stacked(
+        self, turns: Sequence[Sequence[Any]], skip: int, first: Sequence[Any], values: Values
+    ) -> list[Any]:
+        """What each turn gave for the outputs after `skip`, along a new first axis.
+
+        If there were no turns, the shapes are those of a turn with the inputs `first`.
+        """
+        if turns:
+            return [np.stack(column) for column in zip(*turns, strict=True)]
+        outputs = self.graph.outputs[skip:]
+        tried = {} if all(t.sized for t in outputs) else self._try(first, dict(values))
+        shapes = [np.shape(tried[t.name]) if t.name in tried else _least(t) for t in outputs]
+        return [_blank((0, *shape), t.dtype) for shape, t in zip(shapes, outputs, strict=True)]
+
+    def _try(self, inputs: Sequence[Any], values: Values) -> Values:
+        """A turn that was never meant to run, so a node may well fail, as on an empty list."""
+        values.update(zip((tensor.name for tensor in self.graph.inputs), inputs, strict=True))
+        for node in self.graph.nodes:
+            try:
+                executable(node, _TRIAL_TURNS)(values)
+            except MoorageError:
+                with suppress(Exception):
+                    values.update(_placeholders(node, values))
+        return values
 
 
 class _ControlFlow:
@@ -82,13 +115,16 @@ class _ControlFlow:
         going = np.array(True) if condition is None else condition
         turn, flag = body.graph.inputs[:2]
         turns: list[list[Any]] = []
+        first = [np.zeros(turn.dims, np.int64), np.ones(flag.dims, bool), *carried]
+        # The standard ignores the body's condition if the node has none. onnxruntime obeys it, and
+        # that is how ONNX Script writes `break`.
         while going.item() and (trips is None or len(turns) < trips.item()):
             self._check_turn(len(turns))
             counters = np.full(turn.dims, len(turns), np.int64), going.reshape(flag.dims)
             going, *results = body([*counters, *carried], values)
             turns.append(results[len(carried) :])
             carried = results[: len(carried)]
-        return [*carried, *_stacked(turns, body.graph.outputs[1 + len(carried) :])]
+        return [*carried, *body.stacked(turns, 1 + len(carried), first, values)]
 
     def _check_turn(self, turn: int) -> None:
         if turn >= self._max_turns:
@@ -98,7 +134,8 @@ class _ControlFlow:
             )
 
     def _scan(self, inputs: list[Any], values: Values) -> Sequence[Any]:
-        body, attributes = self._bodies["body"], self._node.attributes
+        body, attributes = self._bodies["body"], dict(self._node.attributes)
+        attributes.setdefault("scan_input_directions", attributes.get("directions"))  # opset 8
         split = len(inputs) - attributes["num_scan_inputs"]
         carried, turns = inputs[:split], []
         scanned = [
@@ -109,15 +146,23 @@ class _ControlFlow:
             results = body([*carried, *map(np.asarray, slices)], values)
             carried = results[:split]
             turns.append(results[split:])
-        stacks = _ways(_stacked(turns, body.graph.outputs[split:]), attributes, "scan_output")
+        first = [*carried, *(_blank(array.shape[1:], array.dtype) for array in scanned)]
+        stacks = _ways(body.stacked(turns, split, first, values), attributes, "scan_output")
         return [*carried, *(np.moveaxis(array[::step], 0, axis) for array, axis, step in stacks)]
 
     def _batched_scan(self, inputs: list[Any], values: Values) -> Sequence[Any]:
         """In opset 8, every input and output has a batch axis in front."""
         lengths, *batched = inputs
-        if lengths is not None or any(self._node.attributes.get("directions", ())):
-            raise ValueError("`sequence_lens` and `directions` need the Scan of opset 9 or later")
-        rows = [self._scan(list(row), values) for row in zip(*batched, strict=True)]
+        split = len(batched) - self._node.attributes["num_scan_inputs"]
+        batch, longest = batched[split].shape[:2]
+        if not batch:
+            one = [_padded(array, 1) for array in batched]
+            return [array[:0] for array in self._batched_scan([None, *one], values)]
+        rows = []
+        for index, length in enumerate([longest] * batch if lengths is None else lengths):
+            row = [np.asarray(array[index]) for array in batched]
+            results = self._scan([*row[:split], *(array[:length] for array in row[split:])], values)
+            rows.append([*results[:split], *(_padded(array, longest) for array in results[split:])])
         return [np.stack(column) for column in zip(*rows, strict=True)]
 
     def _map(self, inputs: list[Any], values: Values) -> Sequence[Any]:
@@ -136,9 +181,26 @@ def _ways(
     return list(zip(arrays, axes, (-1 if back else 1 for back in backwards), strict=True))
 
 
-def _stacked(turns: Sequence[Sequence[Any]], outputs: Sequence[Tensor]) -> list[Any]:
-    """What each turn gave for each output, along a new first axis."""
-    if turns:
-        return [np.stack(column) for column in zip(*turns, strict=True)]
-    shapes = [[dim if isinstance(dim, int) else 0 for dim in t.shape or ()] for t in outputs]
-    return [np.empty((0, *shape), t.dtype) for shape, t in zip(shapes, outputs, strict=True)]
+def _padded(array: Any, length: int) -> Any:
+    return np.concatenate([array, _blank((length - len(array), *array.shape[1:]), array.dtype)])
+
+
+def _blank(shape: Sequence[int], dtype: np.dtype[Any] | None) -> Any:
+    is_text = dtype is None or dtype.kind == "O"
+    return np.full(shape, "", object) if is_text else np.zeros(shape, dtype)
+
+
+def _placeholders(node: Node, values: Values) -> Values:
+    """Outputs for a node that failed: of the shapes that onnx infers, with 0 for an open size."""
+    given = {t.name: np.asarray(values[t.name]) for t in node.reads if t.dtype is not None}
+    fed = {name: Tensor(name, array.dtype, array.shape) for name, array in given.items()}
+    small = {name: Tensor.of(name, array) for name, array in given.items() if array.size <= 64}
+    inputs = tuple(tensor for name, tensor in fed.items() if name not in small)
+    model = Subgraph((node.with_tensors(fed | small),), inputs, ()).to_onnx()
+    found = onnx.shape_inference.infer_shapes(model).graph.value_info
+    shapes = {v.name: [dim.dim_value for dim in v.type.tensor_type.shape.dim] for v in found}
+    return {t.name: _blank(shapes.get(t.name) or _least(t), t.dtype) for t in node.writes}
+
+
+def _least(tensor: Tensor) -> list[int]:
+    return [dim if isinstance(dim, int) else 0 for dim in tensor.shape or ()]

@@ -1,39 +1,56 @@
-"""Finds the function that computes a node: onnx's reference evaluator, or the framework's own."""
+"""Finds the function that computes a node. There are three sources, in this order:
+
+1. This package, for operators that have no formulas and that onnx's evaluator gets wrong.
+2. The framework's formulas, which know every opset, on NumPy.
+3. onnx's evaluator, for the rest. It also takes the plain cases of common operators, where it is
+   quicker than formulas, and is a second opinion on them.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any, TypeAlias
+
+import numpy as np
 
 from moorage import plugins
 from moorage.plugins import Node, Subgraph, Tensor
+from moorage_cpu._reference import features, noise, predictors, sequences, stand_ins, text, trees
+from moorage_cpu._reference.regions import roi_align
 from moorage_cpu._reference.suppression import non_max_suppression
 
 Operator: TypeAlias = Callable[[Sequence[Any]], Sequence[Any]]
 """From a value for each input, None for one left out, to a value for each output."""
 
 _CONTROL_FLOW = frozenset({"If", "Loop", "Scan", "SequenceMap"})
+_ML = "ai.onnx.ml"
 
-_FOLLOWED_FROM_OPSET = 13
-"""onnx's evaluator gives several older operators, such as Softmax, their newest meaning."""
+# By domain and name. Each takes the node, then its inputs, and gives a list of its outputs.
+_OWN: Mapping[str, Mapping[str, Callable[..., Sequence[Any]]]] = {
+    "": {
+        **noise.OPERATORS,
+        **sequences.OPERATORS,
+        **text.OPERATORS,
+        "NonMaxSuppression": non_max_suppression,
+    },
+    _ML: {**features.OPERATORS, **predictors.OPERATORS},
+}
 
-# Where the evaluator loops over elements in Python, or departs from the standard.
-_BETTER_BY_FORMULAS = frozenset(
+_PLAIN = frozenset(
     {
-        *("Conv", "ConvTranspose", "ConvInteger", "QLinearConv", "QLinearMatMul", "MatMulInteger"),
-        *("AveragePool", "MaxPool", "LpPool", "GlobalAveragePool", "GlobalMaxPool"),
-        *("BatchNormalization", "LRN", "LpNormalization", "LSTM", "GRU", "RNN", "Erf", "Gelu"),
-        *("Resize", "Upsample", "GridSample", "Pad", "Slice", "Gather", "GatherElements"),
-        *("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"),
+        *("Add", "Sub", "Mul", "Neg", "Abs", "Sqrt", "Exp", "Log", "Tanh", "Sin", "Cos", "Relu"),
+        *("Floor", "Ceil", "Round", "Reciprocal", "Min", "Max", "Where", "And", "Or", "Xor", "Not"),
+        *("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "ReduceMax", "ReduceMin"),
+        *("Concat", "Transpose", "Tile", "Expand", "Reshape", "Squeeze", "Unsqueeze", "Shape"),
     }
 )
-
-# An optional is its value, or None. The evaluator has no one way to hold it.
-_ON_OPTIONALS: Mapping[str, Operator] = {
-    "Optional": lambda inputs: [*inputs, None][:1],
-    "OptionalHasElement": lambda inputs: [any(value is not None for value in inputs)],
-    "OptionalGetElement": lambda inputs: inputs,
-    "Identity": lambda inputs: inputs,
+_PRODUCTS = frozenset({"MatMul", "Einsum"})
+_SUMS = _PRODUCTS | {
+    *("Gemm", "Softmax", "LogSoftmax", "InstanceNormalization"),
+    *("ReduceSum", "ReduceMean", "ReduceL1", "ReduceL2", "ReduceSumSquare"),
 }
+"""The evaluator adds in its input's type, and often in one running sum. So it gets float64."""
+_FOLLOWED_FROM_OPSET = 13
+"""The evaluator gives several older operators, such as Softmax, their newest meaning."""
 
 
 def is_control_flow(node: Node) -> bool:
@@ -48,8 +65,6 @@ def why_not(node: Node) -> str | None:
     if is_control_flow(node):
         nested = (inner for graph in graphs_of(node).values() for inner in graph.nodes)
         return next((f"in its body, {why}" for why in map(why_not, nested) if why), None)
-    if plugins.undefined(node) is None:
-        return None
     try:
         operator(node)
     except Exception:
@@ -59,14 +74,45 @@ def why_not(node: Node) -> str | None:
 
 
 def operator(node: Node) -> Operator:
-    if not node.domain and node.op in _ON_OPTIONALS:
-        return _ON_OPTIONALS[node.op]
-    if not node.domain and node.op == "NonMaxSuppression":
-        return partial(non_max_suppression, node)
-    preferred = node.domain or node.opset < _FOLLOWED_FROM_OPSET or node.op in _BETTER_BY_FORMULAS
-    if preferred and plugins.undefined(node) is None:
+    if own := _own(node):
+        return lambda inputs: own(node, *inputs)
+    if node.domain == _ML and node.op in trees.OPERATORS:
+        forest = cache(partial(trees.OPERATORS[node.op], node))
+        return lambda inputs: forest()(inputs[0])
+    if plugins.undefined(node) is not None:
+        return stand_ins.by_formulas(node) or _Evaluator(node)
+    if not _is_plain(node):
         return partial(plugins.evaluate, node)
-    return _Evaluator(node)
+    evaluator = cache(partial(_Evaluator, node))
+
+    def compute(inputs: Sequence[Any]) -> Sequence[Any]:
+        if not all(array is None or array.size for array in inputs):
+            return plugins.evaluate(node, inputs)
+        return evaluator()([*map(_in_float64, inputs)] if node.op in _SUMS else inputs)
+
+    return compute
+
+
+def _own(node: Node) -> Callable[..., Sequence[Any]] | None:
+    if not node.domain and node.op in ("Cast", "CastLike"):
+        has_strings = any(tensor.dtype is None for tensor in (*node.reads, *node.writes))
+        return text.cast if has_strings else None
+    if not node.domain and node.op == "RoiAlign":
+        return roi_align if plugins.undefined(node) else None
+    return _OWN.get(node.domain, {}).get(node.op)
+
+
+def _is_plain(node: Node) -> bool:
+    """Whether the evaluator is known to be right about this node, unless an input is empty."""
+    if node.domain or node.opset < _FOLLOWED_FROM_OPSET:
+        return False
+    if node.op in _SUMS - _PRODUCTS:
+        return np.dtype(next(node.reads).dtype).kind == "f"
+    return node.op in _PLAIN | _PRODUCTS
+
+
+def _in_float64(array: Any) -> Any:
+    return array.astype(np.float64) if array is not None and array.dtype.kind == "f" else array
 
 
 class _Evaluator:
@@ -88,5 +134,10 @@ class _Evaluator:
 
     def __call__(self, inputs: Sequence[Any]) -> Sequence[Any]:
         pairs = zip(self._node.inputs, inputs, strict=True)
-        results = iter(self._evaluator.run(None, {t.name: value for t, value in pairs if t}))
+        results = iter(self._evaluator.run(None, {t.name: _sortable(x) for t, x in pairs if t}))
         return [next(results) if tensor else None for tensor in self._node.outputs]
+
+
+def _sortable(value: Any) -> Any:
+    """NumPy sorts rows of strings, as Unique needs, only in its own type for them."""
+    return value.astype(str) if isinstance(value, np.ndarray) and value.dtype == object else value

@@ -1,6 +1,6 @@
 """NonMaxSuppression. onnx's evaluator compares each pair of boxes in Python."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 from moorage.plugins import Node
 
 
-def non_max_suppression(node: Node, inputs: Sequence[Any]) -> list[NDArray[np.int64]]:
+def non_max_suppression(node: Node, *inputs: Any) -> list[NDArray[np.int64]]:
     boxes, scores = inputs[:2]
     given = (*inputs, None, None, None)[2:5]
     most, overlap, least = (
-        default if value is None else value.item()
+        default if value is None or not value.size else value.item()
         for value, default in zip(given, (0, 0.0, -np.inf), strict=True)
     )
     if scores.ndim != 3 or boxes.shape != (len(scores), scores.shape[2], 4):
