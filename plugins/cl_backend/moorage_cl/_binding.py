@@ -14,7 +14,7 @@ from moorage.memory import Span
 from moorage.plugins.compiler import Status
 from moorage_cl._device import Device, Limits, driver_errors
 from moorage_cl._dispatch import NARROW_INDICES, Dispatch, Job
-from moorage_cl._driver import Kernel, launch_all
+from moorage_cl._driver import Argument, Kernel, Table, launch_all
 from moorage_cl._library import Library
 from moorage_cl._memory.buffers import Buffers
 from moorage_cl._memory.regions import MAPPABLE, locate
@@ -44,11 +44,12 @@ class Work(NamedTuple):
 def bind_kernels(works: Sequence[Work], library: Library, limits: Limits) -> list[Kernel]:
     """New kernel objects, which nothing else shares."""
     dispatches = [work.job.dispatch(limits) for work in works]
-    executables = library.build(list(map(_source, dispatches, works)))
+    executables = library.build(
+        [_source(*pair, limits) for pair in zip(dispatches, works, strict=True)]
+    )
     kernels = []
     for work, dispatch, executable in zip(works, dispatches, executables, strict=True):
-        places = (part for operand in work.operands for part in (operand.buffer, operand.offset))
-        arguments = [*places, *dispatch.numbers.values()]
+        arguments = _arguments(dispatch, work.operands, library.device, limits)
         kernel = Kernel(executable, arguments, dispatch.groups, dispatch.group_size)
         if not kernel.fits():
             (kernel,) = bind_kernels([work], library, _tighter(limits, dispatch))
@@ -56,12 +57,23 @@ def bind_kernels(works: Sequence[Work], library: Library, limits: Limits) -> lis
     return kernels
 
 
-def _source(dispatch: Dispatch, work: Work) -> str:
+def _arguments(
+    dispatch: Dispatch, operands: Sequence[Operand], device: Device, limits: Limits
+) -> list[Argument]:
+    numbers = dispatch.numbers.values()
+    if dispatch.needs_table(limits):
+        table = Table(device, [*(operand.offset for operand in operands), *numbers])
+        return [*(operand.buffer for operand in operands), table]
+    return [*(part for each in operands for part in (each.buffer, each.offset)), *numbers]
+
+
+def _source(dispatch: Dispatch, work: Work, limits: Limits) -> str:
     items = math.prod(dispatch.groups) * dispatch.group_size
     sizes = (operand.size for operand in work.operands)
     largest = max(items, *sizes, dispatch.reach)
     aligned = all(operand.aligned for operand in work.operands)
-    return dispatch.source(aligned=aligned, wide=largest >= NARROW_INDICES)
+    wide, table = largest >= NARROW_INDICES, dispatch.needs_table(limits)
+    return dispatch.source(aligned=aligned, wide=wide, table=table)
 
 
 def _tighter(limits: Limits, refused: Dispatch) -> Limits:

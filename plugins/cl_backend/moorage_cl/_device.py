@@ -38,6 +38,8 @@ class Limits:
     vector_width: int
     """The floats in one of a work-item's registers."""
     doubles: bool
+    argument_bytes: int = 1024
+    """The most that a kernel's arguments may come to."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
@@ -219,6 +221,7 @@ def _limits(device: cl.Device) -> Limits:
         local_bytes=device.local_mem_size,
         vector_width=max(1, device.native_vector_width_float),
         doubles="cl_khr_fp64" in device.extensions.split(),
+        argument_bytes=device.max_parameter_size,
     )
 
 

@@ -2,15 +2,21 @@
 
 Every kernel starts with `const Task task = TASK`. That struct holds its buffers and its numbers by
 name, so its code reads the same whether a number is compiled in or arrives as an argument.
+
+Its arguments are each buffer with its offset, and then its numbers. Where those would pass the
+device's limit they are the buffers alone, and then a table of the offsets and the numbers.
 """
 
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from importlib import resources
 from typing import TYPE_CHECKING, Protocol
+
+from moorage.errors import UnsupportedError
 
 if TYPE_CHECKING:
     from moorage_cl._device import Limits
@@ -19,6 +25,8 @@ WIDEST_GROUP = 256
 """Larger groups gain nothing, and NVIDIA's driver reports this limit for every kernel."""
 NARROW_INDICES = 1 << 29
 """Below this, 32-bit indices have room to overshoot at the edges of tiles."""
+_WORD = 8
+"""The bytes of any argument."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -48,23 +56,39 @@ class Dispatch:
         bits = {f"p{position}_bits": value for position, value in enumerate(parameters)}
         return replace(self, numbers={**self.numbers, **bits}) if bits else self
 
-    def source(self, *, aligned: bool, wide: bool) -> str:
+    def needs_table(self, limits: Limits) -> bool:
+        if (len(self.operands) + 1) * _WORD > limits.argument_bytes:
+            raise UnsupportedError(
+                f"A kernel needs {len(self.operands)} buffers, and the OpenCL device passes it "
+                f"{limits.argument_bytes // _WORD - 1} at most. Run this model on backend 'cpu'."
+            )
+        return (2 * len(self.operands) + len(self.numbers)) * _WORD > limits.argument_bytes
+
+    def source(self, *, aligned: bool, wide: bool, table: bool = False) -> str:
         macros = {**self.macros, "GROUP": self.group_size}
         macros["ALIGNED"] = aligned and self.whole_vectors
         index = "long" if wide else "int"
         lines = [f"#define {name} {int(value)}" for name, value in macros.items()]
-        lines += [f"typedef {index} index;", f"typedef u{index} uindex;", *self._task()]
+        lines += [f"typedef {index} index;", f"typedef u{index} uindex;", *self._task(table)]
         return "\n".join([*lines, kernel_file("prelude"), self.code])
 
-    def _task(self) -> list[str]:
+    def _task(self, table: bool) -> list[str]:
         fields, values, parameters = [], [], []
+        places = itertools.count()
+
+        def number(name: str) -> str:
+            if table:
+                return f"table[{next(places)}]"
+            parameters.append(f"long {name}")
+            return name
+
         for name, kind in self.operands.items():
             fields.append(f"global {kind} *{name};")
-            values.append(f"(global {kind} *)({name}_buffer + {name}_offset)")
-            parameters += [f"global uchar *{name}_buffer", f"long {name}_offset"]
+            parameters.append(f"global uchar *{name}_buffer")
+            values.append(f"(global {kind} *)({name}_buffer + {number(f'{name}_offset')})")
         fields += [f"{self.number_type} {name};" for name in self.numbers]
-        values += [f"{name}_" for name in self.numbers]
-        parameters += [f"long {name}_" for name in self.numbers]
+        values += [number(f"{name}_") for name in self.numbers]
+        parameters += ["global const long *table"] if table else []
         fields += [f"index {name};" for name in self.fixed]
         values += map(str, self.fixed.values())
         return [

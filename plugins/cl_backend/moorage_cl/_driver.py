@@ -13,7 +13,7 @@ import threading
 import weakref
 from collections.abc import Callable, Sequence
 from ctypes import POINTER, byref, c_char_p, c_int, c_int64, c_size_t, c_uint, c_uint64, c_void_p
-from typing import Any
+from typing import Any, TypeAlias
 
 import pyopencl as cl
 from pyopencl import _cl
@@ -37,6 +37,8 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result's type, then the param
     "clGetKernelWorkGroupInfo": (c_int, c_void_p, c_void_p, *_QUERY),
     "clSetKernelArg": (c_int, c_void_p, c_uint, c_size_t, c_void_p),
     "clReleaseKernel": (c_int, c_void_p),
+    "clCreateBuffer": (c_void_p, c_void_p, c_uint64, c_size_t, c_void_p, _STATUS),
+    "clReleaseMemObject": (c_int, c_void_p),
 }
 
 
@@ -71,13 +73,27 @@ class Executable:
         return text.value.decode(errors="replace").strip()[:4000]
 
 
+class Table:
+    """A buffer of 64-bit numbers, for a kernel that has too many to take them as arguments."""
+
+    def __init__(self, device: Device, numbers: Sequence[int]) -> None:
+        values = (c_int64 * len(numbers))(*numbers)
+        flags = cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR
+        create, size = _api().clCreateBuffer, ctypes.sizeof(values)
+        self.int_ptr = _create(create, device.context.int_ptr, flags, size, values)
+        _release_with(self, _api().clReleaseMemObject, self.int_ptr)
+
+
+Argument: TypeAlias = cl.MemoryObjectHolder | Table | int
+
+
 class Kernel:
     """A kernel with its arguments and its grid. Only one thread at a time may launch it."""
 
     def __init__(
         self,
         executable: Executable,
-        arguments: Sequence[cl.MemoryObjectHolder | int],
+        arguments: Sequence[Argument],
         groups: Sequence[int],
         group_size: int,
     ) -> None:
@@ -107,7 +123,7 @@ class Kernel:
         _check(_enqueue()(c_void_p(queue.int_ptr), *self.launch, byref(event)), "launch")
         return cl.Event.from_int_ptr(event.value or 0, retain=False)
 
-    def _set(self, position: int, argument: cl.MemoryObjectHolder | int) -> None:
+    def _set(self, position: int, argument: Argument) -> None:
         value = c_int64(argument) if isinstance(argument, int) else c_void_p(argument.int_ptr)
         status = _api().clSetKernelArg(self._handle, position, ctypes.sizeof(value), byref(value))
         _check(status, "pass an argument to")

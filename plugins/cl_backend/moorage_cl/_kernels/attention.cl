@@ -17,9 +17,9 @@ INLINE void stash(
 ) {
     UNROLL for (int first = 0; first < count * quads; first += GROUP) {
         const uint at = first + get_local_id(0);
-        const int line = at / quads, quad = at % quads;
+        const int line = at / quads, four = at % quads;
         if (line < count)
-            to[line * pitch + quad] = line < present ? load(from + line * stride + quad * 4) : 0;
+            to[line * pitch + four] = line < present ? load(from + line * stride + four * 4) : 0;
     }
 }
 
@@ -85,17 +85,17 @@ KERNEL {
             const Lanes share = {shares[k / 4]};
             total += add_lanes(share.whole);
             UNROLL for (int q = 0; q < OWN_QUADS; q++) {
-                const int quad = min(q * LANES + lane, VALUE_QUADS - 1);
+                const int four = min(q * LANES + lane, VALUE_QUADS - 1);
                 UNROLL for (int i = 0; i < 4; i++)
-                    sums[q] += share.lane[i] * values[(k + i) * VALUE_QUADS + quad];
+                    sums[q] += share.lane[i] * values[(k + i) * VALUE_QUADS + four];
             }
         }
         barrier(CLK_LOCAL_MEM_FENCE);
     }
 
     UNROLL for (int q = 0; q < OWN_QUADS; q++) {
-        const int quad = q * LANES + lane;
-        if (top + own < t->queries && quad < VALUE_QUADS)
-            store_some(LINE(output, row) + quad * 4, 4, (highs[q] + sums[q]) / (high_total + total));
+        const int four = q * LANES + lane;
+        if (top + own < t->queries && four < VALUE_QUADS)
+            store_some(LINE(output, row) + four * 4, 4, (highs[q] + sums[q]) / (high_total + total));
     }
 }

@@ -60,13 +60,13 @@ INLINE float4 fetch_weights(const Task *t, global const float *weights, uindex k
     return within_depth(t, k) ? load_weights(t, weights + at, column) : (float4)0;
 }
 
-INLINE void stash_input(local float4 *stage, int row, int quad, float4 value) {
+INLINE void stash_input(local float4 *stage, int row, int four, float4 value) {
 #if TRANSPOSED
     const Lanes lanes = {value};
     UNROLL for (int i = 0; i < 4; i++)
-        ((local float *)(stage + (quad * 4 + i) * INPUT_LINE))[row] = lanes.lane[i];
+        ((local float *)(stage + (four * 4 + i) * INPUT_LINE))[row] = lanes.lane[i];
 #else
-    stage[row * INPUT_LINE + quad] = value;
+    stage[row * INPUT_LINE + four] = value;
 #endif
 }
 
@@ -93,13 +93,13 @@ INLINE void multiply(
     }
 #else
     local const float4 *input = stage + y * INPUT_LINE + slice * (SHARE / 4);
-    UNROLL for (int quad = 0; quad < SHARE / 4; quad++) {
+    UNROLL for (int four = 0; four < SHARE / 4; four++) {
         Lanes values[ITEM_ROWS];
         UNROLL for (int r = 0; r < ITEM_ROWS; r++)
-            values[r].whole = input[r * DOWN * INPUT_LINE + quad];
+            values[r].whole = input[r * DOWN * INPUT_LINE + four];
         UNROLL for (int k = 0; k < 4; k++)
             UNROLL for (int q = 0; q < QUADS; q++) {
-                const float4 factors = weights[(quad * 4 + k) * WEIGHTS_LINE + q * ACROSS];
+                const float4 factors = weights[(four * 4 + k) * WEIGHTS_LINE + q * ACROSS];
                 UNROLL for (int r = 0; r < ITEM_ROWS; r++)
                     sums[r][q] += values[r].lane[k] * factors;
             }

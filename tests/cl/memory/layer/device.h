@@ -70,6 +70,7 @@ static cl_program create_program(cl_context context, cl_uint count, const char *
     size_t size;
     FILE *out = open_memstream(&text, &size);
     fputs("#define ROUGHLY(a, b) (__builtin_classify_type(a) == 8 ? a * (1 / b) : a / b)\n", out);
+    fputs("#pragma GCC poison quad complex imaginary pipe generic\n", out);
     if (!limit(CL_DEVICE_DOUBLE_FP_CONFIG)) fputs("#pragma GCC poison double\n", out);
     if (traits & NO_COMPILER) fputs("#error This compiler builds nothing.\n", out);
     write_source(out, *sources);

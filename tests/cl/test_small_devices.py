@@ -1,0 +1,77 @@
+"""Kernels and memory keep within what the strictest drivers allow."""
+
+import ast
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import moorage_cl
+from moorage.errors import UnsupportedError
+from moorage_cl import _driver
+from tests.cl.cases import case
+from tests.cl.devices import POSES, agree, cl_runtime
+from tests.support.models import single
+
+PLUGIN = Path(moorage_cl.__file__).parent
+WIDTHS = "(2|3|4|8|16)"
+RESERVED = re.compile(
+    rf"quad{WIDTHS}?|bool{WIDTHS}|(float|double){WIDTHS}x{WIDTHS}|complex|imaginary|pipe|generic"
+)
+"""What OpenCL C reserves, and Clang lets pass as a name in version 1.2."""
+
+
+def test_no_reserved_word_is_a_name_in_a_kernel():
+    kernels = [re.sub(r"//.*", "", path.read_text()) for path in PLUGIN.rglob("*.cl")]
+    nodes = (node for path in PLUGIN.glob("*.py") for node in ast.walk(ast.parse(path.read_text())))
+    texts = [node.value for node in nodes if isinstance(node, ast.Constant)]
+    generated = [text for text in texts if isinstance(text, str) and not text.endswith(".")]
+    names = set(re.findall(r"\w+", " ".join(kernels + generated)))
+    assert {"vload_half", "block_rows"} <= names
+    assert not set(filter(RESERVED.fullmatch, names))
+
+
+@pytest.fixture
+def limited_to(monkeypatch):
+    """Poses as a device with this limit on arguments, and gives the bytes of each kernel's."""
+
+    def limit(argument_bytes):
+        sizes, make = [], _driver.Kernel.__init__
+
+        def record(kernel, executable, arguments, *grid):
+            sizes.append(8 * len(arguments))
+            make(kernel, executable, arguments, *grid)
+
+        monkeypatch.setattr(_driver.Kernel, "__init__", record)
+        monkeypatch.setitem(POSES, "limited", POSES["gpu"] | {"argument_bytes": argument_bytes})
+        return sizes
+
+    return limit
+
+
+def sum_of(count):
+    """Each input is broadcast in its own way, and so has strides of its own."""
+    random = np.random.default_rng(0)
+    shapes = [
+        (2, 3, 4),
+        *(np.where(random.random(3) < 0.7, (2, 3, 4), 1) for _ in range(count - 1)),
+    ]
+    return single("Sum", *(random.standard_normal(shape, np.float32) for shape in shapes))
+
+
+@pytest.mark.parametrize(
+    ("limit", "make"),
+    [(1024, lambda: sum_of(64)), (64, lambda: case("residual 3x3")), (64, lambda: sum_of(3))],
+)
+def test_arguments_fit_the_devices_limit(limited_to, limit, make):
+    sizes = limited_to(limit)
+    with cl_runtime("limited") as runtime:
+        agree(runtime, *make())
+    assert 0 < max(sizes) <= limit
+
+
+def test_more_buffers_than_a_kernel_can_take_are_refused(limited_to):
+    limited_to(32)
+    with cl_runtime("limited") as runtime, pytest.raises(UnsupportedError, match="3 at most"):
+        agree(runtime, *sum_of(5))
