@@ -183,3 +183,9 @@ def test_an_ensemble_numbers_softmax_before_logistic(run, transform, expected):
     )
     model.opset_import[1].version = 5
     assert_close(run(model, feeds)[0], F32([expected]))
+
+
+@pytest.mark.parametrize(("largest", "expected"), [(1, [1, 0, 3, 2]), (0, [2, 0, 3, 1])])
+def test_top_k_keeps_ties_in_order_and_counts_nan_as_largest(run, largest, expected):
+    node = single("TopK", F32([2, np.nan, 1, 2]), [4], largest=largest, outputs=2)
+    assert run(*node)[1].tolist() == expected

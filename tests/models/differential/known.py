@@ -178,6 +178,8 @@ def updates_that_collide(trial):
     if trial.attributes.get("reduction", "none") != "none":
         return False
     x, indices = trial.inputs[:2]
+    if not indices.size:
+        return False
     if trial.op == "ScatterND":
         rows = indices.reshape(-1, indices.shape[-1]) % np.maximum(x.shape[: indices.shape[-1]], 1)
         return len(np.unique(rows, axis=0)) < len(rows)

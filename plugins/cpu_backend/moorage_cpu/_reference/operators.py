@@ -1,6 +1,6 @@
 """Finds the function that computes a node. There are three sources, in this order:
 
-1. This package, for operators that have no formulas and that onnx's evaluator gets wrong.
+1. This package, for operators on which both of the others are missing, wrong or slow.
 2. The framework's formulas, which know every opset, on NumPy.
 3. onnx's evaluator, for the rest. It also takes the plain cases of common operators, where it is
    quicker than formulas, and is a second opinion on them.
@@ -14,9 +14,17 @@ import numpy as np
 
 from moorage import plugins
 from moorage.plugins import Node, Subgraph, Tensor
-from moorage_cpu._reference import features, noise, predictors, sequences, stand_ins, text, trees
+from moorage_cpu._reference import (
+    features,
+    noise,
+    predictors,
+    ranking,
+    sequences,
+    stand_ins,
+    text,
+    trees,
+)
 from moorage_cpu._reference.regions import roi_align
-from moorage_cpu._reference.suppression import non_max_suppression
 
 Operator: TypeAlias = Callable[[Sequence[Any]], Sequence[Any]]
 """From a value for each input, None for one left out, to a value for each output."""
@@ -26,12 +34,7 @@ _ML = "ai.onnx.ml"
 
 # By domain and name. Each takes the node, then its inputs, and gives a list of its outputs.
 _OWN: Mapping[str, Mapping[str, Callable[..., Sequence[Any]]]] = {
-    "": {
-        **noise.OPERATORS,
-        **sequences.OPERATORS,
-        **text.OPERATORS,
-        "NonMaxSuppression": non_max_suppression,
-    },
+    "": {**noise.OPERATORS, **sequences.OPERATORS, **text.OPERATORS, **ranking.OPERATORS},
     _ML: {**features.OPERATORS, **predictors.OPERATORS},
 }
 
@@ -41,10 +44,12 @@ _PLAIN = frozenset(
         *("Floor", "Ceil", "Round", "Reciprocal", "Min", "Max", "Where", "And", "Or", "Xor", "Not"),
         *("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "ReduceMax", "ReduceMin"),
         *("Concat", "Transpose", "Tile", "Expand", "Reshape", "Squeeze", "Unsqueeze", "Shape"),
+        *("Sigmoid", "LeakyRelu", "Clip", "Split", "Trilu", "GatherND", "LogCumSumExp"),
     }
 )
-_PRODUCTS = frozenset({"MatMul", "Einsum"})
-_SUMS = _PRODUCTS | {
+_ANY_NUMBERS = frozenset({"MatMul", "Einsum", "CumSum", "CumProd", "ScatterElements", "ScatterND"})
+"""The sums that the evaluator gets right in every opset, and for integers too."""
+_SUMS = _ANY_NUMBERS | {
     *("Gemm", "Softmax", "LogSoftmax", "InstanceNormalization"),
     *("ReduceSum", "ReduceMean", "ReduceL1", "ReduceL2", "ReduceSumSquare"),
 }
@@ -80,7 +85,7 @@ def operator(node: Node) -> Operator:
         forest = cache(partial(trees.OPERATORS[node.op], node))
         return lambda inputs: forest()(inputs[0])
     if plugins.undefined(node) is not None:
-        return stand_ins.by_formulas(node) or _Evaluator(node)
+        return stand_ins.through_like_node(node, operator) or _Evaluator(node)
     if not _is_plain(node):
         return partial(plugins.evaluate, node)
     evaluator = cache(partial(_Evaluator, node))
@@ -104,11 +109,11 @@ def _own(node: Node) -> Callable[..., Sequence[Any]] | None:
 
 def _is_plain(node: Node) -> bool:
     """Whether the evaluator is known to be right about this node, unless an input is empty."""
-    if node.domain or node.opset < _FOLLOWED_FROM_OPSET:
+    if node.domain or (node.opset < _FOLLOWED_FROM_OPSET and node.op not in _ANY_NUMBERS):
         return False
-    if node.op in _SUMS - _PRODUCTS:
+    if node.op in _SUMS - _ANY_NUMBERS:
         return np.dtype(next(node.reads).dtype).kind == "f"
-    return node.op in _PLAIN | _PRODUCTS
+    return node.op in _PLAIN | _ANY_NUMBERS
 
 
 def _in_float64(array: Any) -> Any:

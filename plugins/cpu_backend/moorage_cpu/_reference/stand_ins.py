@@ -3,19 +3,21 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from moorage import plugins
 from moorage.plugins import Node, Tensor
 
+_Compute: TypeAlias = Callable[[Sequence[Any]], Sequence[Any]]
+
 _BOUND_TO_TYPES = {"Cast", "CastLike", "QuantizeLinear", "DequantizeLinear", "QLinearMatMul"}
 """What these mean depends on the very types of their inputs."""
 
 
-def by_formulas(node: Node) -> Callable[[Sequence[Any]], Sequence[Any]] | None:
-    """What computes the node through a stand-in, if it has one."""
+def through_like_node(node: Node, operator: Callable[[Node], _Compute]) -> _Compute | None:
+    """What computes the node through a stand-in, if it has one. `operator` computes that."""
     if node.domain or node.op in _BOUND_TO_TYPES:
         return None
     if node.attributes.get("reduction", "none") != "none" and next(node.reads).dtype is None:
@@ -24,7 +26,7 @@ def by_formulas(node: Node) -> Callable[[Sequence[Any]], Sequence[Any]] | None:
     settled = {"spatial": 1, "stash_type": 1}  # To stash in float32 is never less exact.
     attributes = {key: settled.get(key, value) for key, value in node.attributes.items()}
     like = replace(like, attributes=attributes)
-    return None if plugins.undefined(like) else partial(_compute, node, like)
+    return None if plugins.undefined(like) else partial(_compute, node, like, operator(like))
 
 
 def _dtype(node: Node, tensor: Tensor) -> np.dtype[Any]:
@@ -41,7 +43,7 @@ def _blends_integers(node: Node) -> bool:
     return blends and np.dtype(next(node.reads).dtype).kind in "iu"
 
 
-def _compute(node: Node, like: Node, inputs: Sequence[Any]) -> Sequence[Any]:
+def _compute(node: Node, like: Node, compute: _Compute, inputs: Sequence[Any]) -> Sequence[Any]:
     numbers = {"": 0}  # What pads strings is the empty one.
 
     def converted(array: Any, tensor: Tensor) -> Any:
@@ -55,7 +57,7 @@ def _compute(node: Node, like: Node, inputs: Sequence[Any]) -> Sequence[Any]:
     ]
     if node.attributes.get("spatial") == 0:
         return _batch_normalisation_by_element(like, *arrays)
-    results: Sequence[Any] = plugins.evaluate(like, arrays)
+    results = compute(arrays)
     if _blends_integers(node):
         return [_whole(node, results[0], inputs[0].dtype)]
     words = np.array([*numbers], object)

@@ -1,6 +1,6 @@
-"""NonMaxSuppression. onnx's evaluator compares each pair of boxes in Python."""
+"""TopK and NonMaxSuppression, on NumPy's sort. Formulas and onnx's evaluator go step by step."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from itertools import islice
 from typing import Any
 
@@ -8,6 +8,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moorage.plugins import Node
+
+
+def top_k(node: Node, x: Any, wanted: Any = None) -> list[Any]:
+    """Equal values keep their order, and NaN counts as the largest."""
+    axis = node.attributes["axis"]
+    count = node.attributes["k"] if wanted is None else wanted.item()
+    if not 0 <= count <= x.shape[axis]:
+        raise ValueError(f"it asks for {count} of {x.shape[axis]} values")
+    keys = x if x.dtype.isbuiltin == 1 else x.astype(np.float32)
+    if node.attributes.get("largest", 1):
+        backwards = np.argsort(np.flip(keys, axis), axis, kind="stable")
+        order = x.shape[axis] - 1 - np.flip(backwards, axis)
+    else:
+        order = np.argsort(keys, axis, kind="stable")
+    indices = order.take(range(count), axis)
+    return [np.take_along_axis(x, indices, axis), indices]
 
 
 def non_max_suppression(node: Node, *inputs: Any) -> list[NDArray[np.int64]]:
@@ -52,3 +68,9 @@ def _survivors(
         with np.errstate(all="ignore"):  # Boxes with no area give NaN, and cover nothing.
             alive &= ~(shared / (areas + areas[best] - shared) > overlap)
         alive[best] = False
+
+
+OPERATORS: Mapping[str, Callable[..., list[Any]]] = {
+    "NonMaxSuppression": non_max_suppression,
+    "TopK": top_k,
+}
