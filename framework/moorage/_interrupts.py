@@ -11,7 +11,8 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import FrameType
 from typing import Any, ParamSpec, TypeVar
 
@@ -20,6 +21,8 @@ _Result = TypeVar("_Result")
 
 _SIGNALS = [int(getattr(signal, n)) for n in ("SIGINT", "SIGTERM", "SIGALRM") if hasattr(signal, n)]
 """Those whose handlers commonly raise: to stop a program, or to end a time limit."""
+POLL_SECONDS = 0.05
+"""How often a thread that waits for a lock looks for signals."""
 _PATIENCE = 3.0
 """After this many seconds, a second signal gets through, for a plugin may be stuck."""
 
@@ -105,3 +108,14 @@ def interruptibly(work: Callable[..., _Result], *arguments: Any) -> _Result:
 def allow_interrupt() -> None:
     """A point in long work at which it may be cut short."""
     interruptibly(int)
+
+
+@contextmanager
+def waiting_for(lock: "threading.Lock | threading.RLock") -> Iterator[None]:
+    """`with lock`, in an `uninterrupted` function whose wait for it may be cut short."""
+    while not lock.acquire(timeout=POLL_SECONDS):
+        allow_interrupt()
+    try:
+        yield
+    finally:
+        lock.release()

@@ -1,10 +1,34 @@
-"""How long work tells the user that it is moving."""
+"""How long work tells the user that it is moving, and what a run was kept waiting for."""
 
 import logging
+import threading
+
+from moorage._interrupts import allow_interrupt
 
 logger = logging.getLogger("moorage.progress")
 
 
+class _Thread(threading.local):
+    compiled = 0
+
+
+_thread = _Thread()
+
+
 def progress(task: str, done: float, total: float) -> None:
-    """Log how far `task` has come. The command line draws these records as bars."""
+    """Log how far `task` has come. The command line draws these records as bars.
+
+    A Ctrl-C that was held back is raised here.
+    """
     logger.info("%s: %g of %g", task, done, total)
+    allow_interrupt()
+
+
+def count_compiled(kernels: int) -> None:
+    """Tell the report of the run on this thread that so many kernels had to be compiled."""
+    _thread.compiled += kernels
+
+
+def kernels_compiled() -> int:
+    """How many this thread has been told of."""
+    return _thread.compiled

@@ -39,7 +39,7 @@ def test_four_workers_run_at_once_over_one_copy_of_the_weights(runtime, make):
     runtime.set_allocator("cpu", tracked := Track(make()))
     network = runtime.load(model, backends=["cpu"])
     network.submit(cases[0].feeds).result()
-    address = network._engine.footing.weights["cpu"].leases[0].region.block.address
+    address = network._executor.memory.weights["cpu"].leases[0].region.block.address
     context = multiprocessing.get_context("fork")
     together, shares = context.Barrier(4, timeout=60), context.Array("q", 4)
 
@@ -68,7 +68,7 @@ def test_four_workers_run_at_once_over_one_copy_of_the_weights(runtime, make):
 
 def test_a_child_is_not_held_up_by_the_runs_of_its_parent(runtime):
     network = runtime.load(mlp().model, backends=["cpu"])
-    binding, workspaces = network.bind(mlp().feeds), network._engine.household.workspaces
+    binding, workspaces = network.bind(mlp().feeds), network._executor.group
 
     def child():
         mlp().check_binding(binding)

@@ -68,7 +68,7 @@ def test_an_interrupted_change_happens_whole_or_not_at_all(runtime, change):
         action = swap if change == "swap" else networks[0].unload
         struck = interrupted(action, point, within="moorage.runtime.changes")
         assert (
-            len({network._engine.footing.supplies["cpu"] for network in runtime._fleet.networks})
+            len({network._executor.memory.supplies["cpu"] for network in runtime._fleet.networks})
             == 1
         )
         for network in networks:

@@ -5,7 +5,7 @@ import pytest
 
 from moorage.errors import InputError, OutOfMemoryError, UnsupportedError
 from moorage.memory import Limit
-from moorage.runtime.stages import CACHED_STAGES
+from moorage.runtime.variants import CACHED_VARIANTS
 from tests.support.models import Builder, assert_close, oracle
 from tests.support.networks import Audited, Case, mlp
 
@@ -32,11 +32,11 @@ def test_new_shapes_share_one_copy_of_the_weights_and_the_largest_arena(runtime,
 def test_the_cache_of_shapes_is_bounded_and_a_binding_outlives_it(runtime, host):
     network = runtime.load(mlp("n").model, backends=["host"])
     binding = network.bind(mlp("n").feeds)
-    for count in range(1, 3 * CACHED_STAGES):
+    for count in range(1, 3 * CACHED_VARIANTS):
         network.run({"x": np.zeros((count, 40), np.float32)})
-    (workspace,) = network._engine.household.workspaces.all
-    assert len(workspace.bound) <= CACHED_STAGES + 1
-    assert len(network._engine.footing._layouts) <= CACHED_STAGES + 1
+    (workspace,) = network._executor.group.workspaces
+    assert len(workspace.bound) <= CACHED_VARIANTS + 1
+    assert len(network._executor.memory._layouts) <= CACHED_VARIANTS + 1
     specialised = host.backend.calls["specialise"]
     mlp("n").check_binding(binding)
     assert host.backend.calls["specialise"] == specialised

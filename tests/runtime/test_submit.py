@@ -41,7 +41,7 @@ def test_only_queued_work_can_be_cancelled_and_unload_waits_for_the_rest(runtime
     binding.outputs["y"].map()
     with ThreadPoolExecutor(1) as pool:
         unloading = pool.submit(network.unload)
-        until(lambda: network._queue._closed)
+        until(lambda: network._executor.queue._closed)
         assert not unloading.done()
         gate.opened.set()
     for future in (running, queued):
@@ -65,7 +65,7 @@ def test_a_run_waits_for_an_arena_when_none_is_free(runtime, host):
     gate = Gate(host.backend)
     with ThreadPoolExecutor(3) as pool:
         runs = [pool.submit(mlp().check, network) for _ in range(3)]
-        until(lambda: network._engine.household.workspaces._queue and gate.inside >= 2)
+        until(lambda: network._executor.group._queue and gate.inside >= 2)
         assert gate.inside == 2
         gate.opened.set()
     assert [run.result() for run in runs] == [None] * 3
@@ -125,7 +125,7 @@ def interrupted_when(condition):
 def test_an_interrupted_wait_leaves_everything_as_it_was(runtime, backend, wait):
     runtime.set_allocator(backend, old := Audited())
     network, new = runtime.load(mlp().model, backends=[backend]), Audited()
-    workspaces, held = network._engine.household.workspaces, dict(old.live)
+    workspaces, held = network._executor.group, dict(old.live)
     waits = {
         "run": lambda: network.run(mlp().feeds),
         "swap": lambda: runtime.set_allocator(backend, new),

@@ -77,7 +77,7 @@ def _base(runtime: Runtime, word: str) -> Allocator:
     if argument:
         return _imported(name, argument)
     if name in offered:
-        return runtime._roster.allocator(name)
+        return runtime._backends.allocator(name)
     if name not in _BASES:
         raise unknown("allocator", name, [*_BASES, *offered])
     return _BASES[name]()

@@ -24,7 +24,7 @@ def check(
 ) -> None:
     """Test that a backend keeps its contract, and that what it claims is true."""
     with flags.open_runtime(option) as runtime:
-        options = runtime._slot(backend).require().options
+        options = runtime._backends[backend].require().options
 
     from moorage.testing import check_backend
 

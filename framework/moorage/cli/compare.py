@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 
 from moorage import Runtime
+from moorage.compilation.signature import Signature
 from moorage.errors import FallbackWarning
 from moorage.graph.load import load
 from moorage.graph.values import Array
+from moorage.runtime.lifecycle import LoadRequest
 
 TOLERANCE = 1e-4
 """Of a tensor's largest value, for float32 and wider. Narrower floats get ten of their steps."""
@@ -65,8 +67,8 @@ def _first_node(
         graph = load(model)
         every = tuple(t for node in graph.nodes for t in node.writes if t.dtype is not None)
         opened = replace(graph, outputs=every)
-        network = runtime._fleet.load(opened, model.name, backends=backends)
-        with network:
+        request = LoadRequest(name=model.name, signature=Signature.of(opened), backends=backends)
+        with runtime._networks.load(opened, request) as network:
             results.append(network.run(feeds))
     ours, theirs = results
     for node in graph.nodes:

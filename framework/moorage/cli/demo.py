@@ -31,7 +31,7 @@ def demo(as_json: flags.Json = False) -> None:
     """Classify a few handwritten digits on each available backend."""
     images, labels = _samples()
     with flags.open_runtime(None) as runtime:
-        backends = list(runtime._roster.slots)
+        backends = list(runtime._backends.by_id)
     results = []
     for done, backend in enumerate(backends):
         progress(f"Running on {backend}", done, len(backends))

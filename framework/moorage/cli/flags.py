@@ -65,7 +65,7 @@ def open_runtime(options: Sequence[str] | None) -> Runtime:
     with Runtime() as probe:
         settings: dict[str, dict[str, Any]] = {}
         for backend, name, text in _assignments(options):
-            declared = probe._slot(backend).backend.options.get(name)
+            declared = probe._backends[backend].backend.options.get(name)
             value = _typed(text, declared.type) if declared else text
             settings.setdefault(backend, {})[name] = value
     return Runtime(options=settings)

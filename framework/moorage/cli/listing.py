@@ -14,8 +14,8 @@ from moorage.cli import flags
 from moorage.cli.console import print_json, say, table
 
 if TYPE_CHECKING:
-    from moorage.runtime.report import PlacedNode
-    from moorage.runtime.slots import BackendInfo
+    from moorage.compilation.compiled import PlacedNode
+    from moorage.runtime.open_backend import BackendInfo
 
 
 def plugins(as_json: flags.Json = False) -> None:

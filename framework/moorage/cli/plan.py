@@ -76,7 +76,7 @@ def plan(
     _refuse_to_overwrite(source, output, plot)
     limit = None if capacity is None else parse_size(capacity)
     with flags.open_runtime(option) as runtime:
-        strategies = runtime._roster.registry.planners()
+        strategies = runtime._backends.registry.planners()
         if strategy not in strategies:
             raise unknown("strategy", strategy, strategies)
         managers = {}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -52,6 +52,13 @@ def interpret(formulas: Iterable[Formula], arrays: Mapping[str, Array]) -> None:
             batch = 1 if formula.serial else max(1, _BATCH // _work(formula.value, {}))
             for points in _Points(arrays).along(formula.axes, batch):
                 points.store(formula)
+
+
+def scalar_call(call: Call, args: Sequence[float]) -> Any:
+    """A function of plain numbers, each taken in the dtype of its place in the call."""
+    with np.errstate(all="ignore"):
+        arrays = [np.array(value, arg.dtype) for value, arg in zip(args, call.args, strict=True)]
+        return np.asarray(_FUNCTIONS[call.function](*arrays)).astype(call.dtype).item()
 
 
 def _work(expr: Expr, known: dict[int, int]) -> int:
@@ -129,7 +136,7 @@ class _Points:
 
     def _reduce(self, expr: Reduce) -> Any:
         function = _FUNCTIONS[expr.function]
-        result = _identity(expr)
+        result = identity(expr)
         leading = tuple(range(len(expr.axes)))
         # Along leading axes NumPy keeps a running sum, which would drift in float32.
         dtype = np.float64 if expr.function == "add" and expr.dtype.kind == "f" else expr.dtype
@@ -145,7 +152,8 @@ class _Points:
         return index
 
 
-def _identity(expr: Reduce) -> Array:
+def identity(expr: Reduce) -> Array:
+    """What a reduction over nothing gives."""
     if expr.dtype.kind == "f":
         low, high = -math.inf, math.inf
     else:

@@ -31,13 +31,15 @@ def load(
     model: Model,
     shapes: Shapes | None = None,
     *,
+    dims: Mapping[str, int | None] | None = None,
     simplify: bool = True,
     variables: Collection[str] = (),
 ) -> Subgraph:
     """Read a model from a path, from bytes or from a `ModelProto`.
 
-    `shapes` fixes the symbolic sizes of inputs; None leaves one open. The initializers named in
-    `variables` become inputs, after the model's own. Large weights are read only when asked for.
+    `shapes` fixes the symbolic sizes of inputs, and `dims` does so by their names; None leaves one
+    open. The initializers named in `variables` become inputs, after the model's own. Large weights
+    are read only when asked for.
     """
     proto, files = _open(model)
     proto = inline(proto, files)
@@ -49,12 +51,17 @@ def load(
     graph = reader.model(proto.graph, variables)
     files.check_together()
     fed = [described(t.name, reader.declared[t.name]) for t in graph.inputs if t.name not in stored]
-    inputs = [*_with_shapes(fed, shapes or {}), *graph.inputs[len(fed) :]]
+    inputs = [
+        *_with_dims(_with_shapes(fed, shapes or {}), dims or {}, fed),
+        *graph.inputs[len(fed) :],
+    ]
     if simplify:
         graph = simplified(graph, inputs, reader)
     else:
         graph = Inference(reader).model(graph, inputs)
-    return _sealed(graph, [text(output.name) for output in proto.graph.output], reader)
+    graph = _sealed(graph, [text(output.name) for output in proto.graph.output], reader)
+    stated = {text(each.name): each.type for each in proto.graph.output}
+    return replace(graph, outputs=tuple(_named(t, stated[t.name]) for t in graph.outputs))
 
 
 def initializers(model: Model) -> dict[str, Tensor]:
@@ -87,6 +94,27 @@ def _with_shapes(inputs: Sequence[Tensor], shapes: Shapes) -> list[Tensor]:
         if name not in names:
             raise unknown("input", name, names)
     return [_with_shape(t, shapes[t.name]) if t.name in shapes else t for t in inputs]
+
+
+def _with_dims(
+    inputs: Sequence[Tensor], dims: Mapping[str, int | None], stated: Sequence[Tensor]
+) -> list[Tensor]:
+    names = {dim for tensor in stated for dim in tensor.shape or () if isinstance(dim, str)}
+    for name in dims:
+        if name not in names:
+            raise unknown("open size", name, names)
+    sizes: dict[Dim, Dim] = {name: size for name, size in dims.items() if size is not None}
+    return [replace(t, shape=t.shape and tuple(sizes.get(d, d) for d in t.shape)) for t in inputs]
+
+
+def _named(output: Tensor, stated: onnx.TypeProto) -> Tensor:
+    """An output, with the file's names for the sizes that are open."""
+    names = [dim.dim_param for dim in stated.tensor_type.shape.dim]
+    if output.sized or not names or (output.shape is not None and len(output.shape) != len(names)):
+        return output
+    pairs = zip(output.shape or (None,) * len(names), names, strict=True)
+    shape = (d if isinstance(d, int) or not (n and isinstance(n, str)) else n for d, n in pairs)
+    return replace(output, shape=tuple(shape))
 
 
 def _with_shape(tensor: Tensor, given: Sequence[int | None]) -> Tensor:

@@ -24,6 +24,7 @@ __all__ = [
     "Lowered",
     "Window",
     "evaluate",
+    "has_operator",
     "infer",
     "is_view",
     "lower",
@@ -50,6 +51,11 @@ def undefined(node: Node) -> str | None:
         domain = f" of domain {node.domain!r}" if node.domain else ""
         return f"there are no formulas for operator {node.op!r}{domain}"
     return operator.undefined(node)
+
+
+def has_operator(node: Node) -> bool:
+    """Whether any node of this operator has formulas."""
+    return (node.domain, node.op) in OPERATORS
 
 
 def static_inputs(node: Node) -> tuple[int, ...]:

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moorage.errors import StateError
+from moorage.symbolic import SymInt
 
 if TYPE_CHECKING:
     import onnx
@@ -26,10 +27,12 @@ PRIVATE_DOMAIN = "moorage"
 class Data:
     """A constant's value, read when it is asked for, so that a load holds one weight at a time."""
 
-    __slots__ = ("_read",)
+    __slots__ = ("_read", "symbolic")
 
-    def __init__(self, read: Callable[[], Array]) -> None:
+    def __init__(self, read: Callable[[], Array], *, symbolic: bool = False) -> None:
         self._read: Callable[[], Array] | None = read
+        self.symbolic = symbolic
+        """Whether it is computed from open sizes. Its array then holds objects."""
 
     @classmethod
     def of(cls, array: Array) -> Data:
@@ -71,10 +74,10 @@ class Tensor:
 
     @property
     def sized(self) -> bool:
-        """Whether the dtype and every dimension are known."""
+        """Whether the dtype and every dimension are known, as a number or as a `SymInt`."""
         if self.dtype is None or self.shape is None:
             return False
-        return all(type(dim) is int for dim in self.shape)
+        return all(type(dim) in (int, SymInt) for dim in self.shape)
 
     @property
     def dims(self) -> tuple[int, ...]:

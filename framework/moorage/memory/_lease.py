@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 
+from moorage._interrupts import uninterrupted
 from moorage.errors import MoorageError, StateError
 from moorage.memory._block import HOST_ADDRESSABLE, Block
 from moorage.memory._ledger import finalising, inside_allocator
@@ -55,6 +56,7 @@ class Lease:
             raise StateError("This memory was released.")
         return Lease(self.region, self._tenancy)
 
+    @uninterrupted
     def release(self) -> None:
         tenancy = self._tenancy
         tenancy.holders.discard(self._token)
@@ -69,8 +71,11 @@ class Lease:
             undo.close()
 
     def __del__(self) -> None:
-        if sys.is_finalizing() or self._token not in self._tenancy.holders:
-            return
+        if not sys.is_finalizing() and self._token in self._tenancy.holders:
+            self._finalise()
+
+    @uninterrupted
+    def _finalise(self) -> None:
         with finalising():
             try:
                 self.release()

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
-from moorage.errors import AllocatorError, BackendError, MoorageError, UnsupportedError
+from moorage._interrupts import uninterrupted
+from moorage.errors import AllocatorError, BackendError, MoorageError, PluginError, UnsupportedError
 from moorage.memory._block import HOST_ADDRESSABLE, Block, MemorySource
 from moorage.memory._lease import Lease
 from moorage.memory._ledger import Giver, Ledger
@@ -13,6 +14,7 @@ from moorage.memory._manager import MemoryManager
 from moorage.memory._padding import resized
 from moorage.memory._region import HandleFactory, Region
 from moorage.memory._sizes import round_up
+from moorage.planning import Buffer, Plan, Strategy, plan
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,6 +108,28 @@ class Supply:
     def padded(self, size: int) -> int:
         return round_up(max(size, 1), self.alignment)
 
+    @property
+    def plans_plainly(self) -> bool:
+        """Whether the memory manager leaves planning to the strategy that it is given."""
+        return type(self.manager).plan is MemoryManager.plan
+
+    def plan(self, buffers: Sequence[Buffer], strategy: str | Strategy) -> Plan:
+        """The memory manager's plan, checked."""
+        try:
+            planned = self.manager.plan(buffers, strategy)
+            if self.plans_plainly:
+                return planned
+            checked = plan(buffers, lambda solid: {b.id: planned.offsets[b.id] for b in solid})
+            return replace(checked, size=max(checked.size, planned.size))
+        except MoorageError:
+            raise
+        except Exception as error:
+            raise PluginError(
+                f"Memory manager {type(self.manager).__name__} of backend "
+                f"{self.opener.backend!r} failed to plan: {error!r}."
+            ) from error
+
+    @uninterrupted
     def lease(
         self, size: int, why: str, *, alignment: int = 1, arena: bool = False, public: bool = False
     ) -> Lease:

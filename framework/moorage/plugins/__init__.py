@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from moorage._files import atomic_write
-from moorage._progress import progress
+from moorage._progress import count_compiled, progress
 from moorage.graph.values import Node, Subgraph, Tensor
 from moorage.plugins._backend import Backend, Rejected, Run
 from moorage.plugins._capabilities import Capabilities
@@ -33,6 +33,7 @@ __all__ = [
     "Subgraph",
     "Tensor",
     "atomic_write",
+    "count_compiled",
     "evaluate",
     "progress",
     "undefined",

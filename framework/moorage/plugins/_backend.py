@@ -10,6 +10,7 @@ from moorage.graph.values import Array, Node, Subgraph, Tensor
 from moorage.memory import Span
 from moorage.plugins._options import Option
 from moorage.plugins._program import Constant, Prepared, Program
+from moorage.symbolic import evaluated
 
 Run: TypeAlias = Callable[[], Mapping[str, Array] | None]
 """Runs a program, and returns or raises only when the device is done with its memory.
@@ -59,6 +60,9 @@ class Backend(ABC):
         `tensors` has every tensor of the subgraph by name, sized, and with a value where that
         value decides a shape. Only a node whose output shapes the framework cannot work out leaves
         tensors unsized: its outputs, and what follows from them.
+
+        With the capability `symbolic_sizes`, sizes and such values may be `SymInt`s. The program
+        then serves every shape for which this call would have taken the same branches.
         """
 
     @abstractmethod
@@ -68,6 +72,17 @@ class Backend(ABC):
         Nothing may touch that memory until the result is called. Steps whose copy the plan made
         needless are gone from `program`. A caller's tensor is aligned to its element only.
         """
+
+    def bind_symbolic(
+        self, program: Program, memory: Mapping[str, Span]
+    ) -> Callable[[Sequence[int]], Run]:
+        """`bind`, for a backend that declares `symbolic_sizes`. Sizes and offsets may be `SymInt`s.
+
+        The result is called with the values of the symbols whenever the shape changes, and gives
+        the run for that shape; the run that it gave before is not used again. By default it fills
+        in the numbers and calls `bind`. A backend that can do with less overrides this.
+        """
+        return lambda symbols: self.bind(*evaluated((program, dict(memory)), symbols))
 
     def profile(self, program: Program, memory: Mapping[str, Span]) -> Sequence[float] | None:
         """Run a program once, and return the seconds of each step; None if that is not on offer."""

@@ -30,6 +30,8 @@ class Capabilities:
     """Whether weights may be run-time inputs."""
     managed_memory: bool = True
     """False if it keeps tensors in memory of its own, which no allocator sees."""
+    symbolic_sizes: bool = False
+    """Whether `specialise` takes open sizes as `SymInt`s, and so serves many shapes at once."""
     priority: int = 0
     """Without a `backends` list, higher goes first."""
     fallback: bool = False

@@ -1,1 +1,4 @@
-"""Runtimes, placement, networks and bindings. Private: users reach it through `moorage`."""
+"""The live things: backends, memory and threads, and the running of compiled networks in them.
+
+Private: users reach it through `moorage`.
+"""

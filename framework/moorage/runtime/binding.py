@@ -1,58 +1,76 @@
-"""A network with its inputs and outputs fixed, to be run many times."""
+"""A network with its inputs and outputs fixed, and how a caller's tensors are connected to it."""
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Hashable, Iterator, Mapping, Sequence, Set
 from concurrent.futures import Future
+from contextlib import ExitStack, suppress
+from dataclasses import replace
 from functools import partial
 from types import MappingProxyType
-from typing import TYPE_CHECKING, NoReturn
+from typing import Any, NoReturn
 
 from moorage._fork import watch_forks
-from moorage.errors import UnsupportedError
-from moorage.memory import TensorHandle
-from moorage.runtime.guard import Reservation, guarded
-from moorage.runtime.transfers import Value
-from moorage.runtime.wiring import Wiring
-from moorage.runtime.workspaces import Workspace
-
-if TYPE_CHECKING:
-    from moorage.runtime.network import Network
+from moorage._interrupts import uninterrupted
+from moorage.compilation.compiled import Crossing
+from moorage.compilation.signature import check_dtype
+from moorage.errors import InputError, ProtectedError, UnsupportedError, unknown
+from moorage.graph.values import Tensor
+from moorage.memory import Block, Region, Span, TensorHandle, _tensors
+from moorage.memory._block import Extent
+from moorage.memory._in_use import Reservation, guarded
+from moorage.memory._lease import Lease
+from moorage.memory._transfers import Value
+from moorage.runtime.arenas import Workspace
+from moorage.runtime.bound import Port, RunState
+from moorage.runtime.executor import Executor, Ports
+from moorage.runtime.open_backend import OpenBackend
+from moorage.runtime.variants import Match
+from moorage.symbolic import evaluated
 
 
 class Binding:
     """Made by `Network.bind`. It keeps its tensors alive, and survives a swap of allocators."""
 
-    def __init__(self, network: Network, wiring: Wiring) -> None:
-        self._network = network  # a network that nothing holds is collected, and forgotten
-        self._engine, self._queue, self._wiring = network._engine, network._queue, wiring
-        self._workspaces = self._engine.household.workspaces
-        self._handles = tuple(dict.fromkeys((*wiring.inputs.values(), *wiring.outputs.values())))
-        self._values: dict[str, Value] = {n: wiring.ports.by_name[n].span for n in wiring.inputs}
+    def __init__(
+        self,
+        executor: Executor,
+        inputs: Mapping[str, TensorHandle],
+        outputs: Mapping[str, TensorHandle],
+        ports: Ports,
+        match: Match,
+        copies: Sequence[Crossing],
+        kept: object,
+    ) -> None:
+        self._executor, self._inputs, self._outputs = executor, inputs, outputs
+        self._ports, self._match, self._copies, self._kept = ports, match, copies, kept
+        self._handles = tuple(dict.fromkeys((*inputs.values(), *outputs.values())))
+        self._sized = {name: ports.by_name[name].tensor for name in inputs}
+        self._values: dict[str, Value] = {name: ports.by_name[name].span for name in inputs}
         self._after_fork()
         watch_forks(self)
 
     @property
     def inputs(self) -> Mapping[str, TensorHandle]:
-        return MappingProxyType(self._wiring.inputs)
+        return MappingProxyType(self._inputs)
 
     @property
     def outputs(self) -> Mapping[str, TensorHandle]:
-        return MappingProxyType(self._wiring.outputs)
+        return MappingProxyType(self._outputs)
 
     def run(self) -> None:
         """Read the inputs as they are now, write the outputs, and wait for the device."""
-        guarded(self._handles, self._workspaces.lend, self._run_in)
+        guarded(self._handles, self._executor.group.lend, self._run_in)
 
+    @uninterrupted
     def submit(self) -> Future[None]:
         """Queue a run. The tensors cannot be mapped until its future is done."""
-        reservation = Reservation(self._handles)
+        executor, reservation = self._executor, Reservation(self._handles)
         try:
             reservation.begin()
-            future = self._queue.submit(
-                reservation.use, partial(self._workspaces.lend, self._run_in)
-            )
+            run = partial(executor.group.lend, self._run_in)
+            future = executor.queue.submit(reservation.use, run)
             future.add_done_callback(lambda _: reservation.cancel())
             return future
         except BaseException:
@@ -64,13 +82,207 @@ class Binding:
 
     def __repr__(self) -> str:
         ends = f"{list(self.inputs)} to {list(self.outputs)}"
-        return f"<Binding of {self._engine.name!r}, {ends}, {len(self._wiring.copies)} copies>"
+        return f"<Binding of {self._executor.name!r}, {ends}, {len(self._copies)} copies>"
 
     def _run_in(self, workspace: Workspace) -> None:
-        engine, wiring = self._engine, self._wiring
-        with self._lock:  # two runs at once would write the same outputs
-            stage = engine.first(wiring.sized, self._values) if engine.keys else wiring.stage
-            engine.run_in(workspace, stage, self._values.copy(), wiring.ports, None)
+        """Two runs at once would write the same outputs. An interrupt could leave a `with` open."""
+        executor, start = self._executor, self._executor.compiled.start
+        try:
+            self._lock.acquire()
+            state = RunState(self._sized, self._values.copy())
+            match = executor.match(start, self._sized, state) if start.valued else self._match
+            executor.run_in(workspace, match, state, self._ports, None)
+            self._lock.release()
+        except BaseException:
+            with suppress(RuntimeError):  # this thread did not have it yet, or has it no more
+                self._lock.release()
+            raise
 
     def _after_fork(self) -> None:
         self._lock = threading.RLock()
+
+
+def check_protection(executor: Executor, name: str, handle: TensorHandle, *, output: bool) -> None:
+    if handle.protected and not executor.protected:
+        raise ProtectedError(
+            f"{name!r} is protected, but network {executor.name!r} is not. "
+            "Load it with an allocator of protected memory."
+        )
+    if output and executor.protected and not handle.protected:
+        raise ProtectedError(f"Output {name!r} of a protected network must be protected too.")
+
+
+class Connector:
+    """Turns what a caller gave into handles, and decides which can be used in place."""
+
+    def __init__(self, executor: Executor, copy: bool | None) -> None:
+        self._executor, self._signature, self._copy = executor, executor.compiled.signature, copy
+        self._users = {
+            name: [executor.backends[backend] for backend in backends]
+            for name, backends in executor.compiled.users.items()
+        }
+        self._undo = ExitStack()
+        self._ports: dict[str, Port] = {}
+        self._copies: list[Crossing] = []
+        self._borrowed: list[Lease] = []
+
+    def connect(
+        self, network: object, inputs: Mapping[str, Any], outputs: Mapping[str, Any]
+    ) -> Binding:
+        """The binding keeps `network`, since one that nothing holds is collected, and forgotten."""
+        executor, signature = self._executor, self._signature
+        signature.check_names(inputs)
+        if not isinstance(outputs, Mapping):
+            raise InputError(f"Outputs go in a dict by name, not in a {type(outputs).__name__}.")
+        for name in outputs.keys() - signature.outputs.keys():
+            raise unknown("output", name, signature.outputs)
+        with self._undo:
+            sources = {name: self._input(name, inputs[name]) for name in signature.inputs}
+            sized = {name: port.tensor for name, port in self._ports.items()}
+            state = RunState(sized, {name: port.span for name, port in self._ports.items()})
+            match = executor.match(executor.compiled.start, sized, state)
+            known = match.variant.tensors
+            expected = [known.get(name, declared) for name, declared in signature.outputs.items()]
+            targets = {
+                tensor.name: self._output(tensor, outputs.get(tensor.name), sources)
+                for tensor in evaluated(expected, match.symbols)
+            }
+            self._check_overlaps(sources, targets)
+            ports = Ports(self._ports)
+            executor.group.lend(executor.prepare, match, state, ports)
+            self._undo.pop_all()
+        kept = network, self._borrowed
+        return Binding(executor, sources, targets, ports, match, self._copies, kept)
+
+    def _input(self, name: str, value: Any) -> TensorHandle:
+        declared = self._signature.inputs[name]
+        if name in self._signature.frames and not isinstance(value, TensorHandle | Block):
+            value = self._signature.array(name, value)
+        handle = self._handle(declared, value, f"Input {name!r}")
+        check_protection(self._executor, name, handle, output=False)
+        self._connect(self._signature.sized(name, handle), handle, output=False)
+        return handle
+
+    def _output(
+        self, expected: Tensor, value: Any, sources: Mapping[str, TensorHandle]
+    ) -> TensorHandle:
+        name = expected.name
+        if (source := self._executor.compiled.arrangement.ties.get(name)) is not None:
+            value = sources[source]
+        if name in sources:
+            if value is not None and value is not sources[name]:
+                raise InputError(f"Output {name!r} is the input of that name. Leave it out.")
+            return sources[name]
+        if value is None:
+            if not expected.sized:
+                raise UnsupportedError(
+                    f"The size of output {name!r} depends on the data. Use run(), or bind a tensor."
+                )
+            supply = self._executor.loaded().supplies[self._users[name][0].id]
+            value = self._undo.enter_context(
+                _tensors.allocate(supply, expected.shape, expected.dtype)
+            )
+        elif not isinstance(value, TensorHandle | Block) and not _tensors.has_memory(value):
+            raise InputError(f"Output {name!r} needs memory to write to, not {value!r:.40}.")
+        handle = self._handle(expected, value, f"Output {name!r}")
+        check_protection(self._executor, name, handle, output=True)
+        check_dtype("Output", expected, handle)
+        if handle._readonly:
+            raise InputError(f"Output {name!r} lies in read-only memory.")
+        self._connect(replace(expected, shape=handle.shape, data=None), handle, output=True)
+        return handle
+
+    def _handle(self, tensor: Tensor, value: Any, what: str) -> TensorHandle:
+        if isinstance(value, TensorHandle):
+            return value
+        shape = dtype = None
+        if isinstance(value, int | float | list | tuple):
+            dtype = tensor.dtype
+        elif isinstance(value, Block) or _is_raw(value):
+            shape, dtype = tensor.shape if tensor.sized else None, tensor.dtype
+        backend = self._users[tensor.name][0]
+        return self._undo.enter_context(
+            _tensors.adopt(backend.importer, value, shape, dtype, self._copy, what)
+        )
+
+    def _connect(self, tensor: Tensor, handle: TensorHandle, *, output: bool) -> None:
+        lease = handle._held("bind")
+        in_place = {}
+        for backend in self._users[tensor.name]:
+            region, obstacle = self._reach(handle, lease, backend)
+            if region is not None:
+                in_place[backend.id] = region
+            if obstacle is None or not tensor.nbytes:
+                continue
+            self._permit_copy(tensor, handle, backend, obstacle)
+            ends = (backend.id, "caller") if output else ("caller", backend.id)
+            self._copies.append(Crossing(tensor.name, *ends, tensor.nbytes, "copy", obstacle))
+        self._ports[tensor.name] = Port(tensor, Span(lease.region, 0, tensor.nbytes), in_place)
+
+    def _permit_copy(
+        self, tensor: Tensor, handle: TensorHandle, backend: OpenBackend, obstacle: str
+    ) -> None:
+        if self._copy is False:
+            raise InputError(
+                f"{tensor.name!r} cannot be used on {backend.id!r} without a copy ({obstacle}). "
+                f"Pass copy=None, or take the tensor from allocate_tensor({backend.id!r}, ...)."
+            )
+        if self._executor.strict and self._copy is None and handle.backend != backend.id:
+            raise UnsupportedError(
+                f"strict=True forbids a copy of {tensor.name!r} between backends ({obstacle}). "
+                f"Take the tensor from allocate_tensor({backend.id!r}, ...)."
+            )
+
+    def _reach(
+        self, handle: TensorHandle, lease: Lease, backend: OpenBackend
+    ) -> tuple[Region | None, str | None]:
+        """The region through which a backend uses a handle, and why there is a copy, if one."""
+        if self._copy:
+            return None, "a copy was asked for"
+        if handle._opener is backend.opener:
+            return lease.region, None if handle.zero_copy else _tensors.why_copied(handle)
+        if handle._opener is None:
+            return None, _tensors.why_copied(handle)
+        try:
+            borrowed = backend.opener.borrow(lease)
+        except UnsupportedError as refusal:
+            return None, f"it belongs to {handle.backend!r}; {refusal}"
+        self._borrowed.append(borrowed)
+        self._undo.callback(borrowed.release)
+        return borrowed.region, None
+
+    def _check_overlaps(
+        self, sources: Mapping[str, TensorHandle], targets: Mapping[str, TensorHandle]
+    ) -> None:
+        ties = self._executor.compiled.arrangement.ties
+        written = {name for name in targets if name not in sources and name not in ties}
+        handles = {**sources, **{name: targets[name] for name in written}}
+        extents = {name: handle._extent() for name, handle in handles.items()}
+        for output, other in _clashes(extents, written):
+            raise InputError(
+                f"Output {output!r} overlaps {other!r} in memory, so a run would spoil it. "
+                "Give each output memory of its own."
+            )
+
+
+def _is_raw(value: Any) -> bool:
+    """Whether it is a buffer that says nothing of what it holds, such as an mmap."""
+    try:
+        with memoryview(value) as view:
+            return view.format == "B" and view.ndim == 1 and not hasattr(value, "dtype")
+    except (TypeError, ValueError):
+        return False
+
+
+def _clashes(extents: Mapping[str, Extent], written: Set[str]) -> Iterator[tuple[str, str]]:
+    """Pairs that overlap, a written one first. If there are any, this finds at least one."""
+    furthest: dict[tuple[Hashable, bool], str] = {}
+    for name in sorted(extents, key=lambda name: (extents[name].start, name)):
+        extent, writes = extents[name], name in written
+        for rival_writes in (True, False) if writes else (True,):
+            rival = furthest.get((extent.space, rival_writes))
+            if rival is not None and extents[rival].overlaps(extent):
+                yield (rival, name) if rival_writes else (name, rival)
+        leader = furthest.setdefault((extent.space, writes), name)
+        if extents[leader].end < extent.end:
+            furthest[extent.space, writes] = name

@@ -1,61 +1,44 @@
-"""A loaded model."""
+"""A loaded model, as users hold it."""
 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
-from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, NoReturn, Self
 
 import numpy as np
 
-from moorage.errors import ProtectedError, UnsupportedError
+from moorage._arguments import checked_copy
+from moorage._interrupts import uninterrupted
+from moorage.errors import MoorageError, OutOfMemoryError, ProtectedError, UnsupportedError
 from moorage.graph.values import Array, Tensor
 from moorage.memory import TensorHandle
-from moorage.runtime.arguments import checked_copy
-from moorage.runtime.binding import Binding
-from moorage.runtime.engine import Engine
-from moorage.runtime.footing import Footing
-from moorage.runtime.guard import guarded
+from moorage.memory._in_use import guarded
+from moorage.memory._transfers import Value
+from moorage.runtime.binding import Binding, Connector, check_protection
+from moorage.runtime.bound import RunState
+from moorage.runtime.executor import Executor
+from moorage.runtime.memory import NetworkMemory
 from moorage.runtime.profile import Profile, Profiler
-from moorage.runtime.queue import RunQueue
-from moorage.runtime.report import BackendMemory, PlacedNode, Report
-from moorage.runtime.signature import Signature
-from moorage.runtime.slots import Slot
-from moorage.runtime.transfers import Value
-from moorage.runtime.wiring import Wirer, check_protection
-
-
-@dataclass(frozen=True)
-class Placement:
-    nodes: tuple[PlacedNode, ...]
-    fallbacks: tuple[PlacedNode, ...]
-    users: Mapping[str, Sequence[Slot]]
-    """The backends that touch each input and output."""
+from moorage.runtime.report import BackendMemory, Report, arena_plans
+from moorage.symbolic import evaluated
 
 
 class Network:
     """Made by `Runtime.load`. Any number of threads may run it; `concurrency` of them at once."""
 
-    def __init__(
-        self,
-        engine: Engine,
-        signature: Signature,
-        placement: Placement,
-        unload: Callable[[Network], None],
-    ) -> None:
-        self._engine, self._signature, self._placement = engine, signature, placement
+    def __init__(self, executor: Executor, unload: Callable[[Network], None]) -> None:
+        self._executor, self._signature = executor, executor.compiled.signature
         self._unload = unload
         self._latest: dict[str, Tensor] = {}
         """Each input as it was last accepted. Another array like it needs no check."""
-        self._queue = RunQueue(engine.name, len(engine.household.workspaces.all))
         self._bindings: weakref.WeakKeyDictionary[Binding, None] = weakref.WeakKeyDictionary()
 
     @property
     def name(self) -> str:
-        return self._engine.name
+        return self._executor.name
 
     @property
     def inputs(self) -> Mapping[str, Tensor]:
@@ -69,11 +52,11 @@ class Network:
     @property
     def backends(self) -> tuple[str, ...]:
         """The ids of the backends that it uses."""
-        return tuple(self._engine.slots)
+        return tuple(self._executor.backends)
 
     @property
     def protected(self) -> bool:
-        return self._engine.protected
+        return self._executor.protected
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
         """Run once. Each output is a fresh array, the caller's to keep."""
@@ -82,8 +65,9 @@ class Network:
     def submit(self, inputs: Mapping[str, Any]) -> Future[dict[str, Array]]:
         """Queue a run, or wait for room to. Leave the inputs alone until the future is done."""
         given = dict(inputs) if isinstance(inputs, Mapping) else inputs
-        return self._queue.submit(self.run, given)
+        return self._executor.queue.submit(self.run, given)
 
+    @uninterrupted
     def bind(
         self,
         inputs: Mapping[str, Any],
@@ -96,9 +80,9 @@ class Network:
         With `copy=None` a tensor that cannot be used in place is copied in each run, and shows in
         the report. `False` makes that an error, and `True` copies them all.
         """
-        self._engine.loaded()
-        wirer = Wirer(self._engine, self._signature, self._placement.users, checked_copy(copy))
-        binding = Binding(self, wirer.wire(inputs, {} if outputs is None else outputs))
+        self._executor.loaded()
+        connector = Connector(self._executor, checked_copy(copy))
+        binding = connector.connect(self, inputs, {} if outputs is None else outputs)
         self._bindings[binding] = None
         return binding
 
@@ -110,33 +94,37 @@ class Network:
         return Profile(tuple(profiler.steps))
 
     def report(self) -> Report:
-        footing = self._engine.loaded()
-        stages, unplanned = self._engine.last
-        layouts = [footing.layout(stage) for stage in stages]
-        crossings = [crossing for layout in layouts for crossing in layout.crossings]
+        executor, compiled = self._executor, self._executor.compiled
+        memory, last = executor.loaded(), executor.last
+        layouts = [(memory.layout(variant), symbols) for variant, symbols in last.matches]
+        crossings = [c for layout, symbols in layouts for c in evaluated(layout.crossings, symbols)]
         bindings = filter(None, (binding() for binding in self._bindings.keyrefs()))
-        crossings += dict.fromkeys(copy for binding in bindings for copy in binding._wiring.copies)
+        crossings += dict.fromkeys(copy for binding in bindings for copy in binding._copies)
         return Report(
             self.name,
             self.protected,
-            self._placement.nodes,
-            self._placement.fallbacks,
-            dict(self._memory(footing)),
-            tuple(arena for layout in layouts for arena in layout.describe()),
+            compiled.placement,
+            compiled.fallbacks,
+            dict(self._memory(memory)),
+            tuple(plan for each in layouts for plan in arena_plans(*each)),
             tuple(crossings),
-            tuple(unplanned),
+            tuple(last.unplanned),
+            last.specialised,
+            last.compiled,
+            executor.delayed_runs,
         )
 
+    @uninterrupted
     def release_memory(self) -> None:
         """Give the working memory back, once runs in flight have ended. The next run takes it."""
-        self._engine.loaded()
-        with self._engine.household.workspaces.exclusively() as workspaces:
+        self._executor.loaded()
+        with self._executor.group.exclusively() as workspaces:
             for workspace in workspaces:
                 workspace.empty()
 
     def unload(self) -> None:
         """Wait for submitted runs, and free the network's memory. A second call does nothing."""
-        if self._engine.footing is not None:
+        if self._executor.memory is not None:
             self._unload(self)
 
     def __enter__(self) -> Self:
@@ -149,13 +137,13 @@ class Network:
         raise UnsupportedError("A network cannot be pickled or copied. Load the model again.")
 
     def __repr__(self) -> str:
-        state = "unloaded" if self._engine.footing is None else f"on {', '.join(self.backends)}"
+        state = "unloaded" if self._executor.memory is None else f"on {', '.join(self.backends)}"
         return f"<Network {self.name!r}, {list(self.inputs)} to {list(self.outputs)}, {state}>"
 
     def _run(self, inputs: Mapping[str, Any], profiler: Profiler | None) -> dict[str, Array]:
-        engine, signature = self._engine, self._signature
-        engine.loaded()
-        if engine.protected:
+        executor, signature = self._executor, self._signature
+        executor.loaded()
+        if executor.protected:
             raise ProtectedError(
                 f"Network {self.name!r} is protected, so no result can come back as an array. "
                 "Use bind(), and pass the outputs on with export_fd()."
@@ -164,46 +152,48 @@ class Network:
         sized: dict[str, Tensor] = {}
         values: dict[str, Any] = {}
         handles = []
-        for name in signature.inputs:
-            value, tensor = inputs[name], self._latest.get(name)
-            if tensor is None or not _is_like(value, tensor):
-                if isinstance(value, TensorHandle):
-                    handles.append(value)
-                tensor, value = self._input(name, value)
-                self._latest[name] = tensor
-            sized[name], values[name] = tensor, value
-        if handles:
-            return guarded(handles, self._compute, sized, values, profiler)
-        return self._compute(sized, values, profiler)
-
-    def _compute(
-        self, sized: Mapping[str, Tensor], values: dict[str, Any], profiler: Profiler | None
-    ) -> dict[str, Array]:
-        engine = self._engine
-        stage = engine.run(engine.first(sized, values), values, engine.plain, profiler)
-        return {name: values[stage.origin(name)] for name in self._signature.outputs}
+        try:
+            for name in signature.inputs:
+                value, tensor = inputs[name], self._latest.get(name)
+                if tensor is None or not _is_like(value, tensor):
+                    if isinstance(value, TensorHandle):
+                        handles.append(value)
+                    tensor, value = self._input(name, value)
+                    self._latest[name] = tensor
+                sized[name], values[name] = tensor, value
+            arguments = RunState(sized, values), executor.unbound, profiler
+            last = (
+                guarded(handles, executor.run, *arguments) if handles else executor.run(*arguments)
+            )
+        except MemoryError as error:
+            if isinstance(error, MoorageError):
+                raise
+            raise OutOfMemoryError(
+                f"The host has no room for the arrays of a run of {self.name!r}. {error}".rstrip()
+            ) from None
+        return {name: values[last.origin(name)] for name in signature.outputs}
 
     def _input(self, name: str, given: Any) -> tuple[Tensor, Value]:
         if isinstance(given, TensorHandle):
-            check_protection(self._engine, name, given, output=False)
+            check_protection(self._executor, name, given, output=False)
             tensor = self._signature.sized(name, given)
             return tensor, given._held("run with").span(0, tensor.nbytes)
         array = self._signature.array(name, given)
         tensor = self._signature.sized(name, array)
         return tensor, array if array.dtype.isnative else array.astype(tensor.dtype)
 
-    def _memory(self, footing: Footing) -> Iterator[tuple[str, BackendMemory]]:
-        workspaces = self._engine.household.workspaces.all
+    def _memory(self, memory: NetworkMemory) -> Iterator[tuple[str, BackendMemory]]:
+        workspaces = self._executor.group.workspaces
         arenas = [item for workspace in workspaces for item in list(workspace.arenas.items())]
-        for backend, supply in footing.supplies.items():
-            memory = BackendMemory(
+        for backend, supply in memory.supplies.items():
+            held = BackendMemory(
                 supply.ledger.name,
                 supply.source.name,
-                sum(lease.region.block.size for lease in footing.weights[backend].leases),
+                sum(lease.region.block.size for lease in memory.weights[backend].leases),
                 sum(lease.region.block.size for key, lease in arenas if key.backend == backend),
-                self._engine.slots[backend].capabilities.managed_memory,
+                memory.backends[backend].capabilities.managed_memory,
             )
-            yield backend, memory
+            yield backend, held
 
 
 def _is_like(value: object, tensor: Tensor) -> bool:

@@ -9,10 +9,11 @@ from typing import Any
 
 from moorage._files import atomic_write
 from moorage._text import printable
+from moorage.compilation.compiled import ProgramCall
 from moorage.errors import InputError
 from moorage.graph.values import Array
 from moorage.memory import Span
-from moorage.runtime.stages import Call
+from moorage.plugins import Backend
 
 
 @dataclass(frozen=True)
@@ -64,8 +65,10 @@ class Profiler:
     def __init__(self) -> None:
         self.steps: list[TimedStep] = []
 
-    def measure(self, call: Call, memory: Mapping[str, Span]) -> Mapping[str, Array] | None:
-        backend, steps = call.slot.backend, call.program.steps
+    def measure(
+        self, backend: Backend, call: ProgramCall, memory: Mapping[str, Span]
+    ) -> Mapping[str, Array] | None:
+        steps = call.program.steps
         seconds = None if call.unsized else backend.profile(call.program, memory)
         if seconds is not None:
             timed = zip(steps, seconds, strict=True)

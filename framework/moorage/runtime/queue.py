@@ -6,6 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar, TypeVarTuple
 
 from moorage._fork import watch_forks
+from moorage._interrupts import POLL_SECONDS, allow_interrupt, uninterrupted
 from moorage.errors import StateError
 from moorage.memory._ledger import refuse_inside_allocator
 
@@ -43,37 +44,48 @@ class RunQueue:
         self._after_fork()
         watch_forks(self)
 
+    @uninterrupted
     def submit(
         self, work: Callable[[*_Arguments], _Result], *arguments: *_Arguments
     ) -> Future[_Result]:
         refuse_inside_allocator("submit a run")
-        room = self._room
-        if not room.acquire(blocking=not on_worker()):
-            raise StateError("The queue is full, and a callback cannot wait for it to drain.")
-        try:
-            with self._lock:
+        with self._changed:
+            if on_worker() and self._unfinished >= WAITING * self._workers:
+                raise StateError("The queue is full, and a callback cannot wait for it to drain.")
+            self._wait_until_fewer_than(WAITING * self._workers)
+            try:
                 future = self._open_executor().submit(work, *arguments)
-        except BaseException as error:
-            room.release()
-            if type(error) is RuntimeError:  # the interpreter is exiting, or has no thread to give
+            except RuntimeError as error:
+                if type(error) is not RuntimeError:
+                    raise
+                # The interpreter is exiting, or has no thread to give.
                 raise StateError(f"Cannot submit to network {self._name!r}: {error}.") from None
-            raise
-        future.add_done_callback(lambda _: room.release())
+            self._unfinished += 1
+        future.add_done_callback(self._finished)
         return future
 
     def close(self) -> None:
-        """Refuse new work, and wait for what was submitted."""
-        with self._lock:
+        """Refuse new work, and wait for what was submitted. The caller must be `uninterrupted`."""
+        with self._changed:
             self._closed = True
-            if self._executor is not None:
-                self._draining.append(self._executor)
-                self._executor = None
-        while self._draining:  # one that an interrupt left behind is waited for next time
-            self._draining[-1].shutdown()
-            self._draining.pop()
+            self._wait_until_fewer_than(1)
+            executor, self._executor = self._executor, None
+        if executor is not None:
+            executor.shutdown()
 
     def reopen(self) -> None:
         self._closed = False
+
+    def _wait_until_fewer_than(self, count: int) -> None:
+        while self._unfinished >= count:
+            self._changed.wait(POLL_SECONDS)
+            allow_interrupt()
+
+    @uninterrupted
+    def _finished(self, _: object) -> None:
+        with self._changed:
+            self._unfinished -= 1
+            self._changed.notify_all()
 
     def _open_executor(self) -> ThreadPoolExecutor:
         if self._closed:
@@ -83,7 +95,6 @@ class RunQueue:
         return self._executor
 
     def _after_fork(self) -> None:
-        self._lock = threading.RLock()
-        self._room = threading.Semaphore(WAITING * self._workers)
+        self._changed = threading.Condition()
+        self._unfinished = 0
         self._executor = None
-        self._draining: list[ThreadPoolExecutor] = []

@@ -1,46 +1,18 @@
 """What a network did with its nodes and its memory."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from moorage._text import printable
+from moorage.compilation.compiled import Crossing, Layout, PlacedNode
 from moorage.memory._sizes import format_size
 from moorage.planning import Buffer, Plan
+from moorage.planning._buffers import lower_bound
+from moorage.symbolic import evaluated
 
 _LISTED = 10
-
-
-@dataclass(frozen=True)
-class PlacedNode:
-    node: str
-    op: str
-    backend: str | None
-    """None for `If` and for arithmetic on shapes, which the runtime does itself."""
-    reasons: Mapping[str, str]
-    """Why other backends did not take it."""
-
-    def __str__(self) -> str:
-        reasons = "; ".join(f"{backend}: {why}" for backend, why in self.reasons.items())
-        return f"{self.op} {self.node!r} on {self.backend}" + (f" ({reasons})" if reasons else "")
-
-
-@dataclass(frozen=True)
-class Crossing:
-    """A tensor that passes between two backends, or between one and the caller."""
-
-    tensor: str
-    source: str
-    target: str
-    nbytes: int
-    route: str
-    """One of "direct", "import" and "copy"."""
-    reason: str
-
-    def __str__(self) -> str:
-        size = format_size(self.nbytes)
-        return f"{self.tensor!r}, {size}, {self.source} to {self.target}: {self.reason}"
 
 
 @dataclass(frozen=True)
@@ -58,14 +30,31 @@ class Unplanned:
 
 @dataclass(frozen=True)
 class ArenaPlan:
+    """The buffers of one arena, and where each lies."""
+
     backend: str
     pool: str
     buffers: tuple[Buffer, ...]
     plan: Plan
 
 
+def arena_plans(layout: Layout, symbols: Sequence[int]) -> Iterator[ArenaPlan]:
+    """The plans for one shape, with a name that a reader knows for each buffer."""
+    for key, arena in evaluated(dict(layout.arenas), symbols).items():
+        counts, alignment = Counter(root.id.name for root in arena.buffers), layout.buffer_alignment
+        buffers = tuple(
+            Buffer(name if counts[name] == 1 else f"{name}#{number}", lower, upper, size, alignment)
+            for number, ((_, name, _), lower, upper, size) in enumerate(arena.buffers)
+        )
+        offsets = dict(zip((buffer.id for buffer in buffers), arena.offsets, strict=True))
+        bound = lower_bound(buffer for buffer in buffers if not buffer.is_empty)
+        yield ArenaPlan(*key, buffers, Plan(offsets, arena.size, bound))
+
+
 @dataclass(frozen=True)
 class BackendMemory:
+    """What a network holds on one backend."""
+
     allocator: str
     source: str
     weight_bytes: int
@@ -88,6 +77,12 @@ class Report:
     arenas: tuple[ArenaPlan, ...]
     crossings: tuple[Crossing, ...]
     unplanned: tuple[Unplanned, ...]
+    specialised: int = 0
+    """How many variants the last run had to make, as none suited its shapes."""
+    compiled: int = 0
+    """How many kernels the last run had to compile."""
+    delayed_runs: int = 0
+    """How many runs since the load had to do either."""
 
     @property
     def copies(self) -> tuple[Crossing, ...]:
@@ -99,6 +94,7 @@ class Report:
             "network": self.network,
             "protected": self.protected,
             **{name: [asdict(entry) for entry in getattr(self, name)] for name in listed},
+            **{name: getattr(self, name) for name in ("specialised", "compiled", "delayed_runs")},
             "memory": {backend: asdict(memory) for backend, memory in self.memory.items()},
             "arenas": [
                 {
@@ -122,6 +118,13 @@ class Report:
         lines += _section("Fallbacks", self.fallbacks)
         lines += _section("Copies", self.copies)
         lines += _section("Unplanned", self.unplanned)
+        if self.specialised or self.compiled:
+            lines.append(
+                f"The last run had to specialise {self.specialised} variants, "
+                f"and to compile {self.compiled} kernels"
+            )
+        if self.delayed_runs:
+            lines.append(f"Runs that were delayed for a new shape: {self.delayed_runs}")
         return "\n".join(map(printable, lines))
 
     def _backend_lines(self, backend: str, memory: BackendMemory, nodes: int) -> Iterator[str]:

@@ -9,22 +9,27 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeAlias
 
 from numpy.typing import DTypeLike
 
+from moorage._arguments import checked_copy, checked_flag, mapping_of
+from moorage._interrupts import uninterrupted
+from moorage.compilation.compiled import PlacedNode
+from moorage.compilation.placement import Placer
+from moorage.compilation.shape_values import shape_values
+from moorage.compilation.signature import (
+    Dims,
+    Shapes,
+    Signature,
+    only_size,
+    parse_dims,
+    parse_shapes,
+)
 from moorage.errors import InputError, UnsupportedError
-from moorage.memory import Allocator, TensorHandle
+from moorage.memory import Allocator, TensorHandle, _tensors
 from moorage.planning import Strategy
 from moorage.plugins._registry import PluginInfo
-from moorage.runtime import tensors
-from moorage.runtime.arguments import checked_copy, checked_flag, mapping_of
-from moorage.runtime.choices import candidates, matches
-from moorage.runtime.fleet import Fleet
-from moorage.runtime.hosting import hosting
+from moorage.runtime.backends import Allocators, Backends, Options, matches
+from moorage.runtime.lifecycle import LoadRequest, Networks
 from moorage.runtime.network import Network
-from moorage.runtime.placement import Placer
-from moorage.runtime.report import PlacedNode
-from moorage.runtime.roster import Allocators, Options, Roster
-from moorage.runtime.routes import Arrangement
-from moorage.runtime.signature import Shapes, Signature, fixed, parse_shapes
-from moorage.runtime.slots import BackendInfo, Backends, Slot
+from moorage.runtime.open_backend import AvailableBackends, BackendInfo
 
 if TYPE_CHECKING:
     import onnx
@@ -41,6 +46,7 @@ class Runtime:
     Runtimes are independent of each other, and each is safe to share between threads.
     """
 
+    @uninterrupted
     def __init__(
         self,
         *,
@@ -48,26 +54,26 @@ class Runtime:
         allocators: Allocators | None = None,
         options: Options | None = None,
     ) -> None:
-        self._roster = Roster(plugins, allocators, options)
-        self._fleet = Fleet(self._roster)
+        self._backends = Backends(plugins, allocators, options)
+        self._networks = Networks(self._backends)
 
     @property
     def plugins(self) -> Mapping[str, PluginInfo]:
         """Every plugin that was found or registered, by name, whatever its state."""
-        return self._roster.registry.plugins
+        return self._backends.registry.plugins
 
     @property
     def backends(self) -> Mapping[str, BackendInfo]:
         """The available backends, by id. Each opens its device when it is first looked at."""
-        return Backends(lambda: self._roster.slots, self._slot)
+        return AvailableBackends(lambda: self._backends.by_id, self._backends.__getitem__)
 
     def describe_backends(self) -> list[BackendInfo]:
         """Every backend, with the reason where it is unavailable."""
-        return [slot.info() for slot in self._roster.slots.values()]
+        return [opened.info() for opened in self._backends.by_id.values()]
 
     def find(self, **wanted: Any) -> list[BackendInfo]:
         """The available backends with these capabilities, the best first."""
-        found = [slot.info() for slot in self._roster.slots.values() if slot.available]
+        found = [opened.info() for opened in self._backends.by_id.values() if opened.available]
         found.sort(key=lambda info: -info.capabilities.priority)
         return matches(found, wanted)
 
@@ -76,8 +82,8 @@ class Runtime:
         from moorage.graph.load import load
 
         graph = load(model)
-        slots = candidates(self._roster, backends)
-        return list(Placer(slots, hosting(graph)).surveyed(graph))
+        targets = self._backends.candidates(backends)
+        return list(Placer(targets, shape_values(graph)).surveyed(graph))
 
     def load(
         self,
@@ -85,6 +91,7 @@ class Runtime:
         *,
         backends: Sequence[str] | None = None,
         shapes: Shapes | None = None,
+        dims: Dims | None = None,
         frames: Mapping[str, Frame] | None = None,
         allocators: Allocators | None = None,
         options: Options | None = None,
@@ -94,21 +101,27 @@ class Runtime:
         strict: bool = False,
         name: str | None = None,
     ) -> Network:
-        """Load a model from a path, from bytes or from a `ModelProto`, and reserve its memory."""
+        """Load a model from a path, from bytes or from a `ModelProto`, and reserve its memory.
+
+        `shapes` gives sizes or ranges for the axes of some inputs. `dims` gives them by the names
+        that the file has for its open sizes, for all inputs. If that bounds every size, the load
+        compiles and reserves all that a run can need.
+        """
         from moorage.graph.load import load
 
-        self._roster.open_slots()
-        ranges = parse_shapes({} if shapes is None else shapes)
-        graph = load(model, fixed(ranges))
+        self._backends.all()
+        by_input = parse_shapes({} if shapes is None else shapes)
+        by_name = parse_dims({} if dims is None else dims)
+        fixed = {name: tuple(map(only_size, shape)) for name, shape in by_input.items()}
+        graph = load(model, fixed, dims={name: only_size(sizes) for name, sizes in by_name.items()})
         if frames := mapping_of("frames", frames):
             from moorage.graph.frames import with_frames
 
             graph = with_frames(graph, frames)
-        return self._fleet.load(
-            graph,
-            _name_of(model, name),
-            signature=Signature.of(graph, ranges, frames or ()),
-            arrangement=Arrangement(planners={"": planner}),
+        request = LoadRequest(
+            name=_name_of(model, name),
+            signature=Signature.of(graph, by_input, by_name, frames or ()),
+            planners={"": planner},
             backends=backends,
             allocators=allocators,
             options=options,
@@ -116,6 +129,7 @@ class Runtime:
             share_memory_with=share_memory_with,
             strict=checked_flag("strict", strict),
         )
+        return self._networks.load(graph, request)
 
     def set_allocator(self, backend: str, allocator: Allocator | None) -> None:
         """Move a backend and its networks to another allocator; None restores the default.
@@ -123,12 +137,14 @@ class Runtime:
         If any step fails, nothing has changed. Handles, and networks that were loaded with
         `allocators=`, stay where they are.
         """
-        self._fleet.swap(backend, allocator)
+        self._networks.swap(backend, allocator)
 
+    @uninterrupted
     def allocate_tensor(self, backend: str, shape: Sequence[int], dtype: DTypeLike) -> TensorHandle:
         """A tensor from the backend's allocator. It holds junk until it is written."""
-        return tensors.allocate(self._slot(backend).supply, shape, dtype)
+        return _tensors.allocate(self._backends[backend].supply, shape, dtype)
 
+    @uninterrupted
     def import_tensor(
         self,
         backend: str,
@@ -143,21 +159,24 @@ class Runtime:
         With `copy=None`, memory that the backend cannot use in place is copied in each run.
         `copy=True` copies it once, now, into the backend's allocator.
         """
-        slot = self._slot(backend).require()
-        handle = tensors.adopt(slot, source, shape, dtype, checked_copy(copy), "The tensor")
+        opened = self._backends[backend].require()
+        handle = _tensors.adopt(
+            opened.importer, source, shape, dtype, checked_copy(copy), "The tensor"
+        )
         if not copy:
             return handle
         with handle:
-            return tensors.snapshot(slot.supply, handle)
+            return _tensors.snapshot(opened.supply, handle)
 
     def tensor_requirements(
         self, backend: str, shape: Sequence[int], dtype: DTypeLike
-    ) -> tensors.Requirements:
+    ) -> _tensors.Requirements:
         """The padded `size` and the `alignment` that suit such a tensor on this backend."""
-        supply = self._slot(backend).supply
-        size = tensors.tensor_type(shape, dtype)[2]
-        return tensors.Requirements(supply.padded(size), supply.alignment)
+        supply = self._backends[backend].supply
+        size = _tensors.tensor_type(shape, dtype)[2]
+        return _tensors.Requirements(supply.padded(size), supply.alignment)
 
+    @uninterrupted
     def register(
         self,
         plugin: object,
@@ -167,28 +186,29 @@ class Runtime:
         options: Options | None = None,
     ) -> str:
         """Add a module or an object with hooks, and return its name."""
-        with self._fleet.changing("register a plugin"):
-            return self._roster.add(plugin, name, allocators, options)
+        with self._networks.changing("register a plugin"):
+            return self._backends.add(plugin, name, allocators, options)
 
+    @uninterrupted
     def discover(self) -> list[str]:
         """Load installed plugins that are not loaded, and return their names.
 
         Those that were uninstalled leave, unless a network still uses them.
         """
-        with self._fleet.changing("discover plugins"):
-            for name in self._roster.registry.uninstalled():
-                if not self._fleet.users(name):
-                    self._roster.remove(name)
-            return self._roster.discover()
+        with self._networks.changing("discover plugins"):
+            for name in self._backends.registry.uninstalled():
+                if not self._networks.users(name):
+                    self._backends.remove(name)
+            return self._backends.discover()
 
     def deregister(self, name: str, *, force: bool = False) -> None:
         """Remove a plugin and all that it brought. `force` first unloads the networks on it."""
-        self._fleet.deregister(name, force=checked_flag("force", force))
+        self._networks.deregister(name, force=checked_flag("force", force))
 
     def close(self) -> None:
         """Unload every network and close every backend. Handles last until they are released."""
-        if not self._roster.closed:
-            self._fleet.close()
+        if not self._backends.closed:
+            self._networks.close()
 
     def __enter__(self) -> Self:
         return self
@@ -200,11 +220,8 @@ class Runtime:
         raise UnsupportedError("A runtime cannot be pickled or copied. Make one in each process.")
 
     def __repr__(self) -> str:
-        state = f"backends {list(self._roster.slots)}, {len(self._fleet.networks)} networks"
-        return f"<Runtime, {'closed' if self._roster.closed else state}>"
-
-    def _slot(self, backend: str) -> Slot:
-        return self._roster.slot(backend)
+        state = f"backends {list(self._backends.by_id)}, {len(self._networks.loaded)} networks"
+        return f"<Runtime, {'closed' if self._backends.closed else state}>"
 
 
 def _name_of(model: Model, name: object) -> str:

@@ -2,7 +2,7 @@
 
 Code that was written for integers runs once on `SymInt`s, inside a `Trace`. Its arithmetic builds
 expressions of the model's open sizes, and each branch that it takes records a *condition*. What it
-made then holds for every shape that meets those conditions, and an `Evaluator` fills in the numbers.
+made then holds for every shape that meets them, and an `Evaluator` fills in the numbers.
 """
 
 from moorage.symbolic._evaluation import Evaluator, evaluated

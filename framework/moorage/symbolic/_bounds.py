@@ -38,7 +38,7 @@ class Bounds:
 
     def _derive(self, expr: Expr) -> Interval:
         if expr.op == "symbol":
-            return self._ranges[expr.args[0]]
+            return self._ranges[int(expr.args[0])]
         if expr.op in ("sum", "product"):
             return self._polynomial(expr)
         first, *others = operands = [self.of(arg) for arg in expr.args]

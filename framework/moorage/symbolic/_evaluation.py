@@ -25,7 +25,12 @@ class Evaluator:
         roots = [size.expr if is_symbolic(size) else size for size in sizes]
         names: dict[Expr, str] = {}
         lines = _lines(roots, names)
-        self._function = _compiled(*lines, f"return [{', '.join(_text(r, names) for r in roots)}]")
+        self.symbols = frozenset(expr.args[0] for expr in names if expr.op == "symbol")
+        """The numbers of those that the sizes depend on."""
+        results = (_text(root, names) for root in roots)
+        self._function: Callable[[Sequence[int]], Any] = (
+            _compiled(*lines, f"return [{', '.join(results)}]") if lines else lambda _: roots[:]
+        )
 
     def __call__(self, symbols: Sequence[int]) -> list[int]:
         values: list[int] = self._function(symbols)

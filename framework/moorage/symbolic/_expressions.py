@@ -67,7 +67,7 @@ OPERATIONS: Mapping[str, str] = {
     "nonnegative": "1 if {} >= 0 else 0",
     "zero": "0 if {} else 1",
     "where": "{1} if {0} else {2}",
-    # On floats, as in the arithmetic that exporters write for a resized image. `floor` gives an int.
+    # On floats, as exporters write for the size of a resized image. `floor` gives an int.
     "fadd": "1.0 * {} + {}",
     "fmul": "1.0 * {} * {}",
     "fdiv": "{} / {}",

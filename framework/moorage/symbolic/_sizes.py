@@ -110,8 +110,8 @@ class SymInt:
     __le__ = _binary("__le__", lambda a, b: _truth(_apply("ge", b, a)))
     __gt__ = _binary("__gt__", lambda a, b: _truth(_apply("ge", a, b + 1)))
     __lt__ = _binary("__lt__", lambda a, b: _truth(_apply("ge", b, a + 1)))
-    __eq__ = _binary("__eq__", lambda a, b: _truth(_apply("eq", a, b)))  # type: ignore[assignment]
-    __ne__ = _binary("__ne__", lambda a, b: _truth(1 - _apply("eq", a, b)))  # type: ignore[assignment]
+    __eq__ = _binary("__eq__", lambda a, b: _truth(_apply("eq", a, b)))
+    __ne__ = _binary("__ne__", lambda a, b: _truth(1 - _apply("eq", a, b)))
     __and__ = __rand__ = _binary("__and__", _bitwise("min", operator.and_))
     __or__ = __ror__ = _binary("__or__", _bitwise("max", operator.or_))
 
@@ -164,7 +164,11 @@ class SymFloat:
 
 
 def floating(op: str, *values: Any) -> Any:
-    """One of the `OPERATIONS` on floats. Operands for which it might fail are pinned."""
+    """One of the `OPERATIONS` on floats. It pins operands that might fail, and then gives None if
+    they do.
+    """
+    if any(value is None for value in values):
+        return None
     algebra = _trace().algebra
     operands = [value.expr if is_symbolic(value) else value for value in values]
     spans = [algebra.bounds(operand) for operand in operands]
@@ -172,7 +176,10 @@ def floating(op: str, *values: Any) -> Any:
     least, most = spans[-1]
     if not safe or (op == "fdiv" and least < 1e-6 and most > -1e-6) or (op == "sqrt" and least < 0):
         operands = [float(value) for value in values]
-    result = algebra.atom(op, *operands)
+    try:
+        result = algebra.atom(op, *operands)
+    except (ArithmeticError, ValueError):
+        return None
     return (SymInt if op == "floor" else SymFloat)(result) if type(result) is Expr else result
 
 
@@ -196,7 +203,7 @@ def known(truth: object) -> bool:
 
     Use it to choose a shortcut, where the long way is right in either case.
     """
-    return bounds(truth)[0] > 0 if type(truth) is SymInt else bool(truth)  # type: ignore[arg-type]
+    return bounds(truth)[0] > 0 if type(truth) is SymInt else bool(truth)
 
 
 def same(left: Sequence[int], right: Sequence[int]) -> bool:

@@ -92,7 +92,7 @@ def _allocator_of(trial: Trial, source: MemorySource) -> Allocator | None:
 
 def _check_shared(trial: Trial, case: Case, allocator: Allocator) -> None:
     """What the block's owner writes reaches the next run, with no further call."""
-    supply = trial.slot.supply_of(allocator)
+    supply = trial.opened.supply_of(allocator)
     with ExitStack() as undo:
         owned, inputs = {}, {}
         for name, array in case.inputs.items():

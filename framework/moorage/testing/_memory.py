@@ -21,14 +21,14 @@ def allocators(trial: Trial) -> str:
     for allocator in allocators_of(trial):
         names.append(describe(allocator))
         with during(f"Allocator {names[-1]}"):
-            check_supply(trial.slot.supply_of(allocator))
+            check_supply(trial.opened.supply_of(allocator))
     return ", ".join(dict.fromkeys(names))
 
 
 def allocators_of(trial: Trial) -> Iterator[Allocator]:
     yield default_allocator(trial)
-    registry = trial.slot._registry
-    for name in registry.plugins[trial.slot.plugin].allocators:
+    registry = trial.opened._registry
+    for name in registry.plugins[trial.opened.plugin].allocators:
         with suppress(BackendError, UnsupportedError):  # this machine may lack what it needs
             allocator = registry.allocators()[name]()
             if allocator.source in trial.capabilities.sources:
@@ -37,13 +37,13 @@ def allocators_of(trial: Trial) -> Iterator[Allocator]:
 
 
 def default_allocator(trial: Trial) -> Allocator:
-    return trial.slot.supply.ledger.allocator
+    return trial.opened.supply.ledger.allocator
 
 
 def handles(trial: Trial) -> str:
     """Regions read, write, map and copy the right bytes, and a handle lives as it should."""
     for allocator in allocators_of(trial):
-        supply = trial.slot.supply_of(allocator)
+        supply = trial.opened.supply_of(allocator)
         if not supply.protected:
             with during(f"In a block of {describe(allocator)}"):
                 check_regions(supply)

@@ -49,7 +49,7 @@ def shapes(trial: Trial) -> str:
 def rig_of(trial: Trial, case: Case) -> _rig.Rig:
     if case.graph is None or not _rig.fits(case.graph):
         raise NotChecked(f"The shapes of {case.name} depend on its data.")
-    return _rig.Rig(trial.slot, case, case.graph)
+    return _rig.Rig(trial.opened, case, case.graph)
 
 
 def _for_each(task: str, trial: Trial, check: Callable[[Case], None]) -> str:

@@ -12,14 +12,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from moorage.compilation.shape_values import shape_values
 from moorage.graph.values import Array, Subgraph
 from moorage.memory import Region, Span
 from moorage.memory._handle import bytes_of
 from moorage.memory._region import Bytes
 from moorage.memory._sizes import round_up
 from moorage.plugins import Program, Run
-from moorage.runtime.hosting import hosting
-from moorage.runtime.slots import Slot
+from moorage.runtime.open_backend import OpenBackend
 from moorage.testing._allocator import contents
 from moorage.testing._case import Case
 from moorage.testing._verdict import ConformanceError, expect
@@ -29,24 +29,29 @@ _GUARD_BYTES = 4096
 
 def fits(graph: Subgraph) -> bool:
     """Whether the graph is one program, with no part that the runtime plays itself."""
-    needs = hosting(graph)
+    needs = shape_values(graph)
     tensors = [tensor for node in graph.nodes for tensor in (*node.reads, *node.writes)]
     plain = all(tensor.sized for tensor in tensors) and not any(n.op == "If" for n in graph.nodes)
     computed = {tensor.name for node in graph.nodes for tensor in node.writes}
     return (
-        plain and not needs.host and not needs.keys and computed >= {t.name for t in graph.outputs}
+        plain
+        and not needs.evaluated
+        and not needs.inputs
+        and computed >= {t.name for t in graph.outputs}
     )
 
 
 class Rig:
     """One case, prepared and specialised."""
 
-    def __init__(self, slot: Slot, case: Case, graph: Subgraph) -> None:
-        self._slot, self._case, self._graph = slot, case, graph
+    def __init__(self, opened: OpenBackend, case: Case, graph: Subgraph) -> None:
+        self._opened, self._case, self._graph = opened, case, graph
         tensors = {t.name: t for node in graph.nodes for t in (*node.reads, *node.writes)}
         inputs = tuple(tensor for tensor in graph.inputs if tensor.name in tensors)
-        backend = slot.backend
-        prepared = backend.prepare(Subgraph(graph.nodes, inputs, graph.outputs), dict(slot.options))
+        backend = opened.backend
+        prepared = backend.prepare(
+            Subgraph(graph.nodes, inputs, graph.outputs), dict(opened.options)
+        )
         self.movable = prepared.movable
         self._given = {tensor.name: _flat(case.inputs[tensor.name]) for tensor in inputs} | {
             constant.name: _flat(backend.pack(constant, tensors[constant.source].value()))
@@ -62,18 +67,18 @@ class Rig:
     @contextmanager
     def bound(self) -> Iterator[Bound]:
         """The program, in memory of its own."""
-        alignment = max(self._program.alignment, self._slot.capabilities.alignment)
+        alignment = max(self._program.alignment, self._opened.capabilities.alignment)
         offsets, end = {}, _GUARD_BYTES
         for name, size in self._sizes.items():
             offsets[name] = round_up(end, alignment)
             end = offsets[name] + size + _GUARD_BYTES
         with ExitStack() as undo:
-            lease = self._slot.supply.lease(end, "a check", alignment=alignment, arena=True)
+            lease = self._opened.supply.lease(end, "a check", alignment=alignment, arena=True)
             undo.callback(lease.release)
             memory = {name: lease.span(offsets[name], self._sizes[name]) for name in offsets}
             image = _poison(end)
             lease.region.write(0, image)
-            run = self._slot.backend.bind(self._program, memory)
+            run = self._opened.backend.bind(self._program, memory)
             untouched = np.array_equal(contents(lease.region, 0, end), image)
             expect(untouched, "`bind` wrote to its memory. Nothing may touch it before a run.")
             for name, data in self._given.items():

@@ -48,14 +48,14 @@ class Trial:
 
     def __init__(self, subject: Subject, runtime: moorage.Runtime) -> None:
         self.subject, self.runtime, self.id = subject, runtime, subject.id
-        self.slot = runtime._slot(subject.id).require()
-        self.capabilities = self.slot.capabilities
+        self.opened = runtime._backends[subject.id].require()
+        self.capabilities = self.opened.capabilities
 
     def takes(self, case: Case) -> bool:
-        backend = self.slot.backend
+        backend = self.opened.backend
         with during(f"When offered {case.name}"), suppress(UnsupportedError):
             if case.graph and not any(backend.why_not(node) for node in case.graph.nodes):
-                backend.prepare(case.graph, dict(self.slot.options))
+                backend.prepare(case.graph, dict(self.opened.options))
                 return case.undisputed
         return False
 

@@ -13,12 +13,12 @@ import numpy as np
 import onnx
 
 from moorage._files import atomic_write
+from moorage.compilation.signature import Signature
 from moorage.errors import InputError, StateError, UnsupportedError, unknown
 from moorage.graph import load as loader
 from moorage.graph.edit import without_dead_code
 from moorage.graph.limits import MAX_STRUCTURE_BYTES
 from moorage.graph.values import Array, Node, Subgraph, Tensor
-from moorage.runtime.signature import Signature
 from moorage.training._forward import dependents
 from moorage.training._identity import file_digest, loaded_digest
 from moorage.training._rules import why_no_gradient
@@ -70,7 +70,7 @@ class Model:
         graph = self._cut(loader.load(self._source, variables=names))
         self.weights = _weights(graph, names, named=trainable is not None)
         _check_gradients(graph, [weight.name for weight in self.weights])
-        self.signature = Signature.of(replace(plain, outputs=()), {}, ())
+        self.signature = Signature.of(replace(plain, outputs=()))
         self.identity = self._identify()
         """Equal for models that differ only in the values of the weights that are trained."""
 

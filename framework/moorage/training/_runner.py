@@ -9,11 +9,11 @@ import numpy as np
 
 from moorage.errors import InputError, UnsupportedError
 from moorage.graph.values import Array
-from moorage.runtime.bound import Port
-from moorage.runtime.engine import Ports
+from moorage.memory._transfers import Value
+from moorage.runtime.bound import Port, RunState
+from moorage.runtime.executor import Ports
 from moorage.runtime.network import Network
 from moorage.runtime.profile import Profiler
-from moorage.runtime.transfers import Value
 from moorage.training._derive import Step
 from moorage.training._variables import Variables
 
@@ -26,11 +26,11 @@ class Runner:
         self._bounds = list(_index_bounds(step))
         self._ports, self._bound_to = Ports({}), -1
         for name, (weight, _) in step.variables.items():
-            for slot in network._placement.users[name]:
-                if slot is not variables.slot:
+            for backend in network._executor.compiled.users[name]:
+                if backend != variables.backend.id:
                     raise UnsupportedError(
-                        f"Weight {weight!r} lives on {variables.slot.id!r}, but one of its nodes "
-                        f"can only run on {slot.id!r}. Put that backend first."
+                        f"Weight {weight!r} lives on {variables.backend.id!r}, but one of its "
+                        f"nodes can only run on {backend!r}. Put that backend first."
                     )
 
     def run(
@@ -48,10 +48,9 @@ class Runner:
             self.targets.name: targets.astype(self.targets.dtype, copy=False),
             self._rates: np.array(rates, np.float32),
         }
-        engine = self.network._engine
         with self._variables.held():
-            stage = engine.first(self.network.inputs, values)
-            engine.run(stage, values, self._current_ports(), profiler)
+            state = RunState(self.network.inputs, values)
+            self.network._executor.run(state, self._current_ports(), profiler)
         return float(cast("Array", values[self._loss]))
 
     def _current_ports(self) -> Ports:
@@ -60,7 +59,7 @@ class Runner:
             tensors, ports = {**self.network.inputs, **self.network.outputs}, {}
             for name, place in self._places.items():
                 span = variables.span(*place)
-                ports[name] = Port(tensors[name], span, {variables.slot.id: span.region})
+                ports[name] = Port(tensors[name], span, {variables.backend.id: span.region})
             self._ports, self._bound_to = Ports(ports), variables.moves
         return self._ports
 

@@ -11,19 +11,21 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from moorage._arguments import mapping_of
 from moorage._fork import watch_forks
+from moorage._interrupts import uninterrupted
 from moorage._progress import progress
+from moorage.compilation.compiled import Arrangement
+from moorage.compilation.signature import Signature
 from moorage.errors import InputError, ModelError, StateError, UnsupportedError, unknown
 from moorage.graph.values import Array
+from moorage.memory._tensors import as_array
 from moorage.planning import Strategy
-from moorage.runtime.arguments import mapping_of
-from moorage.runtime.choices import candidates
+from moorage.runtime.backends import Options
+from moorage.runtime.lifecycle import LoadRequest
+from moorage.runtime.open_backend import OpenBackend
 from moorage.runtime.report import BackendMemory, Report
-from moorage.runtime.roster import Options
-from moorage.runtime.routes import Arrangement
 from moorage.runtime.runtime import Runtime
-from moorage.runtime.slots import Slot
-from moorage.runtime.tensors import as_array
 from moorage.training import _checkpoints
 from moorage.training._derive import DISPOSABLE, LAYER_SCOPE, derive
 from moorage.training._losses import LOSSES
@@ -71,7 +73,7 @@ class Trainer:
             raise InputError(f"`optimizer` is an SGD(...) or an Adam(...), not {optimizer!r:.60}.")
         self._runtime, self._loss, self._optimiser = runtime, LOSSES[loss], optimizer
         self._options, self._planners = options, _planners(runtime, planners)
-        self._slots = _slots(runtime, backends)
+        self._backends = _backends(runtime, backends)
         self._model = Model(model, output, trainable)
         self._runners: dict[tuple[tuple[int, ...], ...], Runner] = {}
         """By the shapes of the inputs, the latest last."""
@@ -139,14 +141,14 @@ class Trainer:
     def report(self) -> Report:
         """Placement and memory for the latest batch shape. Each manager is one of `arenas`."""
         with self._turn():
-            slot = self._variables.slot
-            report = self._latest.network.report() if self._latest else self._empty_report(slot)
-            memory = report.memory[slot.id]
+            backend = self._variables.backend
+            report = self._latest.network.report() if self._latest else self._empty_report(backend)
+            memory = report.memory[backend.id]
             memory = replace(memory, weight_bytes=memory.weight_bytes + self._variables.nbytes)
             arenas = (replace(arena, pool=arena.pool or _ACTIVATIONS) for arena in report.arenas)
             return replace(
                 report,
-                memory={**report.memory, slot.id: memory},
+                memory={**report.memory, backend.id: memory},
                 arenas=(self._variables.describe(), *arenas),
             )
 
@@ -165,7 +167,7 @@ class Trainer:
         self.close()
 
     def __repr__(self) -> str:
-        state = f"on {self._variables.slot.id}" if self._variables.leases else "closed"
+        state = f"on {self._variables.backend.id}" if self._variables.leases else "closed"
         return f"<Trainer of {self._model.name!r}, {self._steps} steps, {state}>"
 
     @property
@@ -175,21 +177,24 @@ class Trainer:
     @contextmanager
     def _turn(self) -> Iterator[None]:
         with self._lock:
-            slot = self._variables.slot
+            backend = self._variables.backend
             if not self._variables.leases:
                 raise StateError(f"The trainer of {self._model.name!r} is closed.")
-            if self._runtime._roster.open_slots().get(slot.id) is not slot:
+            if self._runtime._backends.all().get(backend.id) is not backend:
                 raise StateError(
-                    f"Backend {slot.id!r} was deregistered, and took the training along."
+                    f"Backend {backend.id!r} was deregistered, and took the training along."
                 )
             yield
 
+    @uninterrupted
     def _settle(self) -> None:
         regions = ("weights", *self._optimiser._update().variables)
         planner, model = self._planners[TRAINABLE], self._model
-        with self._runtime._fleet.changing("make a trainer"):
-            self._variables = Variables(self._slots[0], model.weights, regions, planner, model.name)
-            self._runtime._fleet.residents.add(self._variables)
+        with self._runtime._networks.changing("make a trainer"):
+            self._variables = Variables(
+                self._backends[0], model.weights, regions, planner, model.name
+            )
+            self._runtime._networks.residents.add(self._variables)
 
     def _fill(self) -> None:
         stored, variables = self._model.initial(), self._variables
@@ -226,26 +231,26 @@ class Trainer:
             raise InputError(f"These inputs do not fit the model. {error}") from None
         step = derive(forward, self._model.weights, self._loss, self._optimiser)
         planners = {**self._planners, "": self._planners[_ACTIVATIONS]}
-        network = self._runtime._fleet.load(
-            step.graph,
-            self._model.name,
-            arrangement=Arrangement(
-                step.ties, set(step.variables), step.pools, LAYER_SCOPE, planners
-            ),
-            backends=[slot.id for slot in self._slots],
+        request = LoadRequest(
+            name=self._model.name,
+            signature=Signature.of(step.graph),
+            arrangement=Arrangement(step.ties, frozenset(step.variables), step.pools, LAYER_SCOPE),
+            planners=planners,
+            backends=[backend.id for backend in self._backends],
             options=self._options,
             share_memory_with=self._latest.network if self._latest else None,
         )
+        network = self._runtime._networks.load(step.graph, request)
         with ExitStack() as undo:
             undo.callback(network.unload)
             runner = Runner(network, step, self._variables)
             undo.pop_all()
         return runner
 
-    def _empty_report(self, slot: Slot) -> Report:
-        supply, managed = slot.supply, slot.capabilities.managed_memory
+    def _empty_report(self, backend: OpenBackend) -> Report:
+        supply, managed = backend.supply, backend.capabilities.managed_memory
         memory = BackendMemory(supply.ledger.name, supply.source.name, 0, 0, managed)
-        return Report(self._model.name, False, (), (), {slot.id: memory}, (), (), ())
+        return Report(self._model.name, False, (), (), {backend.id: memory}, (), (), ())
 
     def _after_fork(self) -> None:
         self._lock = threading.RLock()
@@ -255,17 +260,17 @@ def _planners(runtime: Runtime, given: Mapping[str, str | Strategy] | None) -> d
     chosen = {**_PLANNERS, **mapping_of("planners", given)}
     for manager in chosen.keys() - _PLANNERS.keys():
         raise unknown("memory manager", manager, _PLANNERS)
-    return {manager: runtime._roster.planner(choice) for manager, choice in chosen.items()}
+    return {manager: runtime._backends.planner(choice) for manager, choice in chosen.items()}
 
 
-def _slots(runtime: Runtime, backends: Sequence[str] | None) -> list[Slot]:
+def _backends(runtime: Runtime, backends: Sequence[str] | None) -> list[OpenBackend]:
     """The backends that are available. Those before the first that can train are left out."""
-    listed = candidates(runtime._roster, backends)
-    slots = [slot for slot in listed if slot.available]
-    for position, slot in enumerate(slots):
-        if slot.capabilities.non_const_weights:
-            return slots[position:]
-    names = ", ".join(repr(slot.id) for slot in slots)
+    listed = runtime._backends.candidates(backends)
+    available = [backend for backend in listed if backend.available]
+    for position, backend in enumerate(available):
+        if backend.capabilities.non_const_weights:
+            return available[position:]
+    names = ", ".join(repr(backend.id) for backend in available)
     raise UnsupportedError(f"Training needs the capability non_const_weights, which {names} lacks.")
 
 

@@ -15,12 +15,11 @@ from moorage.graph.values import Array, Tensor
 from moorage.memory import Span
 from moorage.memory._lease import Lease
 from moorage.memory._supply import Supply
+from moorage.memory._transfers import fetch, put
 from moorage.planning import Buffer, Strategy
-from moorage.runtime.layout import managed_plan
+from moorage.runtime.arenas import release_all
+from moorage.runtime.open_backend import OpenBackend
 from moorage.runtime.report import ArenaPlan
-from moorage.runtime.slots import Slot
-from moorage.runtime.transfers import fetch, put
-from moorage.runtime.workspaces import release_all
 from moorage.training._model import Weight
 
 TRAINABLE = "trainable"
@@ -35,19 +34,19 @@ class Variables:
 
     def __init__(
         self,
-        slot: Slot,
+        backend: OpenBackend,
         weights: Sequence[Weight],
         regions: Sequence[str],
         strategy: Strategy,
         owner: str,
     ) -> None:
-        self.slot, self.regions, self._owner = slot, tuple(regions), owner
+        self.backend, self.regions, self._owner = backend, tuple(regions), owner
         self.weights = {weight.name: weight for weight in weights}
-        self._alignment = max(slot.capabilities.alignment, 64)
+        self._alignment = max(backend.capabilities.alignment, 64)
         self._buffers = [Buffer(w.name, 0, 1, w.nbytes, self._alignment) for w in weights]
-        self._plan = managed_plan(slot.supply, self._buffers, strategy)
+        self._plan = backend.supply.plan(self._buffers, strategy)
         with ExitStack() as undo:
-            self.leases = self._lease(slot.supply, undo)
+            self.leases = self._lease(backend.supply, undo)
             undo.pop_all()
         self.moves = 0
         self._after_fork()
@@ -80,11 +79,13 @@ class Variables:
             value.transpose(weight.axes or range(value.ndim)), self.span(name, region), value.nbytes
         )
 
-    def move(self, slot: Slot, supply: Supply, undo: ExitStack) -> Callable[[], list[Lease]]:
-        if slot is not self.slot or not self.leases:
+    def move(
+        self, backend: OpenBackend, supply: Supply, undo: ExitStack
+    ) -> Callable[[], list[Lease]]:
+        if backend is not self.backend or not self.leases:
             return list
         leases = self._lease(supply, undo)
-        with slot.blamed("copy trained weights to the new allocator"):
+        with backend.blamed("copy trained weights to the new allocator"):
             for old, new in zip(self.leases, leases, strict=True):
                 old.region.copy_to(0, new.region, 0, self._plan.size)
 
@@ -102,7 +103,7 @@ class Variables:
 
     def describe(self) -> ArenaPlan:
         """All regions end to end: variable `k` of a weight is at `k × capacity + offset`."""
-        capacity, buffers, offsets = self.slot.supply.padded(self._plan.size), [], {}
+        capacity, buffers, offsets = self.backend.supply.padded(self._plan.size), [], {}
         for number, region in enumerate(self.regions):
             for buffer in self._buffers:
                 buffers.append(replace(buffer, id=f"{region}/{buffer.id}"))
@@ -110,7 +111,7 @@ class Variables:
         count = len(self.regions)
         size, bound = capacity * (count - 1) + self._plan.size, self._plan.lower_bound * count
         whole = replace(self._plan, offsets=offsets, size=size, lower_bound=bound)
-        return ArenaPlan(self.slot.id, TRAINABLE, tuple(buffers), whole)
+        return ArenaPlan(self.backend.id, TRAINABLE, tuple(buffers), whole)
 
     def _lease(self, supply: Supply, undo: ExitStack) -> list[Lease]:
         if supply.protected:

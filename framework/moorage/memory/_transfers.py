@@ -1,16 +1,29 @@
 """Moving a tensor's bytes between arrays and regions."""
 
-from typing import TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from moorage.errors import ProtectedError
-from moorage.graph.values import Array, Tensor
-from moorage.memory import MemorySource, Span
+from moorage.memory._block import MemorySource
 from moorage.memory._handle import bytes_of
 from moorage.memory._host import HostRegion
+from moorage.memory._region import Bytes, Region, Span
 
+Array: TypeAlias = NDArray[Any]
 Value: TypeAlias = Array | Span
+
+
+class Described(Protocol):
+    """What is known of the tensor that a value holds."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def dims(self) -> tuple[int, ...]: ...
+    @property
+    def dtype(self) -> np.dtype[Any] | None: ...
 
 
 def put(value: Value, target: Span, size: int) -> None:
@@ -24,7 +37,7 @@ def put(value: Value, target: Span, size: int) -> None:
         value.region.copy_to(value.offset, target.region, target.offset, size)
 
 
-def fetch(value: Value, tensor: Tensor) -> Array:
+def fetch(value: Value, tensor: Described) -> Array:
     """A fresh array of the value."""
     if not isinstance(value, Span):
         return np.array(value, order="C")
@@ -36,10 +49,10 @@ def fetch(value: Value, tensor: Tensor) -> Array:
     return array
 
 
-def direct_view(span: Span, tensor: Tensor) -> Array | None:
-    """The tensor as an array, if it lies in memory that the host may touch without ceremony."""
-    plain = type(span.region) is HostRegion and not span.region.bracketed
-    return span.array(tensor.dims, np.dtype(tensor.dtype)) if plain else None
+def direct_bytes(region: Region) -> Bytes | None:
+    """All of a region as an array, if it is memory that the host may touch without ceremony."""
+    plain = type(region) is HostRegion and not region.bracketed
+    return Span(region, 0, size := region.block.size).array((size,), np.uint8) if plain else None
 
 
 def _protected(span: Span) -> bool:

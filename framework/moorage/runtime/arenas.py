@@ -1,4 +1,6 @@
-"""The on-demand side of working memory: a run takes a workspace, and waits when none is free."""
+"""Working memory. An *arena* is the block that one plan is laid out in; a *workspace* is the
+arenas of one run. A run takes a whole workspace, and waits when none is free.
+"""
 
 from __future__ import annotations
 
@@ -9,20 +11,26 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from queue import SimpleQueue
-from typing import Any, TypeVar, TypeVarTuple
+from typing import Any, Protocol, TypeVar, TypeVarTuple
 
 from moorage._fork import watch_forks
-from moorage.errors import AllocatorError, StateError, UnsupportedError
+from moorage._interrupts import interruptibly, uninterrupted
+from moorage.compilation.compiled import ArenaKey
+from moorage.errors import AllocatorError, OutOfMemoryError, StateError, UnsupportedError
 from moorage.memory import Region
 from moorage.memory._lease import Lease
 from moorage.memory._ledger import refuse_inside_allocator
 from moorage.memory._supply import Opener, Supply
-from moorage.runtime.layout import ArenaKey
+
+_GROWTH = 1.4
+"""An arena that is too small grows by at least this factor, if its allocator has the room."""
+_REFUSALS = (OutOfMemoryError, AllocatorError)
 
 _Arguments = TypeVarTuple("_Arguments")
 _Result = TypeVar("_Result")
 
 
+@uninterrupted
 def release_all(leases: Iterable[Lease]) -> None:
     """Release each lease, even if an allocator fails on another."""
     with ExitStack() as stack:
@@ -36,9 +44,9 @@ class Workspace:
     def __init__(self, arenas: Mapping[ArenaKey, Lease] | None = None) -> None:
         self.arenas = dict(arenas or {})
         self.bound: weakref.WeakKeyDictionary[object, Any] = weakref.WeakKeyDictionary()
-        """By whatever a bound stage was made for, and so gone with that."""
+        """By whatever a bound variant was made for, and so gone with that."""
         self._borrowed: dict[tuple[str, ArenaKey], Lease] = {}
-        self._spent = False
+        self._has_spare = False
 
     def size(self, key: ArenaKey) -> int:
         return self.arenas[key].region.block.size if key in self.arenas else -1
@@ -85,11 +93,45 @@ class Workspace:
                 draft.arenas[key] = supply.lease(size, why, alignment=alignment, arena=True)
         return draft
 
+    def grow(
+        self,
+        sizes: Mapping[ArenaKey, int],
+        limit: Callable[[ArenaKey], int],
+        supplies: Mapping[str, Supply],
+        alignment: int,
+        owner: str,
+    ) -> None:
+        """Make some arenas at least this large: with room to spare, if the allocator has that.
+
+        An old arena goes only once the new one is there, so that a refusal costs nothing.
+        """
+
+        def resize(wanted: Mapping[ArenaKey, int]) -> None:
+            with ExitStack() as undo:
+                self.become(self.draft(wanted, supplies, alignment, owner, undo))
+
+        old = {key: self.size(key) for key in sizes if key in self.arenas}
+        spare = {key: min(int(size * _GROWTH), limit(key)) for key, size in old.items()}
+        if roomy := {key: size for key, size in spare.items() if size > sizes[key]}:
+            with suppress(*_REFUSALS):
+                resize({**sizes, **roomy})
+                self._has_spare = True
+                return
+        try:
+            resize(sizes)
+        except _REFUSALS:
+            if not self._has_spare:
+                raise
+            self.empty(keep=self.arenas.keys() - old)  # what was spare may be what is lacking
+            try:
+                resize(sizes)
+            except _REFUSALS:
+                with suppress(*_REFUSALS):
+                    resize(old)
+                raise
+
     def become(self, draft: Workspace) -> None:
-        """Trade contents, once, which cannot fail. The draft is then the one to empty."""
-        if draft._spent:
-            return
-        draft._spent = True
+        """Trade contents, which cannot fail. The draft is then the one to empty."""
         self.arenas, draft.arenas = draft.arenas, self.arenas
         self.bound, draft.bound = draft.bound, self.bound
         self._borrowed, draft._borrowed = draft._borrowed, self._borrowed
@@ -113,15 +155,30 @@ class _Claim:
         self.thread = threading.get_ident()
 
 
-class Workspaces:
-    """Lends workspaces in order of arrival. Taking them all keeps every run away.
+class Member(Protocol):
+    """A network, as its group sees it."""
 
-    A KeyboardInterrupt can strike between any two lines. So each change here is one operation on a
-    built-in container, and `_leave` undoes a claim however far it came, and however often called.
+    protected: bool
+
+    @property
+    def backends(self) -> Mapping[str, object]: ...
+
+
+class ArenaGroup:
+    """The workspaces of one network, or of several that share memory and therefore allocators.
+
+    It lends them in order of arrival. Taking them all keeps every run away.
+
+    A warm run does not pay for holding signals back, so a KeyboardInterrupt can strike between any
+    two lines of `lend`. Each change there is one operation on a built-in container, and `_leave`
+    undoes a claim however far it came, and however often it is called.
     """
 
-    def __init__(self, count: int) -> None:
-        self.all = tuple(Workspace() for _ in range(count))
+    def __init__(self, count: int, own: Mapping[str, Supply] | None) -> None:
+        self.own = own
+        """What `allocators=` gave. Without it, the networks follow the runtime's allocators."""
+        self.members: weakref.WeakSet[Member] = weakref.WeakSet()
+        self.workspaces = tuple(Workspace() for _ in range(count))
         self._holders: dict[Workspace, _Claim] = {}
         self._queue: deque[_Claim] = deque()
         self._inherited: list[Workspace] = []
@@ -152,14 +209,31 @@ class Workspaces:
 
     @contextmanager
     def exclusively(self) -> Iterator[tuple[Workspace, ...]]:
-        """Block new runs, and wait for those in flight."""
+        """Block new runs, and wait for those in flight. The caller must be `uninterrupted`."""
         claim = _Claim()
         try:
             yield self._wait(claim, self._take_all)
+        finally:
             self._leave(claim)
-        except BaseException:
-            self._leave(claim)
-            raise
+
+    def vacate(self) -> None:
+        """Free the arenas on backends that no member uses. The caller has all the workspaces."""
+        staying = self._backends()
+        with ExitStack() as each:  # even if an allocator fails
+            for workspace in self.workspaces:
+                each.callback(
+                    workspace.empty, [k for k in workspace.arenas if k.backend in staying]
+                )
+
+    def sweep(self) -> None:
+        """Vacate, if a member was collected without an unload and left arenas behind."""
+        held = {key.backend for workspace in self.workspaces for key in list(workspace.arenas)}
+        if held - self._backends():
+            with self.exclusively():
+                self.vacate()
+
+    def _backends(self) -> set[str]:
+        return {backend for member in self.members for backend in member.backends}
 
     def refuse_reentry(self) -> None:
         if any(claim.thread == threading.get_ident() for claim in self._holders.copy().values()):
@@ -168,15 +242,15 @@ class Workspaces:
             )
 
     def _take_one(self, claim: _Claim) -> Workspace | None:
-        for workspace in self.all:
+        for workspace in self.workspaces:
             if self._holders.setdefault(workspace, claim) is claim:
                 return workspace
         return None
 
     def _take_all(self, claim: _Claim) -> tuple[Workspace, ...] | None:
         """What it gets it keeps, until the others have come back too."""
-        holders = {self._holders.setdefault(workspace, claim) for workspace in self.all}
-        return self.all if holders == {claim} else None
+        holders = {self._holders.setdefault(workspace, claim) for workspace in self.workspaces}
+        return self.workspaces if holders == {claim} else None
 
     def _wait(self, claim: _Claim, take: Callable[[_Claim], _Result | None]) -> _Result:
         refuse_inside_allocator("wait for a network")
@@ -184,7 +258,7 @@ class Workspaces:
         claim.bell = SimpleQueue()
         self._queue.append(claim)
         while self._queue[0] is not claim or (taken := take(claim)) is None:
-            claim.bell.get()
+            interruptibly(claim.bell.get)
         self._queue.popleft()
         self._ring()
         return taken
@@ -192,7 +266,7 @@ class Workspaces:
     def _leave(self, claim: _Claim) -> None:
         with suppress(ValueError):
             self._queue.remove(claim)
-        for workspace in self.all:
+        for workspace in self.workspaces:
             if self._holders.get(workspace) is claim:
                 del self._holders[workspace]
         self._ring()
@@ -207,16 +281,16 @@ class Workspaces:
             pass
 
     def _after_fork(self) -> None:
-        self._inherited.extend(self.all)  # never used again, nor destroyed: drivers may hang
-        self.all = tuple(Workspace() for _ in self.all)
+        self._inherited.extend(self.workspaces)  # never used again, nor destroyed: drivers may hang
+        self.workspaces = tuple(Workspace() for _ in self.workspaces)
         self._holders, self._queue = {}, deque()
 
 
-_living: weakref.WeakSet[Workspaces] = weakref.WeakSet()
+_living: weakref.WeakSet[ArenaGroup] = weakref.WeakSet()
 
 
 @atexit.register
 def _settle_all() -> None:
     """Python kills daemon threads at exit, which aborts the process if one is inside a driver."""
-    for workspaces in list(_living):
-        workspaces._settle()
+    for group in list(_living):
+        group._settle()

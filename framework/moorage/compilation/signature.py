@@ -3,43 +3,50 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from moorage._arguments import items_of
 from moorage.errors import InputError, UnsupportedError, unknown
 from moorage.graph.values import Array, Subgraph, Tensor
 from moorage.memory import TensorHandle
-from moorage.runtime.arguments import items_of
-from moorage.runtime.tensors import as_array
+from moorage.memory._tensors import as_array
 
-Shapes: TypeAlias = Mapping[str, Sequence[int | range | tuple[int, int] | None]]
+Sizes: TypeAlias = int | range | tuple[int, int] | None
+Shapes: TypeAlias = Mapping[str, Sequence[Sizes]]
+Dims: TypeAlias = Mapping[str, Sizes]
 Ranges: TypeAlias = dict[str, tuple[range | None, ...]]
+"""For each axis of some inputs, the sizes that it may have; None where it may have any."""
+
+LARGEST_SIZE = 2**63 - 1
 
 
 def parse_shapes(shapes: Shapes) -> Ranges:
-    """Each dimension as the sizes that it may take; None where it stays open."""
     if not isinstance(shapes, Mapping):
         raise InputError(f"`shapes` is a dict from input names to shapes, not {shapes!r}.")
     return {name: _ranges(name, shape) for name, shape in shapes.items()}
 
 
-def fixed(ranges: Ranges) -> dict[str, tuple[int | None, ...]]:
-    return {
-        name: tuple(sizes[0] if sizes and sizes[0] == sizes[-1] else None for sizes in shape)
-        for name, shape in ranges.items()
-    }
+def parse_dims(dims: Dims) -> dict[str, range | None]:
+    if not isinstance(dims, Mapping):
+        raise InputError(f"`dims` is a dict from the names of open sizes to sizes, not {dims!r}.")
+    return {name: _sizes(f"The size {name!r}", sizes) for name, sizes in dims.items()}
+
+
+def only_size(sizes: range | None) -> int | None:
+    return sizes[0] if sizes and sizes[0] == sizes[-1] else None
 
 
 def _ranges(name: str, shape: Any) -> tuple[range | None, ...]:
     if (dims := items_of(shape)) is None:
         raise InputError(f"The shape of {name!r} must be a tuple, not {shape!r}.")
-    return tuple(_sizes(name, dim) for dim in dims)
+    return tuple(_sizes(f"A dimension of {name!r}", dim) for dim in dims)
 
 
-def _sizes(name: str, dim: Any) -> range | None:
+def _sizes(what: str, dim: Any) -> range | None:
     match dim:
         case None:
             return None
@@ -49,13 +56,13 @@ def _sizes(name: str, dim: Any) -> range | None:
             return dim
         case (Integral() as least, Integral() as most) if 0 <= int(least) <= int(most):
             return range(int(least), int(most) + 1)
-    raise InputError(
-        f"A dimension of {name!r} is a size, a pair (least, most), a range or None, not {dim!r}."
-    )
+    raise InputError(f"{what} is a size, a pair (least, most), a range or None, not {dim!r}.")
 
 
 @dataclass(frozen=True)
 class Signature:
+    """The tensors at a network's two ends, and the sizes that its load allowed."""
+
     inputs: Mapping[str, Tensor]
     outputs: Mapping[str, Tensor]
     ranges: Ranges
@@ -63,7 +70,14 @@ class Signature:
     """Inputs that are a camera's raw bytes, and so take any buffer that is large enough."""
 
     @classmethod
-    def of(cls, graph: Subgraph, ranges: Ranges, frames: Iterable[str]) -> Signature:
+    def of(
+        cls,
+        graph: Subgraph,
+        shapes: Ranges | None = None,
+        dims: Mapping[str, range | None] | None = None,
+        frames: Iterable[str] = (),
+    ) -> Signature:
+        """Where both `shapes` and `dims` speak of an axis, `shapes` holds."""
         for tensor in (*graph.inputs, *graph.outputs):
             if tensor.dtype is None:
                 makers = (f", from {node}," for node in graph.nodes if tensor in node.outputs)
@@ -73,15 +87,26 @@ class Signature:
                     "and the file must state the output types of an operator that ONNX lacks."
                 )
         inputs, outputs = ({t.name: t for t in ends} for ends in (graph.inputs, graph.outputs))
-        raw = frozenset(frames)
-        return cls(inputs, outputs, {k: v for k, v in ranges.items() if k not in raw}, raw)
+        raw, ranges = frozenset(frames), {}
+        for name, tensor in inputs.items():
+            if tensor.shape is not None and name not in raw:
+                given = (shapes or {}).get(name) or (None,) * len(tensor.shape)
+                named = ((dims or {}).get(d) if isinstance(d, str) else None for d in tensor.shape)
+                ranges[name] = tuple(a or b for a, b in zip(given, named, strict=True))
+        return cls(inputs, outputs, ranges, raw)
 
-    def corners(self) -> list[dict[str, Tensor]]:
-        """The smallest and the largest inputs, if every dimension has a bound."""
-        corners = [{n: self._corner(t, end) for n, t in self.inputs.items()} for end in (0, -1)]
-        if not all(tensor.sized for tensor in corners[0].values()):
-            return []
-        return corners[1:] if corners[0] == corners[1] else corners
+    def open_axes(self) -> list[tuple[str | None, range]] | None:
+        """The name and the sizes of each axis that is not fixed; None if one has no bound."""
+        axes = []
+        for tensor in self.inputs.values():
+            if tensor.shape is None:
+                return None
+            for dim, allowed in zip(tensor.shape, self._allowed(tensor), strict=True):
+                if isinstance(allowed, range):
+                    axes.append((dim if isinstance(dim, str) else None, allowed))
+                elif type(dim) is not int:
+                    return None
+        return axes
 
     def check_names(self, given: Mapping[str, Any]) -> None:
         if type(given) is not dict and not isinstance(given, Mapping):
@@ -145,12 +170,6 @@ class Signature:
             return f"{dim[0]} to {dim[-1]}" + (f" by {dim.step}" if dim.step > 1 else "")
 
         return f"[{', '.join(map(spelled, self._allowed(tensor)))}]"
-
-    def _corner(self, tensor: Tensor, end: int) -> Tensor:
-        if tensor.shape is None:
-            return tensor
-        dims = (dim[end] if isinstance(dim, range) else dim for dim in self._allowed(tensor))
-        return replace(tensor, shape=tuple(dims))
 
 
 def check_dtype(role: str, declared: Tensor, value: Array | TensorHandle) -> None:

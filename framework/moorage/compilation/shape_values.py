@@ -1,4 +1,8 @@
-"""Which nodes are arithmetic on shapes, and so are evaluated once for each specialisation."""
+"""Finds the *shape values* of a graph: the tensors whose values decide a shape or a branch.
+
+The nodes that compute them from sizes and small inputs are evaluated for each variant, and go to
+no backend.
+"""
 
 import math
 from collections.abc import Iterator
@@ -40,24 +44,25 @@ def units(graph: Subgraph) -> list[tuple[Node, ...]]:
 
 
 @dataclass(frozen=True)
-class Hosting:
-    """What the runtime itself must know about a graph, its branches included."""
+class ShapeValues:
+    """What decides the shapes and branches of a graph, and of the graphs inside it."""
 
-    host: frozenset[Node]
+    evaluated: frozenset[Node]
+    """The nodes that are arithmetic on shapes."""
     deciding: dict[Node, tuple[Tensor, ...]]
     """For each node with formulas, and each `If`: the inputs whose values it needs beforehand."""
-    keys: tuple[str, ...]
+    inputs: tuple[str, ...]
     """The graph's inputs whose values decide shapes or branches."""
-    pauses: tuple[str, ...]
+    read_backs: tuple[str, ...]
     """Why a run may have to stop and look at its data before it can go on."""
 
 
-def hosting(graph: Subgraph) -> Hosting:
+def shape_values(graph: Subgraph) -> ShapeValues:
     nodes = list(_transparent(graph))
     deciding = {node: _deciding(node) for node in nodes}
     computable = _computable(graph, nodes)
     needed = {tensor.name for tensors in deciding.values() for tensor in tensors}
-    host = set()
+    evaluated = set()
     for node in reversed(nodes):
         if is_if(node):
             for branch in branches(node):
@@ -66,24 +71,23 @@ def hosting(graph: Subgraph) -> Hosting:
                     inner.name for outer, inner in pairs if outer and outer.name in needed
                 )
         elif measures(node):
-            host.add(node)
+            evaluated.add(node)
         elif node in computable and any(tensor.name in needed for tensor in node.writes):
-            host.add(node)
+            evaluated.add(node)
             needed.update(tensor.name for tensor in node.reads)
-    keys = tuple(tensor.name for tensor in graph.inputs if tensor.name in needed)
-    return Hosting(
-        frozenset(host), deciding, keys, tuple(_pauses(graph, host, deciding, set(keys)))
-    )
+    inputs = tuple(tensor.name for tensor in graph.inputs if tensor.name in needed)
+    read_backs = tuple(_read_backs(graph, evaluated, deciding, set(inputs)))
+    return ShapeValues(frozenset(evaluated), deciding, inputs, read_backs)
 
 
-def _pauses(
-    graph: Subgraph, host: set[Node], deciding: dict[Node, tuple[Tensor, ...]], known: set[str]
+def _read_backs(
+    graph: Subgraph, evaluated: set[Node], deciding: dict[Node, tuple[Tensor, ...]], known: set[str]
 ) -> Iterator[str]:
     for node in graph.nodes:
         for tensor in deciding.get(node, ()):
             if not tensor.constant and tensor.name not in known:
                 yield f"{node} needs the value of {tensor.name!r}, which depends on the data"
-        if node in host:
+        if node in evaluated:
             known.update(tensor.name for tensor in node.writes)
         elif node not in deciding:
             unsized = (t for t in node.writes if not t.sized and t.dtype is not None)
@@ -92,7 +96,7 @@ def _pauses(
             )
         elif is_if(node):
             for branch in branches(node):
-                yield from _pauses(branch, host, deciding, known)
+                yield from _read_backs(branch, evaluated, deciding, known)
             for outer, *inner in zip(
                 node.outputs, *(b.outputs for b in branches(node)), strict=True
             ):

@@ -1,4 +1,4 @@
-"""A backend's place in one runtime: opened on first use, with the allocator that it now has."""
+"""A backend in one runtime: opened on first use, with the allocator that it now has."""
 
 from __future__ import annotations
 
@@ -12,10 +12,12 @@ from functools import partial
 from typing import Any
 
 from moorage._fork import watch_forks
+from moorage._interrupts import uninterrupted
 from moorage.errors import BackendError, InputError, MoorageError, OutOfMemoryError
 from moorage.memory import Allocator
 from moorage.memory._ledger import Ledger
 from moorage.memory._supply import Opener, Supply
+from moorage.memory._tensors import Importer
 from moorage.plugins import Backend, Capabilities
 from moorage.plugins._options import checked, defaults
 from moorage.plugins._registry import Registry
@@ -46,8 +48,8 @@ class BackendInfo:
 _NOTHING = Capabilities(sources=frozenset(), dtypes=frozenset())
 
 
-class Slot:
-    """Everything that arrives and leaves with one backend."""
+class OpenBackend:
+    """A plugin's backend object, with its options, capabilities and memory in this runtime."""
 
     opener: Opener
 
@@ -69,10 +71,9 @@ class Slot:
 
     @property
     def available(self) -> bool:
-        with self._lock:
-            if self._closer is None and self.reason is None:
-                self._open()
-            return self.reason is None
+        if self._closer is None and self.reason is None:
+            self._open_once()
+        return self.reason is None
 
     @property
     def supply(self) -> Supply:
@@ -85,12 +86,16 @@ class Slot:
     def supply(self, supply: Supply) -> None:
         self._supply = supply
 
+    @property
+    def importer(self) -> Importer:
+        return Importer(self.id, self.opener, self.capabilities.protected_content)
+
     def info(self) -> BackendInfo:
         available = self.available
         capabilities = self.capabilities if available else _NOTHING
         return BackendInfo(self.id, self.plugin, available, self.reason, capabilities, self.backend)
 
-    def require(self) -> Slot:
+    def require(self) -> OpenBackend:
         if not self.available:
             raise self._unavailable()
         return self
@@ -131,6 +136,12 @@ class Slot:
 
     def _unavailable(self) -> BackendError:
         return BackendError(f"Backend {self.id!r} is unavailable: {self.reason}")
+
+    @uninterrupted
+    def _open_once(self) -> None:
+        with self._lock:
+            if self._closer is None and self.reason is None:
+                self._open()
 
     def _open(self) -> None:
         try:
@@ -187,11 +198,13 @@ class _UnavailableBackend(BackendError, KeyError):
     __str__ = BackendError.__str__
 
 
-class Backends(Mapping[str, BackendInfo]):
+class AvailableBackends(Mapping[str, BackendInfo]):
     """The available backends, by id. Looking one up opens no other."""
 
-    def __init__(self, slots: Callable[[], Mapping[str, Slot]], find: Callable[[str], Slot]):
-        self._slots, self._find = slots, find
+    def __init__(
+        self, backends: Callable[[], Mapping[str, OpenBackend]], find: Callable[[str], OpenBackend]
+    ):
+        self._backends, self._find = backends, find
 
     def __getitem__(self, backend: str) -> BackendInfo:
         try:
@@ -202,7 +215,7 @@ class Backends(Mapping[str, BackendInfo]):
             raise _UnavailableBackend(str(error)) from None
 
     def __iter__(self) -> Iterator[str]:
-        return iter([slot.id for slot in self._slots().values() if slot.available])
+        return iter([backend.id for backend in self._backends().values() if backend.available])
 
     def __len__(self) -> int:
         return sum(1 for _ in self)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import TypeVar, TypeVarTuple
 
-from moorage.memory import TensorHandle
+from moorage.memory._handle import TensorHandle
 
 _Arguments = TypeVarTuple("_Arguments")
 _Result = TypeVar("_Result")

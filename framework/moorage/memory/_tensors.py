@@ -9,19 +9,17 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
+from moorage._arguments import items_of
 from moorage.errors import InputError, ProtectedError, UnsupportedError
-from moorage.graph.values import Array
-from moorage.memory import Block, HostFactory, MemorySource, Region, TensorHandle
 from moorage.memory._aliases import true_extent
-from moorage.memory._block import HOST_ADDRESSABLE, Extent
+from moorage.memory._block import HOST_ADDRESSABLE, Block, Extent, MemorySource
 from moorage.memory._dlpack import from_dlpack
-from moorage.memory._handle import bytes_of
+from moorage.memory._handle import TensorHandle, bytes_of
+from moorage.memory._host import HostFactory
 from moorage.memory._lease import Lease
-from moorage.memory._region import Bytes, at_address
+from moorage.memory._region import Bytes, Region, at_address
 from moorage.memory._supply import Opener, Supply
-from moorage.runtime.arguments import items_of
-from moorage.runtime.slots import Slot
-from moorage.runtime.transfers import put
+from moorage.memory._transfers import Array, put
 
 _NUMBERS = (int, float, list, tuple)
 _UNREADABLE = (TypeError, ValueError, BufferError, RuntimeError, OverflowError)
@@ -32,6 +30,14 @@ class Requirements(NamedTuple):
 
     size: int
     alignment: int
+
+
+class Importer(NamedTuple):
+    """A backend, as far as importing a caller's memory needs to know it."""
+
+    id: str
+    opener: Opener
+    protected_content: bool
 
 
 def tensor_type(shape: Any, dtype: DTypeLike | None) -> tuple[tuple[int, ...], np.dtype[Any], int]:
@@ -115,7 +121,12 @@ def snapshot(supply: Supply, handle: TensorHandle) -> TensorHandle:
 
 
 def adopt(
-    slot: Slot, source: Any, shape: Any, dtype: DTypeLike | None, copy: bool | None, what: str
+    backend: Importer,
+    source: Any,
+    shape: Any,
+    dtype: DTypeLike | None,
+    copy: bool | None,
+    what: str,
 ) -> TensorHandle:
     """A handle over a caller's memory. Where that takes a copy, each run makes it afresh."""
     if isinstance(source, TensorHandle):
@@ -123,16 +134,18 @@ def adopt(
     if isinstance(source, Block):
         if shape is None or dtype is None:
             raise InputError("A block is only bytes. Say what it holds with shape= and dtype=.")
-        return _adopt_block(slot, source, shape, dtype, copy, what)
+        return _adopt_block(backend, source, shape, dtype, copy, what)
     array = as_array(source, what, None if dtype is None else tensor_type((), dtype)[1])
     if copy is False and not has_memory(source):
-        raise _needs_copy(slot, what, f"a {type(source).__name__} does not lend its memory")
+        raise _needs_copy(backend, what, f"a {type(source).__name__} does not lend its memory")
     array = _viewed(array, shape, dtype, what)
     if (obstacle := _obstacle(array)) is None:
-        return _adopt_block(slot, Block.from_buffer(array), array.shape, array.dtype, copy, what)
+        return _adopt_block(backend, Block.from_buffer(array), array.shape, array.dtype, copy, what)
     if copy is False:
-        raise _needs_copy(slot, what, obstacle)
-    return _StagedHandle(slot.id, _StridedRegion.lease(array), array.shape, array.dtype, obstacle)
+        raise _needs_copy(backend, what, obstacle)
+    return _StagedHandle(
+        backend.id, _StridedRegion.lease(array), array.shape, array.dtype, obstacle
+    )
 
 
 def why_copied(handle: TensorHandle) -> str:
@@ -142,14 +155,19 @@ def why_copied(handle: TensorHandle) -> str:
 
 
 def _adopt_block(
-    slot: Slot, block: Block, shape: Any, dtype: DTypeLike | None, copy: bool | None, what: str
+    backend: Importer,
+    block: Block,
+    shape: Any,
+    dtype: DTypeLike | None,
+    copy: bool | None,
+    what: str,
 ) -> TensorHandle:
     dims, element, size = tensor_type(shape, dtype)
     if block.size < size:
         raise InputError(f"{what} has {block.size} bytes, but {element}{list(dims)} takes {size}.")
     protected = block.source is MemorySource.DMA_BUF_PROTECTED
-    if protected and (copy or not slot.capabilities.protected_content):
-        cause = "cannot be copied" if copy else f"backend {slot.id!r} has no protected_content"
+    if protected and (copy or not backend.protected_content):
+        cause = "cannot be copied" if copy else f"backend {backend.id!r} has no protected_content"
         raise ProtectedError(f"{what} is protected, and {cause}.")
     if not element.isnative:
         raise InputError(f"{what} is byte-swapped. Only an array can be converted on the way.")
@@ -162,16 +180,16 @@ def _adopt_block(
         obstacle = f"it is not aligned to its {element.itemsize}-byte elements"
     else:
         try:
-            lease = slot.opener.adopt(block, shadow=copy is not False, used=size)
-            return TensorHandle(slot.id, lease, dims, element, slot.opener)
+            lease = backend.opener.adopt(block, shadow=copy is not False, used=size)
+            return TensorHandle(backend.id, lease, dims, element, backend.opener)
         except UnsupportedError as refusal:
             obstacle = str(refusal)
     if not reachable:
-        raise UnsupportedError(f"Backend {slot.id!r} cannot import {block!r} ({obstacle}).")
+        raise UnsupportedError(f"Backend {backend.id!r} cannot import {block!r} ({obstacle}).")
     if copy is False and size:
-        raise _needs_copy(slot, what, obstacle)
+        raise _needs_copy(backend, what, obstacle)
     lease = Opener("host", [HostFactory()]).adopt(block, shadow=False)
-    return _StagedHandle(slot.id, lease, dims, element, obstacle)
+    return _StagedHandle(backend.id, lease, dims, element, obstacle)
 
 
 def _viewed(array: Array, shape: Any, dtype: DTypeLike | None, what: str) -> Array:
@@ -200,9 +218,9 @@ def _obstacle(array: Array) -> str | None:
     return None if array.dtype.isnative else "it is byte-swapped"
 
 
-def _needs_copy(slot: Slot, what: str, obstacle: str) -> InputError:
+def _needs_copy(backend: Importer, what: str, obstacle: str) -> InputError:
     return InputError(
-        f"{what} cannot be used on {slot.id!r} without a copy ({obstacle}). "
+        f"{what} cannot be used on {backend.id!r} without a copy ({obstacle}). "
         "Pass copy=None to allow one, or use memory from allocate_tensor."
     )
 

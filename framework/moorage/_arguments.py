@@ -1,5 +1,6 @@
 """Checks of a caller's plain arguments."""
 
+import operator
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
@@ -8,6 +9,7 @@ import numpy as np
 from moorage.errors import InputError
 
 _Value = TypeVar("_Value")
+MOST_CONCURRENCY = 1024
 
 
 def mapping_of(argument: str, given: Mapping[str, _Value] | None) -> Mapping[str, _Value]:
@@ -26,6 +28,15 @@ def checked_flag(argument: str, given: object) -> bool:
     if not isinstance(given, int | np.bool_ | None):
         raise InputError(f"`{argument}` is True or False, not {given!r:.60}.")
     return bool(given)
+
+
+def checked_concurrency(given: Any) -> int | None:
+    try:
+        if given is None or 1 <= operator.index(given) <= MOST_CONCURRENCY:
+            return given and operator.index(given)
+    except TypeError:
+        pass
+    raise InputError(f"`concurrency` is from 1 to {MOST_CONCURRENCY}, not {given!r}.")
 
 
 def checked_copy(copy: object) -> bool | None:

@@ -6,9 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from moorage.compilation.aliasing import Aliases, Move, Needs, Use, alias
+from moorage.compilation.compiled import BufferId
 from moorage.errors import PlanError
-from moorage.planning import plan
-from moorage.runtime.aliasing import Aliases, Move, Needs, Place, Use, alias
+from moorage.planning import Buffer, plan
 from tests.support.models import Builder
 from tests.support.networks import Case, mlp
 
@@ -18,7 +19,7 @@ def programs(draw):
     sizes, uses, names = {}, [], itertools.count()
 
     def new(size):
-        place = Place("b", str(next(names)))
+        place = BufferId("b", str(next(names)))
         sizes[place] = size
         return place
 
@@ -84,7 +85,9 @@ def trace(needs, address, dropped=()):
 @given(programs(), st.booleans())
 def test_merged_buffers_behave_as_separate_ones(needs, pieces):
     aliases = Aliases(needs, pieces=pieces)
-    offsets = plan([buffer for _, buffer in aliases.roots()], "first-fit").offsets
+    offsets = plan(
+        [Buffer(*root, needs.alignment) for root in aliases.roots()], "first-fit"
+    ).offsets
 
     def merged(place):
         root, offset = aliases.locate(place)

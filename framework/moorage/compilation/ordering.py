@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from enum import Enum, auto
 from typing import TypeAlias
 
-from moorage.runtime.slots import Slot
+from moorage.compilation.placement import Target
 
 
 class Own(Enum):
@@ -18,7 +18,7 @@ class Own(Enum):
     """An `If`. It is a run by itself, and waits until nothing else is ready."""
 
 
-Lane: TypeAlias = Slot | Own
+Lane: TypeAlias = Target | Own
 Sources: TypeAlias = Mapping[int, bool]
 """The units that one depends on, each with whether it must be in an earlier run."""
 
@@ -27,9 +27,9 @@ def order(lanes: Sequence[Lane], sources: Sequence[Sources]) -> list[list[int]]:
     """Units, by number, in runs of one lane. Each backend is tried first, for the fewest runs."""
 
     def calls(runs: list[list[int]]) -> int:
-        return sum(any(isinstance(lanes[unit], Slot) for unit in run) for run in runs)
+        return sum(any(not isinstance(lanes[unit], Own) for unit in run) for run in runs)
 
-    backends = dict.fromkeys(lane for lane in lanes if isinstance(lane, Slot))
+    backends = dict.fromkeys(lane for lane in lanes if not isinstance(lane, Own))
     tries = (list(_Frontier(lanes, sources).runs(first)) for first in backends or [None])
     return min(tries, key=calls)
 
@@ -48,7 +48,7 @@ class _Frontier:
             if not each:
                 self._ready[lanes[unit]].append(unit)
 
-    def runs(self, first: Slot | None) -> Iterator[list[int]]:
+    def runs(self, first: Target | None) -> Iterator[list[int]]:
         backend = first if first and self._ready[first] else None
         while any(self._ready.values()):
             run = self._drain(Own.ARITHMETIC)
@@ -68,9 +68,9 @@ class _Frontier:
             self._release(done[-1], later=False)
         return done
 
-    def _earliest_backend(self) -> Slot | None:
-        waiting = (lane for lane, heap in self._ready.items() if heap and isinstance(lane, Slot))
-        return min(waiting, key=lambda slot: self._ready[slot][0], default=None)
+    def _earliest_backend(self) -> Target | None:
+        waiting = (lane for lane, heap in self._ready.items() if heap and not isinstance(lane, Own))
+        return min(waiting, key=lambda target: self._ready[target][0], default=None)
 
     def _release(self, unit: int, *, later: bool) -> None:
         for follower in self._followers.get((unit, later), ()):

@@ -6,20 +6,19 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from moorage.compilation.ordering import Lane, Own, Sources, order
+from moorage.compilation.placement import Placer, Target
+from moorage.compilation.shape_values import branches, is_if, measures, units
 from moorage.errors import PluginError
 from moorage.graph.values import Node, Subgraph, Tensor
 from moorage.plugins import Prepared, Rejected
-from moorage.runtime.hosting import branches, is_if, measures, units
-from moorage.runtime.ordering import Lane, Own, Sources, order
-from moorage.runtime.placement import Placer
-from moorage.runtime.slots import Slot
 
 
 @dataclass(eq=False)
 class Part:
     """One backend's subgraph, with the shape arithmetic that lies between its nodes."""
 
-    slot: Slot | None
+    target: Target | None
     """None if there is only shape arithmetic."""
     nodes: tuple[Node, ...]
     subgraph: Subgraph
@@ -41,6 +40,7 @@ class Branch:
 
 
 Schedule = tuple[Part | Branch, ...]
+"""A graph's parts and branches, in the order in which they run."""
 
 
 def parts(schedule: Schedule) -> Iterator[Part]:
@@ -52,11 +52,12 @@ def parts(schedule: Schedule) -> Iterator[Part]:
                 yield from parts(side)
 
 
-def prepare(
+def partition(
     graph: Subgraph, placer: Placer, options: Mapping[str, Mapping[str, Any]], *, in_order: bool
 ) -> Schedule:
     """Schedule and prepare until no backend hands a node back."""
     while True:
+        placer.check(graph)
         schedule = _Scheduler(graph, placer, in_order).schedule()
         # Every part is heard before the next round, or there would be a round for each.
         accepted = [_prepare(part, placer, options) for part in parts(schedule)]
@@ -65,22 +66,22 @@ def prepare(
 
 
 def _prepare(part: Part, placer: Placer, options: Mapping[str, Mapping[str, Any]]) -> bool:
-    if (slot := part.slot) is None:
+    if (target := part.target) is None:
         return True
     try:
-        with slot.blamed("prepare a subgraph"):
-            part.prepared = slot.backend.prepare(part.subgraph, options[slot.id])
+        with target.blamed("prepare a subgraph"):
+            part.prepared = target.backend.prepare(part.subgraph, options[target.id])
     except Rejected as rejected:
         own = [node.name for node in part.subgraph.nodes if node.name in rejected.reasons]
         if not own:
             raise PluginError(
-                f"Backend {slot.id!r} rejected no node of its own: {rejected}"
+                f"Backend {target.id!r} rejected no node of its own: {rejected}"
             ) from None
         for name in own:
-            placer.reject(slot, name, rejected.reasons[name])
+            placer.reject(target, name, rejected.reasons[name])
         return False
     if not isinstance(part.prepared, Prepared):
-        raise PluginError(f"prepare of backend {slot.id!r} returned {part.prepared!r:.60}.")
+        raise PluginError(f"prepare of backend {target.id!r} returned {part.prepared!r:.60}.")
     return True
 
 
@@ -89,7 +90,7 @@ class _Scheduler:
 
     def __init__(self, graph: Subgraph, placer: Placer, in_order: bool) -> None:
         self._graph, self._placer, self._in_order = graph, placer, in_order
-        self._host, self._deciding = placer.hosting.host, placer.hosting.deciding
+        self._evaluated, self._deciding = placer.shapes.evaluated, placer.shapes.deciding
         self._units = units(graph)
         self._lanes = [self._lane(unit) for unit in self._units]
 
@@ -112,15 +113,15 @@ class _Scheduler:
             for reader, tensor in ((node, tensor) for node in unit for tensor in node.reads):
                 if tensor.name in makers:
                     source, maker = makers[tensor.name]
-                    sources[source] = sources.get(source) or self._pauses(maker, tensor, reader)
+                    sources[source] = sources.get(source) or self._reads_back(maker, tensor, reader)
             makers.update((tensor.name, (at, node)) for node in unit for tensor in node.writes)
             yield sources
 
-    def _pauses(self, maker: Node, tensor: Tensor, reader: Node) -> bool:
+    def _reads_back(self, maker: Node, tensor: Tensor, reader: Node) -> bool:
         """Whether the maker must have run before the reader can be specialised."""
         unsized = maker not in self._deciding and not tensor.sized
         awaited = any(each.name == tensor.name for each in self._deciding.get(reader, ()))
-        return unsized or (awaited and maker not in self._host)
+        return unsized or (awaited and maker not in self._evaluated)
 
     def _item(self, run: Sequence[int], needed: set[str]) -> Part | Branch:
         """`needed` names what the graph's outputs and later items read."""
@@ -135,15 +136,15 @@ class _Scheduler:
                 for side in branches(nodes[0])
             )
             return Branch(nodes[0], (then, otherwise), reads, awaits)
-        own = tuple(node for node in nodes if node not in self._host)
+        own = tuple(node for node in nodes if node not in self._evaluated)
         measured = self._measured(nodes, own)
         written = (tensor for node in own for tensor in node.writes)
         outputs = tuple(t for t in written if t.name in needed or t.name in measured)
-        slot = next((lane for lane in lanes if isinstance(lane, Slot)), None)
-        return Part(slot, nodes, Subgraph(own, _outside(own), outputs), reads, awaits)
+        target = next((lane for lane in lanes if not isinstance(lane, Own)), None)
+        return Part(target, nodes, Subgraph(own, _outside(own), outputs), reads, awaits)
 
     def _values_needed(self, node: Node) -> Iterable[Tensor]:
-        evaluated = node in self._host and not measures(node)
+        evaluated = node in self._evaluated and not measures(node)
         return node.reads if evaluated else self._deciding.get(node, ())
 
     @staticmethod

@@ -1,0 +1,264 @@
+"""The result of compiling: frozen data that names backends by id, and holds no live object.
+
+Wherever a size stands in it, that may be a `SymInt`: an expression of the variant's symbols.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeAlias
+
+from moorage.compilation.signature import Signature
+from moorage.graph.values import Array, Tensor
+from moorage.memory._sizes import format_size
+from moorage.plugins import Program
+from moorage.symbolic import Domain
+
+MOST_SYMBOLIC_ELEMENTS = 64
+"""Up to this size, the elements of an integer tensor that decides shapes are symbols too."""
+
+
+@dataclass(frozen=True)
+class PlacedNode:
+    """Where one node of the model runs."""
+
+    node: str
+    op: str
+    backend: str | None
+    """None for `If` and for arithmetic on shapes, which the runtime does itself."""
+    reasons: Mapping[str, str]
+    """Why other backends did not take it."""
+
+    def __str__(self) -> str:
+        reasons = "; ".join(f"{backend}: {why}" for backend, why in self.reasons.items())
+        return f"{self.op} {self.node!r} on {self.backend}" + (f" ({reasons})" if reasons else "")
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    """A point at which a run looks at its tensors, and chooses the variant that goes on from there.
+
+    Most networks have one, at their start. Another comes wherever a size or a branch depends on
+    what a backend computes.
+    """
+
+    inputs: tuple[Tensor, ...]
+    """What the rest of the run reads, with the sizes that hold for every run."""
+    valued: tuple[str, ...]
+    """The inputs whose values matter, and not only their shapes."""
+    position: tuple[int, tuple[bool, ...]] = (0, ())
+    """How many items of the schedule are behind it, and the conditions of the `If`s among them."""
+
+    def symbols(self, given: Mapping[str, Tensor]) -> tuple[Hashable, tuple[int, ...]]:
+        """The *form* of sized inputs, which a variant must match exactly, and their symbols.
+
+        Each open axis is a symbol, and so is each element of a small integer value.
+        """
+        form: list[Hashable] = [self.position]
+        symbols: list[int] = []
+        for declared in self.inputs:
+            shape = given[declared.name].dims
+            if declared.shape is None:
+                form.append(len(shape))
+                symbols += shape
+            else:
+                pairs = zip(shape, declared.shape, strict=True)
+                symbols += [size for size, dim in pairs if type(dim) is not int]
+        for name in self.valued:
+            value = given[name].value()
+            if has_symbolic_elements(value):
+                form.append(value.shape)
+                symbols += value.ravel().tolist()
+            else:
+                form.append((value.shape, value.tobytes()))
+        return tuple(form), tuple(symbols)
+
+
+def has_symbolic_elements(value: Array) -> bool:
+    return value.dtype.kind == "i" and value.size <= MOST_SYMBOLIC_ELEMENTS
+
+
+@dataclass(frozen=True, eq=False)
+class ProgramCall:
+    """One backend's program, and the tensors that it is called with."""
+
+    backend: str
+    program: Program
+    inputs: Mapping[str, str]
+    """From the program's name for each input to the name of the tensor that it is."""
+    outputs: tuple[str, ...]
+    unsized: tuple[Tensor, ...]
+    """The outputs that the call returns, as their sizes depend on the data."""
+    symbolic: bool
+    """Whether the backend takes symbolic sizes, and this variant has any."""
+
+
+@dataclass(frozen=True, eq=False)
+class Variant:
+    """The programs from one stage to the next, for all inputs of one form and domain."""
+
+    form: Hashable
+    domain: Domain
+    symbolic: bool
+    """If not, all its sizes are integers, and it holds only for the domain's example."""
+    calls: tuple[ProgramCall, ...]
+    tensors: Mapping[str, Tensor]
+    values: Mapping[str, Array]
+    """Results of shape arithmetic that others need. One with symbolic elements holds objects."""
+    origins: Mapping[str, str]
+    """The tensor behind each output of an `If`."""
+    following: Stage | None
+
+    def origin(self, name: str) -> str:
+        return self.origins.get(name, name)
+
+
+class BufferId(NamedTuple):
+    """A buffer of one variant. `call` is set for one that is private to a program."""
+
+    backend: str
+    name: str
+    call: int | None = None
+
+
+class CopyIn(NamedTuple):
+    """Fill a buffer with its tensor: an input, a shape value, or a result of an earlier stage."""
+
+    buffer: BufferId
+
+
+class CopyOut(NamedTuple):
+    """Take a buffer's tensor out: an output, or something that a later stage needs."""
+
+    buffer: BufferId
+
+
+class CopyAcross(NamedTuple):
+    """Copy a tensor from one backend to another."""
+
+    buffer: BufferId
+    target: BufferId
+
+
+class Execute(NamedTuple):
+    """Run one program. `buffers` says what its names stand for."""
+
+    call: ProgramCall
+    buffers: Mapping[str, BufferId]
+
+
+Action: TypeAlias = CopyIn | CopyOut | CopyAcross | Execute
+
+
+@dataclass(frozen=True)
+class Crossing:
+    """A tensor that passes between two backends, or between one and the caller."""
+
+    tensor: str
+    source: str
+    target: str
+    nbytes: int
+    route: str
+    """One of "direct", "import" and "copy"."""
+    reason: str
+
+    def __str__(self) -> str:
+        size = format_size(self.nbytes)
+        return f"{self.tensor!r}, {size}, {self.source} to {self.target}: {self.reason}"
+
+
+class ArenaKey(NamedTuple):
+    """Names one of a run's arenas. A backend has one, unless it is trained on or is small."""
+
+    backend: str
+    pool: str
+
+
+class Lifetime(NamedTuple):
+    """A buffer that lies inside no other, in use from moment `lower` until before `upper`."""
+
+    id: BufferId
+    lower: int
+    upper: int
+    size: int
+
+
+@dataclass(frozen=True, eq=False)
+class Arena:
+    """The plan of one block of working memory."""
+
+    buffers: tuple[Lifetime, ...]
+    offsets: tuple[int, ...]
+    size: int
+    largest: int
+    """The most that `size` can be in the variant's domain."""
+
+
+class Location(NamedTuple):
+    """Where a buffer lies: `offset` bytes into `root`, which is itself if it is no alias."""
+
+    root: BufferId
+    offset: int
+    size: int
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """A variant's copies and calls in order, with a place in memory for each of its buffers.
+
+    It depends on the allocators too, since their kinds of memory decide what must be copied.
+    """
+
+    actions: tuple[Action, ...]
+    locations: Mapping[BufferId, Location]
+    arenas: Mapping[ArenaKey, Arena]
+    alignment: int
+    buffer_alignment: int
+    """What each buffer needs. An arena's `alignment` also suits every allocator."""
+    crossings: tuple[Crossing, ...]
+
+
+@dataclass(frozen=True)
+class Arrangement:
+    """What the author of a graph, such as a training step, asks of its memory."""
+
+    ties: Mapping[str, str] = field(default_factory=dict)
+    """Outputs that are written into an input's memory. The nodes then run in their given order."""
+    variables: frozenset[str] = frozenset()
+    """Inputs and outputs that are always bound in place, so that no arena holds room for them."""
+    pools: Mapping[str, str] = field(default_factory=dict)
+    """Tensors that live in an arena of their own, by its name."""
+    scratch_pool: str = ""
+    """The arena of the buffers that are no tensor's: a backend's scratch and its own copies."""
+
+
+@dataclass(frozen=True)
+class WeightLayout:
+    """Where one backend's constants lie, in a few large blocks."""
+
+    blocks: tuple[int, ...]
+    places: Mapping[str, tuple[int, int, int]]
+    """The block, offset and size of each constant."""
+    alignment: int
+    movable: bool
+    """Whether the backend lets them be copied to another allocator."""
+
+
+@dataclass(frozen=True, eq=False)
+class CompiledNetwork:
+    """All that the runtime needs to run a model, but for its weights' bytes and its memory."""
+
+    signature: Signature
+    arrangement: Arrangement
+    weights: Mapping[str, WeightLayout]
+    """By backend, for each one that the network uses."""
+    placement: tuple[PlacedNode, ...]
+    fallbacks: tuple[PlacedNode, ...]
+    users: Mapping[str, tuple[str, ...]]
+    """The backends that touch each input and output."""
+    read_backs: tuple[str, ...]
+    """Why a run may have to look at its data before it can go on."""
+    start: Stage
+    variants: Mapping[Variant, Layout] = field(default_factory=dict)
+    """Those that fixed shapes or ranges call for, the largest first. A run may make others."""

@@ -1,0 +1,116 @@
+"""Finds the variants that the shapes within a load's ranges need, before any run asks for them.
+
+It starts from the largest shape. From each shape that gave a new variant, or a new way to fail,
+it walks along every axis in turn, and specialises any size that nothing known so far covers.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import replace
+from typing import TypeAlias
+
+from moorage.compilation.compiled import Stage, Variant
+from moorage.compilation.signature import Signature
+from moorage.compilation.specialise import MisfitError, Specialiser
+from moorage.errors import InputError
+from moorage.graph.values import Tensor
+from moorage.symbolic import Evaluator
+
+MOST_VARIANTS = 64
+_MOST_FAILURES = 256
+_MOST_SIZES = 8192
+"""Of a longer range, only this many sizes are tried: its ends, and some between."""
+_MOST_TIED_AXES = 4
+"""Up to this many axes that share names are also tried with sizes that differ."""
+
+Point: TypeAlias = tuple[int, ...]
+"""A size for each open axis of the inputs."""
+
+
+def covering(specialiser: Specialiser, start: Stage, signature: Signature) -> list[Variant]:
+    """The variant of the largest shape comes first. There are none if a size has no bound."""
+    axes = signature.open_axes()
+    if start.valued or axes is None:
+        return []
+    search = _Search(specialiser, start, [sizes for _, sizes in axes])
+    groups: dict[Hashable, list[int]] = {}
+    for number, (name, sizes) in enumerate(axes):
+        groups.setdefault((name, sizes) if name else number, []).append(number)
+    search.explore(list(groups.values()))
+    if 0 < sum(len(group) for group in groups.values() if len(group) > 1) <= _MOST_TIED_AXES:
+        search.explore([[number] for number in range(len(axes))])
+    if not search.variants:
+        raise search.failures[0]
+    return search.variants
+
+
+class _Search:
+    def __init__(self, specialiser: Specialiser, start: Stage, ranges: Sequence[range]) -> None:
+        self._specialiser, self._start, self._ranges = specialiser, start, ranges
+        self.variants: list[Variant] = []
+        self.failures: list[InputError] = []
+        self._covered: list[Callable[[Point], bool]] = []
+        self._origins: list[Point] = []
+        """The shapes to walk from."""
+        for end in (-1, 0):
+            self._visit(tuple(sizes[end] for sizes in ranges))
+
+    def explore(self, groups: Sequence[Sequence[int]]) -> None:
+        """The axes of a group move together."""
+        waiting = deque(self._origins)
+        while waiting:
+            for point in self._around(waiting.popleft(), groups):
+                if len(self.variants) >= MOST_VARIANTS or len(self.failures) >= _MOST_FAILURES:
+                    return
+                if self._visit(point):
+                    waiting.append(point)
+                if self._is_hopeless():
+                    return
+
+    def _is_hopeless(self) -> bool:
+        """Whether each size needs a variant of its own. The ends must then do."""
+        narrow = (v for v in self.variants if not v.symbolic or v.domain.pinned)
+        return len(list(narrow)) >= 2
+
+    def _around(self, origin: Point, groups: Sequence[Sequence[int]]) -> Iterator[Point]:
+        for group in groups:
+            point = list(origin)
+            for size in _thinned(self._ranges[group[0]]):
+                for axis in group:
+                    point[axis] = size
+                yield tuple(point)
+
+    def _visit(self, point: Point) -> bool:
+        """Specialise for a shape, if it is new."""
+        if any(covers(point) for covers in reversed(self._covered)):
+            return False
+        try:
+            self.variants.append(self._specialiser.variant(self._start, self._inputs(point)))
+            domain = self.variants[-1].domain if self.variants[-1].symbolic else None
+        except InputError as error:
+            self.failures.append(error)
+            domain = error.domain if isinstance(error, MisfitError) else None
+        self._covered.append(Evaluator.of_domain(domain) if domain else point.__eq__)
+        self._origins.append(point)
+        return True
+
+    def _inputs(self, point: Point) -> dict[str, Tensor]:
+        sizes = iter(point)
+        return {
+            t.name: replace(t, shape=tuple(n if type(n) is int else next(sizes) for n in t.dims))
+            for t in self._start.inputs
+        }
+
+
+def _thinned(sizes: range) -> Sequence[int]:
+    """The largest first."""
+    falling, third = sizes[::-1], _MOST_SIZES // 3
+    if len(falling) <= _MOST_SIZES:
+        return falling
+    return [
+        *falling[:third],
+        *falling[third : -third : len(falling) // third | 1],
+        *falling[-third:],
+    ]

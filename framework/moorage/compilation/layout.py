@@ -1,0 +1,148 @@
+"""Laying a variant out in memory: its transfers, its aliases, and a plan for each arena."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+
+from moorage.compilation import offsets
+from moorage.compilation.aliasing import alias
+from moorage.compilation.compiled import (
+    Action,
+    Arena,
+    ArenaKey,
+    CompiledNetwork,
+    Execute,
+    Layout,
+    Lifetime,
+    Location,
+    Variant,
+)
+from moorage.compilation.routes import MemoryTarget, Routes
+from moorage.compilation.signature import LARGEST_SIZE
+from moorage.planning import Buffer, Plan
+from moorage.symbolic import Evaluator, Trace, bounds, is_symbolic
+
+
+def lay_out(
+    variant: Variant,
+    network: CompiledNetwork,
+    memory: Mapping[str, MemoryTarget],
+    example: Sequence[int] | None = None,
+) -> Layout:
+    """For each shape of the variant. Its plans are at their best for the symbols `example`."""
+    example = variant.domain.example if example is None else example
+    return Trace.within(variant.domain).run(_lay_out, variant, network, memory, example)
+
+
+def _lay_out(
+    variant: Variant,
+    network: CompiledNetwork,
+    memory: Mapping[str, MemoryTarget],
+    example: Sequence[int],
+) -> Layout:
+    arrangement = network.arrangement
+    routes = Routes(variant, network, memory)
+    needs = routes.needs
+    aliases = alias(needs, lambda sizes: Evaluator(sizes)(example))
+    pools: dict[ArenaKey, list[Lifetime]] = defaultdict(list)
+    for root in aliases.roots():
+        backend, name, call = root.id
+        if call is not None or name not in arrangement.variables:
+            other = "" if name in variant.tensors else arrangement.scratch_pool
+            pools[ArenaKey(backend, arrangement.pools.get(name, other))].append(root)
+    arenas = {}
+    for key, buffers in pools.items():
+        planner = _Planner(memory[key.backend], key.pool, needs.alignment, variant, example)
+        for number, arena in enumerate(planner.arenas(buffers), 1):
+            pool = key.pool if number == 1 else f"{key.pool or 'arena'} {number}"
+            arenas[key._replace(pool=pool)] = arena
+    return Layout(
+        actions=tuple(_without_needless_copies(routes, aliases.dropped)),
+        locations={name: Location(*aliases.locate(name), n) for name, n in needs.sizes.items()},
+        arenas=arenas,
+        alignment=max([needs.alignment, *(target.alignment for target in memory.values())]),
+        buffer_alignment=needs.alignment,
+        crossings=tuple(routes.crossings),
+    )
+
+
+def _without_needless_copies(routes: Routes, dropped: set[int]) -> Iterator[Action]:
+    for start, action in routes.actions:
+        if isinstance(action, Execute):
+            call = action.call
+            timed = enumerate(call.program.steps, start)
+            steps = tuple(step for moment, step in timed if moment not in dropped)
+            action = action._replace(call=replace(call, program=replace(call.program, steps=steps)))
+        yield action
+
+
+class _Planner:
+    """Plans the buffers of one pool, on one backend."""
+
+    def __init__(
+        self,
+        target: MemoryTarget,
+        pool: str,
+        alignment: int,
+        variant: Variant,
+        example: Sequence[int],
+    ) -> None:
+        self._target, self._pool, self._unit, self._example = target, pool, alignment, example
+        self._general = not variant.domain.pinned
+        self._bounded = all(0 <= low <= high < LARGEST_SIZE for low, high in variant.domain.ranges)
+
+    def arenas(self, buffers: Sequence[Lifetime]) -> Iterator[Arena]:
+        """One arena, unless that would be more than the backend can open as one buffer."""
+        limit = self._target.max_buffer_bytes
+        sizes = self._solid(buffers, Evaluator(each.size for each in buffers)(self._example))
+        plan = self._search(buffers, sizes)
+        if limit is None or plan.size <= limit:
+            arena = self._arena(buffers, sizes, plan, tight=self._target.is_tight(self._pool))
+            if limit is None or arena.largest <= limit or not self._bounded:
+                yield arena
+                return
+        if self._bounded:
+            sizes = self._solid(buffers, [bounds(each.size)[1] for each in buffers])
+        yield from self._split(list(zip(buffers, sizes, strict=True)), limit)
+
+    def _split(self, rest: list[tuple[Lifetime, int]], limit: int) -> Iterator[Arena]:
+        """What a plan puts below the limit stays, and the rest is planned again."""
+        while rest:
+            plan = self._search(*zip(*rest, strict=True))
+            ends = [plan.offsets[buffer.id] + size for buffer, size in rest]
+            top = max([end for end in ends if end <= limit] or [min(ends)])
+            buffers, sizes = zip(
+                *itertools.compress(rest, (end <= top for end in ends)), strict=True
+            )
+            rest = [each for each, end in zip(rest, ends, strict=True) if end > top]
+            yield self._arena(buffers, sizes, replace(plan, size=top), tight=False)
+
+    def _solid(self, buffers: Sequence[Lifetime], sizes: Sequence[int]) -> list[int]:
+        """A buffer that is empty for this shape still needs its place for the others."""
+        pairs = zip(buffers, sizes, strict=True)
+        return [max(size, self._unit * is_symbolic(buffer.size)) for buffer, size in pairs]
+
+    def _search(self, buffers: Sequence[Lifetime], sizes: Sequence[int]) -> Plan:
+        pairs = zip(buffers, self._solid(buffers, sizes), strict=True)
+        problem = [Buffer(b.id, b.lower, b.upper, size, self._unit) for b, size in pairs]
+        return self._target.plan(problem, self._pool)
+
+    def _arena(
+        self, buffers: Sequence[Lifetime], sizes: Sequence[int], plan: Plan, *, tight: bool
+    ) -> Arena:
+        if not any(is_symbolic(buffer.size) for buffer in buffers):
+            starts = tuple(plan.offsets[buffer.id] for buffer in buffers)
+            return Arena(tuple(buffers), starts, plan.size, plan.size)
+        if not tight:
+            stacking = offsets.as_planned(buffers, sizes, plan, self._unit)
+        elif self._general:
+            search = partial(self._search, buffers)
+            stacking = offsets.tightest(buffers, plan, search, self._unit, self._example)
+        else:
+            stacking = offsets.compacted(buffers, plan, self._unit)
+        starts, size = tuple(self._unit * n for n in stacking.offsets), self._unit * stacking.size
+        return Arena(tuple(buffers), starts, size, bounds(size)[1])

@@ -1,0 +1,142 @@
+"""Choosing a backend for each node: the first, in order of preference, that takes it."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from moorage.compilation.compiled import PlacedNode
+from moorage.compilation.shape_values import ShapeValues, branches, is_if, units
+from moorage.errors import PluginError, UnsupportedError
+from moorage.graph import meaning
+from moorage.graph.values import Node, Subgraph
+from moorage.plugins import Backend, Capabilities
+
+_LISTED = 12
+
+
+class Target(Protocol):
+    """A backend, as far as compiling needs to know it."""
+
+    id: str
+    backend: Backend
+    capabilities: Capabilities
+    reason: str | None
+    """Why it is not available."""
+
+    @property
+    def available(self) -> bool: ...
+
+    def blamed(self, action: str) -> AbstractContextManager[None]:
+        """Turns the backend's stray exceptions into errors that name it."""
+
+
+@dataclass
+class Placer:
+    """Places one graph, again and again if backends hand nodes back."""
+
+    targets: Sequence[Target]
+    shapes: ShapeValues
+    _verdicts: dict[tuple[str, str], str | None] = field(default_factory=dict)
+
+    def by_runtime(self, node: Node) -> bool:
+        return node in self.shapes.evaluated or (is_if(node) and node in self.shapes.deciding)
+
+    def check(self, graph: Subgraph) -> None:
+        """Raise if some nodes have no backend, and name each of their operators once."""
+        refused: dict[tuple[str, str], str] = {}
+        for unit in self._units(graph):
+            if not self.by_runtime(unit[0]) and self.choose(unit) is None:
+                for node in self._culprits(unit):
+                    refused.setdefault((node.domain, node.op), self._explained(node, unit))
+        if refused:
+            listed = list(refused.values())
+            more = f", nor {len(listed) - _LISTED} more" if len(listed) > _LISTED else ""
+            raise UnsupportedError(
+                f"No backend can run {', nor '.join(listed[:_LISTED])}{more}. Allow more backends, "
+                f"or install one that has {'these operators' if listed[1:] else 'this operator'}."
+            )
+
+    def choose(self, unit: tuple[Node, ...]) -> Target | None:
+        """The backend for nodes that stay together, or None if the runtime runs them itself."""
+        if self.by_runtime(unit[0]):
+            return None
+        return next((t for t in self.targets if self._refusal(t, unit) is None), None)
+
+    def reject(self, target: Target, node: str, reason: str) -> None:
+        self._verdicts[target.id, node] = reason
+
+    def placed(self, graph: Subgraph) -> Iterator[PlacedNode]:
+        """Where each node went, and why the backends before that one did not take it."""
+        for unit in self._units(graph):
+            target = self.choose(unit)
+            passed = self.targets[: self.targets.index(target)] if target else ()
+            reasons = {other.id: self._refusal(other, unit) or "" for other in passed}
+            yield from (
+                PlacedNode(n.name, n.op, target.id if target else None, reasons) for n in unit
+            )
+
+    def surveyed(self, graph: Subgraph) -> Iterator[PlacedNode]:
+        """The same with every backend's reason, and no error. What the runtime runs is left out."""
+        for unit in self._units(graph):
+            if not self.by_runtime(unit[0]):
+                verdicts = {target.id: self._refusal(target, unit) for target in self.targets}
+                taker = next((name for name, why in verdicts.items() if why is None), None)
+                reasons = {name: why for name, why in verdicts.items() if why is not None}
+                yield from (PlacedNode(node.name, node.op, taker, reasons) for node in unit)
+
+    def _units(self, graph: Subgraph) -> Iterator[tuple[Node, ...]]:
+        for unit in units(graph):
+            yield unit
+            if is_if(unit[0]) and self.by_runtime(unit[0]):
+                for branch in branches(unit[0]):
+                    yield from self._units(branch)
+
+    def _culprits(self, unit: tuple[Node, ...]) -> list[Node]:
+        """An operator that is missing leaves its results untyped, so its readers fail with it."""
+        hopeless = [node for node in unit if all(self._why_not(t, node) for t in self.targets)]
+        missing = list(filter(_is_foreign, hopeless))
+        refused = (node for node in unit if self._why_not(self.targets[-1], node))
+        return missing or hopeless[:1] or [next(refused, unit[0])]
+
+    def _explained(self, node: Node, unit: tuple[Node, ...]) -> str:
+        """The node, and what the backends say. Those that say the same are listed together."""
+        missing = _is_foreign(node)
+        sayers: dict[str, list[str]] = {}
+        for target in self.targets:
+            reason = self._why_not(target, node) or self._refusal(target, unit) or ""
+            lacking = missing and node.op in reason
+            sayers.setdefault("no such operator" if lacking else reason, []).append(target.id)
+        reasons = "; ".join(f"{', '.join(ids)}: {reason}" for reason, ids in sayers.items())
+        if not missing:
+            return f"{node} ({reasons})"
+        domain = f" of domain {node.domain!r}" if node.domain else ""
+        where = "" if node.op in node.name else f" in node {node.name!r}"
+        return f"the operator {node.op}{domain}{where} ({reasons})"
+
+    def _refusal(self, target: Target, unit: tuple[Node, ...]) -> str | None:
+        for node in unit:
+            if (reason := self._why_not(target, node)) is not None:
+                return reason if len(unit) == 1 else f"it must stay with {node}: {reason}"
+        return None
+
+    def _why_not(self, target: Target, node: Node) -> str | None:
+        if not target.available:
+            return f"it is unavailable: {target.reason}".rstrip(".")
+        key = target.id, node.name
+        if key not in self._verdicts:
+            with target.blamed(f"say whether it runs {node}"):
+                reason = target.backend.why_not(node)
+            if not isinstance(reason, str | None):
+                raise PluginError(
+                    f"why_not of backend {target.id!r} returned {reason!r}, not None or a reason."
+                )
+            self._verdicts[key] = reason and reason.rstrip(".")
+        return self._verdicts[key]
+
+
+def _is_foreign(node: Node) -> bool:
+    """Whether neither ONNX nor Moorage defines the operator."""
+    from moorage.graph import schemas  # needs onnx
+
+    return not meaning.has_operator(node) and schemas.of(node) is None

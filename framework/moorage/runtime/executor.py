@@ -1,0 +1,213 @@
+"""The inside of a network: from inputs to outputs, variant by variant, in one workspace."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Hashable, Mapping, Sequence
+from typing import NamedTuple
+
+from moorage._interrupts import uninterrupted
+from moorage._progress import kernels_compiled
+from moorage.compilation.compiled import CompiledNetwork, Stage, Variant
+from moorage.compilation.shape_arithmetic import HOST_BYTES
+from moorage.errors import InputError, ProtectedError, StateError
+from moorage.graph.values import Tensor
+from moorage.memory._transfers import Value, fetch, put
+from moorage.runtime.arenas import ArenaGroup, Workspace, release_all
+from moorage.runtime.bound import Binder, BoundVariant, Port, RunState
+from moorage.runtime.memory import NetworkMemory
+from moorage.runtime.open_backend import OpenBackend
+from moorage.runtime.profile import Profiler
+from moorage.runtime.queue import RunQueue
+from moorage.runtime.report import Unplanned
+from moorage.runtime.variants import Match, Variants
+
+
+class Ports:
+    """A binding's tensors, by name. Variants that are bound to them are cached while it lives."""
+
+    def __init__(self, ports: Mapping[str, Port]) -> None:
+        self.by_name = ports
+        self.keys: weakref.WeakKeyDictionary[Variant, _Key] = weakref.WeakKeyDictionary()
+
+
+class _Key:
+    """What a workspace keeps a bound variant under. It dies with the binding or the variant."""
+
+
+_NO_KEY = _Key()
+
+
+class LastRun(NamedTuple):
+    """What the report tells of the latest run."""
+
+    matches: Sequence[Match] = ()
+    unplanned: Sequence[Unplanned] = ()
+    specialised: int = 0
+    compiled: int = 0
+
+
+class Executor:
+    """Runs a compiled network. The runtime holds this, and only users hold the `Network`."""
+
+    def __init__(
+        self,
+        name: str,
+        compiled: CompiledNetwork,
+        variants: Variants,
+        backends: Mapping[str, OpenBackend],
+        group: ArenaGroup,
+        *,
+        protected: bool,
+        strict: bool,
+    ) -> None:
+        self.name, self.compiled, self.backends, self.group = name, compiled, backends, group
+        self.protected, self.strict = protected, strict
+        self.memory: NetworkMemory | None = None
+        """None unless the network is loaded."""
+        self.queue = RunQueue(name, len(group.workspaces))
+        self.unbound = Ports({})
+        self.last = LastRun(tuple(Match(v, v.domain.example) for v in compiled.variants)[:1])
+        self.delayed_runs = 0
+        self._variants = variants
+
+    def loaded(self) -> NetworkMemory:
+        if (memory := self.memory) is None:
+            raise StateError(f"Network {self.name!r} was unloaded. Load it again to use it.")
+        return memory
+
+    def match(self, stage: Stage, tensors: Mapping[str, Tensor], state: RunState) -> Match:
+        """The variant that goes on from a stage, given its inputs' sizes."""
+        facts: list[Hashable] = [tensor.shape for tensor in tensors.values()]
+        if stage.valued:
+            tensors = {
+                **tensors,
+                **{n: _with_value(tensors[n], state.values) for n in stage.valued},
+            }
+            facts += (tensors[name].value().tobytes() for name in stage.valued)
+        key = (stage.position, *facts)
+        if (match := self._variants.recent.get(key)) is None:
+            self.loaded()  # or its backends may be closed, and unfit to specialise
+            match, new = self._variants.find(key, stage, tensors)
+            state.specialised += new
+        return match
+
+    def run(self, state: RunState, ports: Ports, profiler: Profiler | None = None) -> Variant:
+        """Run once, and return the last variant. Unbound outputs appear in `state.values`."""
+        match = self.match(self.compiled.start, state.inputs, state)
+        return self.group.lend(self.run_in, match, state, ports, profiler)
+
+    def run_in(
+        self,
+        workspace: Workspace,
+        match: Match,
+        state: RunState,
+        ports: Ports,
+        profiler: Profiler | None,
+    ) -> Variant:
+        matches = [match]
+        try:
+            while True:
+                variant, symbols = match
+                bound = workspace.bound.get(ports.keys.get(variant, _NO_KEY))
+                if bound is None or bound.symbols != symbols or profiler is not None:
+                    bound = self.prepare(workspace, match, state, ports, profiler)
+                for task in bound.tasks:
+                    task(state)
+                if (stage := variant.following) is None:
+                    break
+                match = self.match(
+                    stage, {t.name: state.tensor(t.name) for t in stage.inputs}, state
+                )
+                matches.append(match)
+            if bound.leftover:
+                _deliver(bound.leftover, state, ports.by_name)
+            self.last = LastRun(matches, state.unplanned, state.specialised, state.compiled)
+            if state.specialised or state.compiled:
+                self.delayed_runs += 1
+            return variant
+        finally:
+            if state.leases:
+                release_all(state.leases)
+
+    @uninterrupted
+    def prepare(
+        self,
+        workspace: Workspace,
+        match: Match,
+        state: RunState,
+        ports: Ports,
+        profiler: Profiler | None = None,
+    ) -> BoundVariant:
+        """Find room for a shape, and bind the variant there or only fill in its new numbers."""
+        memory = self.loaded()
+        for backend in self.backends.values():
+            backend.require()
+        memory.split_again(*match)
+        self._grow(workspace, memory, match, state)
+        before = kernels_compiled()
+        bound = self.bind(match, memory, workspace, ports, profiler)
+        state.compiled += kernels_compiled() - before
+        return bound
+
+    def bind(
+        self,
+        match: Match,
+        memory: NetworkMemory,
+        workspace: Workspace,
+        ports: Ports,
+        profiler: Profiler | None = None,
+    ) -> BoundVariant:
+        """The result stays in the workspace until a swap, an unload or a new arena empties that."""
+        variant, symbols = match
+        key, layout = ports.keys.setdefault(variant, _Key()), memory.layout(variant)
+        bound: BoundVariant | None = None if profiler else workspace.bound.get(key)
+        if bound is None or bound.layout() is not layout:
+            if self.protected:
+                _refuse_read_back(variant)
+            bound = Binder(variant, layout, memory, workspace, ports.by_name, profiler).bind()
+            if profiler is None:
+                workspace.bound[key] = bound
+        bound.resize(symbols)
+        return bound
+
+    def _grow(
+        self, workspace: Workspace, memory: NetworkMemory, match: Match, state: RunState
+    ) -> None:
+        alignment = memory.layout(match.variant).alignment
+        sizes = {
+            key: max(size, memory.reserved.get(key, 0))
+            for key, size in memory.arena_sizes(*match).items()
+            if not workspace.fits(key, size, alignment)
+        }
+        if sizes:
+            workspace.grow(sizes, memory.limit, memory.supplies, alignment, self.name)
+            reason = "no arena this large was at hand for these shapes"
+            grown = (Unplanned("(arena)", k.backend, workspace.size(k), reason) for k in sizes)
+            state.unplanned += grown
+
+
+def _with_value(tensor: Tensor, values: Mapping[str, Value]) -> Tensor:
+    if tensor.nbytes > HOST_BYTES:
+        raise InputError(f"{tensor.name!r} decides a shape, and has over {HOST_BYTES} bytes.")
+    return Tensor.of(tensor.name, fetch(values[tensor.name], tensor))
+
+
+def _deliver(leftover: Mapping[str, str], state: RunState, ports: Mapping[str, Port]) -> None:
+    """The outputs that are an input, a shape value, or something that was held on the way."""
+    for name, origin in leftover.items():
+        tensor, value = state.tensor(origin), state.values[origin]
+        if (port := ports.get(name)) is None:
+            state.values[origin] = fetch(value, tensor)
+        elif value is not port.span:
+            port.check(tensor.dims)
+            put(value, port.span, tensor.nbytes)
+
+
+def _refuse_read_back(variant: Variant) -> None:
+    for call in variant.calls:
+        if call.program.reads_back:
+            raise ProtectedError(
+                f"A protected network cannot run this model on {call.backend!r}: the program "
+                "reports to the host, for instance whether an index was in range."
+            )

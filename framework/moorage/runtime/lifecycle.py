@@ -1,0 +1,320 @@
+"""Loading and unloading a runtime's networks. These and other changes to a runtime take turns."""
+
+from __future__ import annotations
+
+import logging
+import sys
+import threading
+import warnings
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from moorage._arguments import checked_concurrency, mapping_of
+from moorage._fork import watch_forks
+from moorage._interrupts import interruptibly, uninterrupted, waiting_for
+from moorage.compilation.compiled import Arrangement, CompiledNetwork
+from moorage.compilation.compiler import Compilation
+from moorage.compilation.signature import Signature
+from moorage.errors import (
+    FallbackWarning,
+    InputError,
+    MoorageError,
+    ProtectedError,
+    StateError,
+    UnsupportedError,
+)
+from moorage.graph.values import Subgraph, Tensor
+from moorage.memory import Allocator
+from moorage.memory._ledger import refuse_inside_allocator
+from moorage.memory._supply import Supply
+from moorage.planning import Strategy
+from moorage.runtime import swap
+from moorage.runtime.arenas import ArenaGroup
+from moorage.runtime.backends import Allocators, Backends, Options
+from moorage.runtime.executor import Executor
+from moorage.runtime.memory import NetworkMemory, Weights
+from moorage.runtime.network import Network
+from moorage.runtime.open_backend import OpenBackend
+from moorage.runtime.queue import on_worker
+from moorage.runtime.variants import Variants
+
+_log = logging.getLogger("moorage")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadRequest:
+    """The arguments of a load, as `Runtime.load` describes them."""
+
+    name: str
+    signature: Signature
+    arrangement: Arrangement = field(default_factory=Arrangement)
+    planners: Mapping[str, str | Strategy] = field(default_factory=dict)
+    """By pool. That of "" serves the pools that have none."""
+    backends: Sequence[str] | None = None
+    allocators: Allocators | None = None
+    options: Options | None = None
+    concurrency: int | None = None
+    share_memory_with: Network | None = None
+    strict: bool = False
+
+
+class _Announced(NamedTuple):
+    """What the lifecycle hooks see of a network before it is loaded."""
+
+    name: str
+    inputs: Mapping[str, Tensor]
+    outputs: Mapping[str, Tensor]
+    backends: tuple[str, ...] = ()
+
+
+class Networks:
+    """A runtime's networks. It holds them weakly: one that its user drops gives its memory back."""
+
+    _changer: int | None
+    """The thread that is making a change."""
+
+    def __init__(self, backends: Backends) -> None:
+        self._backends = backends
+        self._executors: weakref.WeakKeyDictionary[Network, Executor] = weakref.WeakKeyDictionary()
+        self.residents: weakref.WeakSet[swap.Resident] = weakref.WeakSet()
+        self._after_fork()
+        watch_forks(self)
+
+    @property
+    def loaded(self) -> dict[Network, Executor]:
+        networks = filter(None, (network() for network in self._executors.keyrefs()))
+        return {each: found for each in networks if (found := self._executors.get(each))}
+
+    def users(self, plugin: str) -> list[Network]:
+        backends = self._backends.of_plugin(plugin)
+        return [network for network in self.loaded if backends.intersection(network.backends)]
+
+    @contextmanager
+    def changing(self, action: str, *, when_closed: bool = False) -> Iterator[None]:
+        """One change at a time, and none from a thread that a change might be waiting for.
+
+        The caller must be `uninterrupted`.
+        """
+        refuse_inside_allocator(action)
+        if on_worker() or self._changer == threading.get_ident():
+            raise StateError(f"Cannot {action} from a callback or a hook. Use another thread.")
+        for executor in self.loaded.values():
+            executor.group.refuse_reentry()
+        with waiting_for(self._lock):
+            try:
+                self._changer = threading.get_ident()
+                if not when_closed:
+                    self._backends.all()
+                for group in {executor.group for executor in self.loaded.values()}:
+                    group.sweep()
+                yield
+            finally:
+                self._changer = None
+
+    @uninterrupted
+    def load(self, graph: Subgraph, request: LoadRequest) -> Network:
+        backends, signature = self._backends, request.signature
+        planners = {pool: backends.planner(choice) for pool, choice in request.planners.items()}
+        with self.changing("load a network"):
+            group = self._group(request)
+            targets = backends.candidates(request.backends, group.own)
+            given = {backends[k].id: v for k, v in mapping_of("options", request.options).items()}
+            options = {k: each.load_options(given.get(k, {})) for k, each in backends.all().items()}
+            announced = _Announced(request.name, signature.inputs, signature.outputs)
+            backends.registry.notify("before_load", announced)
+            compilation = interruptibly(
+                Compilation, graph, signature, request.arrangement, targets, options
+            )
+            used = {name: backends[name] for name in compilation.network.weights}
+            network = Network(
+                executor := _load(compilation, request, used, group, planners), self.unload
+            )
+            self._take_in(network, executor)
+        return network
+
+    @uninterrupted
+    def unload(self, network: Network) -> None:
+        with self.changing("unload a network", when_closed=True):
+            if network in self._executors:
+                self._unload(network)
+
+    @uninterrupted
+    def swap(self, name: str, allocator: Allocator | None) -> None:
+        with self.changing("swap an allocator"):
+            backend = self._backends[name].require()
+            supply = backend.supply_of(allocator)
+            swap.swap(backend, supply, self.loaded.values(), list(self.residents))
+        if _log.isEnabledFor(logging.INFO):
+            _log.info("Moved backend %r to allocator %s", name, supply.ledger.name)
+
+    @uninterrupted
+    def deregister(self, plugin: str, *, force: bool) -> None:
+        with self.changing("deregister a plugin"):
+            users = self.users(plugin)
+            if users and not force:
+                raise StateError(
+                    f"Plugin {plugin!r} is in use by {', '.join(repr(n.name) for n in users)}. "
+                    "Unload them first, or pass force=True."
+                )
+            for network in users:  # so that a refusal comes before the first unload
+                swap.synchronise(self._executors[network])
+            try:
+                self._unload_all(users)
+            finally:
+                if not self.users(plugin):
+                    self._backends.remove(plugin)
+
+    @uninterrupted
+    def close(self) -> None:
+        with self.changing("close the runtime", when_closed=True):
+            try:
+                self._unload_all(list(self.loaded))
+            finally:
+                if not self.loaded:  # else a device refused, and close can be tried again
+                    self._backends.close()
+
+    def _group(self, request: LoadRequest) -> ArenaGroup:
+        """A new group, or that of the network to share with, if the other arguments agree."""
+        allocators, host = mapping_of("allocators", request.allocators), request.share_memory_with
+        concurrency = checked_concurrency(request.concurrency)
+        if host is None:
+            own = {k: self._backends[k].require().supply_of(one) for k, one in allocators.items()}
+            return ArenaGroup(concurrency or 1, own or None)
+        group = self._executor_of(host).group
+        for name, supply in (group.own or {}).items():
+            if supply.opener is not self._backends[name].require().opener:
+                raise InputError(f"{host.name!r} has an allocator for an earlier backend {name!r}.")
+        theirs = {name: supply.ledger.allocator for name, supply in (group.own or {}).items()}
+        if any(theirs.get(name) is not allocator for name, allocator in allocators.items()):
+            raise InputError(f"To share memory with {host.name!r} is to share its allocators too.")
+        if concurrency not in (None, count := len(group.workspaces)):
+            raise InputError(
+                f"To share memory with {host.name!r} is to have its concurrency, {count}."
+            )
+        return group
+
+    def _executor_of(self, network: Network) -> Executor:
+        if not isinstance(network, Network):
+            raise InputError(f"`share_memory_with` takes a network, not {network!r:.60}.")
+        if network not in self._executors:
+            network.report()  # an unloaded one says so
+            raise InputError(f"Network {network.name!r} belongs to another runtime.")
+        return self._executors[network]
+
+    def _take_in(self, network: Network, executor: Executor) -> None:
+        self._executors[network] = executor
+        with ExitStack() as undo:
+            undo.callback(self._take_out, network)
+            _log.info("Loaded network %r on %s", network.name, ", ".join(network.backends))
+            self._backends.registry.notify("after_load", network)
+            undo.pop_all()
+
+    def _unload_all(self, networks: Sequence[Network]) -> None:
+        with ExitStack() as each:  # even if one fails
+            for network in networks:
+                each.callback(self._unload, network)
+
+    def _unload(self, network: Network) -> None:
+        """A device can refuse this. A hook cannot: its failure is raised once all is done."""
+        queue = self._executors[network].queue
+        try:
+            queue.close()
+            try:
+                self._backends.registry.notify("before_unload", network)
+            except MoorageError:
+                self._take_out(network)
+                raise
+            self._take_out(network)
+        finally:
+            if network in self._executors:
+                queue.reopen()
+
+    def _take_out(self, network: Network) -> None:
+        executor = self._executors[network]
+        try:
+            swap.move_out(executor)
+        finally:
+            if executor.memory is None:  # even if an allocator failed to free
+                del self._executors[network]
+                _log.info("Unloaded network %r", network.name)
+                self._backends.registry.notify("after_unload", network)
+
+    def _after_fork(self) -> None:
+        self._lock = threading.Lock()
+        self._changer = None
+
+
+def _load(
+    compilation: Compilation,
+    request: LoadRequest,
+    backends: Mapping[str, OpenBackend],
+    group: ArenaGroup,
+    planners: Mapping[str, Strategy],
+) -> Executor:
+    """Finish compiling, store the weights, reserve the arenas and bind."""
+    name, own = request.name, group.own
+    supplies = {k: backend.supply if own is None else own[k] for k, backend in backends.items()}
+    protected = _is_protected(name, compilation.network, supplies, group)
+    _answer_for_fallbacks(request, compilation.network, backends)
+    bare = NetworkMemory(compilation.network, backends, planners, supplies, {})
+    compiled = interruptibly(compilation.reserved, bare.targets)
+    variants = Variants(compiled, compilation.specialiser)
+    executor = Executor(
+        name, compiled, variants, backends, group, protected=protected, strict=request.strict
+    )
+    with ExitStack() as undo:
+        weights = {}
+        for k, backend in backends.items():
+            weights[k] = Weights.allocate(compiled.weights[k], supplies[k], name, undo)
+            weights[k].write(backend, compilation.constants[k])
+        compilation.drop_weights()
+        swap.move_in(executor, bare.with_network(compiled, weights))
+        undo.pop_all()
+    return executor
+
+
+def _is_protected(
+    name: str, network: CompiledNetwork, supplies: Mapping[str, Supply], group: ArenaGroup
+) -> bool:
+    guarded = [backend for backend, supply in supplies.items() if supply.protected]
+    exposed = [backend for backend in supplies if backend not in guarded]
+    if guarded and exposed:
+        raise ProtectedError(
+            f"Network {name!r} would be protected on {guarded[0]!r}, but some nodes would "
+            f"run on {exposed[0]!r}, in unprotected memory."
+        )
+    if guarded and network.read_backs:
+        raise ProtectedError(f"A protected network cannot read back, but {network.read_backs[0]}.")
+    if any(member.protected != bool(guarded) for member in group.members):
+        raise ProtectedError("A protected network cannot share memory with an unprotected one.")
+    return bool(guarded)
+
+
+def _answer_for_fallbacks(
+    request: LoadRequest, network: CompiledNetwork, backends: Mapping[str, OpenBackend]
+) -> None:
+    """Warn of last resorts; under `strict`, refuse. With no fallback, nothing crosses either."""
+    if request.strict and network.fallbacks:
+        raise UnsupportedError(f"strict=True forbids a fallback: {network.fallbacks[0]}.")
+    if request.strict and network.read_backs:
+        raise UnsupportedError(
+            f"strict=True forbids unplanned memory, but {network.read_backs[0]}."
+        )
+    slow = {name for name, backend in backends.items() if backend.capabilities.fallback}
+    if landed := [placed for placed in network.fallbacks if placed.backend in slow]:
+        message = (
+            f"{len(landed)} nodes of {request.name!r} run on a slow fallback backend, "
+            f"among them {landed[0]}. See network.report()."
+        )
+        warnings.warn(message, FallbackWarning, stacklevel=_callers_level())
+
+
+def _callers_level() -> int:
+    """The `stacklevel` that blames the first frame outside the framework."""
+    level, frame = 1, sys._getframe(1)
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("moorage."):
+        level, frame = level + 1, frame.f_back
+    return level

@@ -1,0 +1,189 @@
+"""A network's allocators, its weights in them, and the layouts that follow from their kinds."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from moorage._interrupts import interruptibly
+from moorage._progress import progress
+from moorage.compilation.compiled import ArenaKey, CompiledNetwork, Layout, Variant, WeightLayout
+from moorage.compilation.layout import lay_out
+from moorage.errors import PluginError
+from moorage.graph.values import Array, Tensor
+from moorage.memory import MemoryManager, Span
+from moorage.memory._handle import bytes_of
+from moorage.memory._lease import Lease
+from moorage.memory._supply import Supply
+from moorage.planning import STRATEGIES, Buffer, Plan, Strategy
+from moorage.plugins import Capabilities, Constant
+from moorage.runtime.open_backend import OpenBackend
+from moorage.symbolic import Evaluator
+
+_TIGHT_PLANNERS = [STRATEGIES[name] for name in ("auto", "search", "greedy")]
+
+
+class ArenaSupply:
+    """Where one backend's arenas come from, and how they are planned. A `MemoryTarget`."""
+
+    def __init__(
+        self, supply: Supply, capabilities: Capabilities, planners: Mapping[str, Strategy]
+    ) -> None:
+        """`planners` has a strategy for each pool that has its own, and for "" the others'."""
+        self.source, self.alignment = supply.source, supply.alignment
+        self.shared_sources = capabilities.shared_sources
+        self.max_buffer_bytes = capabilities.max_buffer_bytes
+        self.factory: type = type(supply.opener.factories[0])
+        self._supply, self._planners = supply, planners
+
+    def plan(self, buffers: Sequence[Buffer], pool: str) -> Plan:
+        return self._supply.plan(buffers, self._planner(pool))
+
+    def is_tight(self, pool: str) -> bool:
+        return self._supply.plans_plainly and self._planner(pool) in _TIGHT_PLANNERS
+
+    def _planner(self, pool: str) -> Strategy:
+        return self._planners.get(pool) or self._planners.get("", STRATEGIES["auto"])
+
+
+@dataclass(frozen=True)
+class Weights:
+    """A network's constants on one backend: written once, and moved when the allocator changes."""
+
+    layout: WeightLayout
+    leases: tuple[Lease, ...]
+
+    @classmethod
+    def allocate(cls, layout: WeightLayout, supply: Supply, owner: str, undo: ExitStack) -> Weights:
+        leases = []
+        for size in layout.blocks:
+            why = f"the weights of {owner!r}"
+            leases.append(supply.lease(size, why, alignment=layout.alignment))
+            undo.callback(leases[-1].release)
+        return cls(layout, tuple(leases))
+
+    def write(self, backend: OpenBackend, constants: Sequence[tuple[Constant, Tensor]]) -> None:
+        """Read, pack and store the constants, one at a time."""
+        for done, (constant, source) in enumerate(constants, 1):
+            span = self.span(constant.name)
+            with backend.blamed(f"store constant {constant.name!r}"):
+                packed = _checked(backend, constant, backend.backend.pack(constant, source.value()))
+                if span.size:
+                    span.region.write(span.offset, bytes_of(packed))
+            del packed  # before the next one is read
+            progress(f"Storing weights on {backend.id}", done, len(constants))
+
+    def moved(self, backend: OpenBackend, supply: Supply, owner: str, undo: ExitStack) -> Weights:
+        """A copy in other memory. These weights stay as they are."""
+        copy = Weights.allocate(self.layout, supply, owner, undo)
+        with backend.blamed("copy weights to the new allocator"):
+            for old, new, size in zip(self.leases, copy.leases, self.layout.blocks, strict=True):
+                if size:
+                    old.region.copy_to(0, new.region, 0, size)
+        return copy
+
+    def span(self, name: str) -> Span:
+        block, offset, size = self.layout.places[name]
+        return self.leases[block].span(offset, size)
+
+
+def _checked(backend: OpenBackend, constant: Constant, packed: Array) -> Array:
+    if packed.dtype != constant.dtype or packed.nbytes != constant.nbytes:
+        raise PluginError(
+            f"Backend {backend.id!r} declared constant {constant.name!r} as {constant.dtype}"
+            f"{list(constant.shape)}, but packed {packed.dtype}{list(packed.shape)}."
+        )
+    return np.ascontiguousarray(packed)
+
+
+class _Planned(NamedTuple):
+    layout: Layout
+    arena_sizes: Evaluator
+
+
+@dataclass(frozen=True, eq=False)
+class NetworkMemory:
+    """A swap builds a new one beside the old, and then changes one reference."""
+
+    compiled: CompiledNetwork
+    backends: Mapping[str, OpenBackend]
+    planners: Mapping[str, Strategy]
+    supplies: Mapping[str, Supply]
+    weights: Mapping[str, Weights]
+    _layouts: weakref.WeakKeyDictionary[Variant, _Planned] = field(
+        default_factory=weakref.WeakKeyDictionary, init=False
+    )
+
+    @property
+    def leases(self) -> Iterator[Lease]:
+        return (lease for weights in self.weights.values() for lease in weights.leases)
+
+    @property
+    def targets(self) -> dict[str, ArenaSupply]:
+        return {
+            name: ArenaSupply(supply, self.backends[name].capabilities, self.planners)
+            for name, supply in self.supplies.items()
+        }
+
+    @cached_property
+    def reserved(self) -> dict[ArenaKey, int]:
+        """The arenas that suffice for every shape that the load foresaw."""
+        sizes: dict[ArenaKey, int] = {}
+        for variant in self.compiled.variants:
+            for key, arena in self.layout(variant).arenas.items():
+                sizes[key] = max(sizes.get(key, 0), arena.largest)
+        return sizes
+
+    def with_network(
+        self, compiled: CompiledNetwork, weights: Mapping[str, Weights]
+    ) -> NetworkMemory:
+        """For a network whose layouts were made for these allocators."""
+        memory = replace(self, compiled=compiled, weights=weights)
+        for variant, layout in compiled.variants.items():
+            memory._keep(variant, layout)
+        return memory
+
+    def with_backend(self, backend: str, supply: Supply, weights: Weights) -> NetworkMemory:
+        """The same, with one backend on another allocator."""
+        supplies = {**self.supplies, backend: supply}
+        moved = replace(self, supplies=supplies, weights={**self.weights, backend: weights})
+        old = self.supplies[backend]
+        plain = type(old.manager) is type(supply.manager) is MemoryManager
+        if plain and (old.source is supply.source or len(supplies) == 1):
+            moved._layouts.update(self._layouts)  # no route or plan can differ
+        return moved
+
+    def layout(self, variant: Variant) -> Layout:
+        return self._planned(variant).layout
+
+    def arena_sizes(self, variant: Variant, symbols: Sequence[int]) -> dict[ArenaKey, int]:
+        """What one shape needs."""
+        layout, sizes = self._planned(variant)
+        return dict(zip(layout.arenas, sizes(symbols), strict=True))
+
+    def split_again(self, variant: Variant, symbols: Sequence[int]) -> bool:
+        """Plan for this shape, if an arena has outgrown what its backend can open as one buffer."""
+        sizes = self.arena_sizes(variant, symbols).items()
+        if not variant.symbolic or all(size <= self.limit(key) for key, size in sizes):
+            return False
+        self._keep(variant, interruptibly(lay_out, variant, self.compiled, self.targets, symbols))
+        return True
+
+    def limit(self, key: ArenaKey) -> int:
+        return self.backends[key.backend].capabilities.max_buffer_bytes or 1 << 63
+
+    def _planned(self, variant: Variant) -> _Planned:
+        return self._layouts.get(variant) or self._keep(
+            variant, interruptibly(lay_out, variant, self.compiled, self.targets)
+        )
+
+    def _keep(self, variant: Variant, layout: Layout) -> _Planned:
+        sizes = Evaluator(arena.size for arena in layout.arenas.values())
+        planned = self._layouts[variant] = _Planned(layout, sizes)
+        return planned

@@ -1,0 +1,153 @@
+"""Moving networks into memory, out of it, and from one allocator to another.
+
+Each move is built beside the old state, and then committed by changing references. The caller is
+`uninterrupted`, so nothing can come between those changes.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from typing import Protocol
+
+from moorage.errors import ProtectedError, UnsupportedError
+from moorage.memory._lease import Lease
+from moorage.memory._supply import Supply
+from moorage.runtime.arenas import ArenaGroup, Workspace, release_all
+from moorage.runtime.executor import Executor, LastRun
+from moorage.runtime.memory import NetworkMemory
+from moorage.runtime.open_backend import OpenBackend
+from moorage.runtime.variants import Match
+
+
+class Resident(Protocol):
+    """Memory outside any network that follows a backend's allocator, such as trained weights."""
+
+    def held(self) -> AbstractContextManager[None]:
+        """Keeps its users away."""
+
+    def move(
+        self, backend: OpenBackend, supply: Supply, undo: ExitStack
+    ) -> Callable[[], list[Lease]]:
+        """Make a copy. The result commits to it, which cannot fail, and returns the old memory."""
+
+
+def move_in(executor: Executor, memory: NetworkMemory) -> None:
+    """Reserve the arenas that the load foresaw, and join the group.
+
+    Binding each variant there compiles its kernels.
+    """
+    group = executor.group
+    matches = [Match(variant, variant.domain.example) for variant in executor.compiled.variants]
+    with group.exclusively() as workspaces, ExitStack() as retire:
+        for workspace, draft in _drafts(workspaces, {executor: (memory, matches)}, None, retire):
+            workspace.become(draft)
+        executor.memory = memory
+        group.members.add(executor)
+
+
+def move_out(executor: Executor) -> None:
+    """Free a network's memory, unless one of its devices may still be using it."""
+    group = executor.group
+    with group.exclusively() as workspaces, ExitStack() as retire:
+        synchronise(executor)
+        for workspace in workspaces:
+            workspace.bound.clear()  # from here on, a run must ask whether it is still loaded
+        retire.callback(release_all, list(executor.loaded().leases))
+        executor.memory, executor.last = None, LastRun()
+        group.members.discard(executor)
+        retire.callback(group.vacate)
+
+
+def synchronise(executor: Executor) -> None:
+    for backend in executor.backends.values():
+        if backend.available:
+            with backend.blamed(f"finish its work, so network {executor.name!r} stays loaded"):
+                backend.backend.synchronise()
+
+
+def swap(
+    backend: OpenBackend,
+    supply: Supply,
+    executors: Iterable[Executor],
+    residents: Sequence[Resident],
+) -> None:
+    """Move the networks that follow a backend's allocator to a new one, all or none."""
+    groups: dict[ArenaGroup, list[Executor]] = {}
+    for executor in executors:
+        if backend.id in executor.backends and executor.group.own is None:
+            _check_movable(executor, backend, supply)
+            groups.setdefault(executor.group, []).append(executor)
+    with ExitStack() as gates, ExitStack() as retire:
+        for resident in residents:
+            gates.enter_context(resident.held())
+        taken = [gates.enter_context(group.exclusively()) for group in groups]
+        moved: dict[Executor, NetworkMemory] = {}
+        drafts = []
+        with ExitStack() as undo:
+            for workspaces, members in zip(taken, groups.values(), strict=True):
+                moved |= {each: _moved(each, backend, supply, undo) for each in members}
+                latest = {each: (moved[each], each.last.matches) for each in members}
+                drafts += _drafts(workspaces, latest, backend.id, retire)
+            commits = [resident.move(backend, supply, undo) for resident in residents]
+            undo.pop_all()
+        for executor, memory in moved.items():
+            retire.callback(release_all, executor.loaded().weights[backend.id].leases)
+            executor.memory = memory
+        for workspace, draft in drafts:
+            workspace.become(draft)
+            draft.bound.clear()  # programs go before the weights that they point to
+        backend.supply = supply
+        for commit in commits:
+            retire.callback(release_all, commit())
+
+
+def _moved(
+    executor: Executor, backend: OpenBackend, supply: Supply, undo: ExitStack
+) -> NetworkMemory:
+    memory = executor.loaded()
+    weights = memory.weights[backend.id].moved(backend, supply, executor.name, undo)
+    return memory.with_backend(backend.id, supply, weights)
+
+
+def _check_movable(executor: Executor, backend: OpenBackend, supply: Supply) -> None:
+    if executor.protected != supply.protected:
+        state = "protected" if executor.protected else "not protected"
+        raise ProtectedError(
+            f"Network {executor.name!r} is {state}, and a swap to {supply.ledger.name} would "
+            "change that. Unload it first."
+        )
+    if not executor.compiled.weights[backend.id].movable:
+        raise UnsupportedError(
+            f"Backend {backend.id!r} cannot move network {executor.name!r} to other memory. "
+            "Unload it first."
+        )
+
+
+def _drafts(
+    workspaces: Sequence[Workspace],
+    networks: Mapping[Executor, tuple[NetworkMemory, Sequence[Match]]],
+    renew: str | None,
+    retire: ExitStack,
+) -> list[tuple[Workspace, Workspace]]:
+    """For each workspace, its successor, with these variants of each network bound in it."""
+    memories = [memory for memory, _ in networks.values()]
+    wanted = [(each, memory, m) for each, (memory, matches) in networks.items() for m in matches]
+    for _, memory, match in wanted:
+        memory.split_again(*match)
+    needs = [memory.reserved for memory in memories]
+    needs += [memory.arena_sizes(*match) for _, memory, match in wanted]
+    sizes = {key: max(need.get(key, 0) for need in needs) for each in needs for key in each}
+    supplies = {name: supply for memory in memories for name, supply in memory.supplies.items()}
+    alignment = max((memory.layout(m.variant).alignment for _, memory, m in wanted), default=1)
+    pairs = []
+    for workspace in workspaces:
+        if renew and not workspace.arenas:  # released memory stays released
+            pairs.append((workspace, Workspace()))
+            continue
+        draft = workspace.draft(
+            sizes, supplies, alignment, next(iter(networks)).name, retire, renew
+        )
+        for executor, memory, match in wanted:
+            if not executor.compiled.arrangement.variables:
+                executor.bind(match, memory, draft, executor.unbound)
+        pairs.append((workspace, draft))
+    return pairs

@@ -1,0 +1,81 @@
+"""Finds the variant that suits a run's tensors, and has one made if there is none."""
+
+from __future__ import annotations
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import NamedTuple
+
+from moorage._fork import watch_forks
+from moorage._interrupts import interruptibly, uninterrupted, waiting_for
+from moorage.compilation.compiled import CompiledNetwork, Stage, Variant
+from moorage.compilation.specialise import Specialiser
+from moorage.graph.values import Tensor
+from moorage.symbolic import Evaluator
+
+CACHED_VARIANTS = 32
+"""How many variants a network keeps besides those of its load. The least recently used one goes."""
+_REMEMBERED_SHAPES = 1024
+
+
+class Match(NamedTuple):
+    """A variant, and the values of its symbols in one run."""
+
+    variant: Variant
+    symbols: tuple[int, ...]
+
+
+class Variants:
+    """One network's variants. Looking takes no lock, so a known shape never waits for a new one."""
+
+    def __init__(self, compiled: CompiledNetwork, specialiser: Specialiser) -> None:
+        self.recent: dict[Hashable, Match] = {}
+        """By the exact shapes and values that were asked about."""
+        self._specialiser = specialiser
+        self._reserved = [(variant, _test(variant)) for variant in compiled.variants]
+        self._made: OrderedDict[Variant, Callable[[Sequence[int]], bool]] = OrderedDict()
+        self._room = CACHED_VARIANTS + 2 * len(compiled.read_backs)  # a run may need one for each
+        self._after_fork()
+        watch_forks(self)
+
+    def find(self, key: Hashable, stage: Stage, given: Mapping[str, Tensor]) -> tuple[Match, bool]:
+        """The match for a stage's inputs, which `key` sums up, and whether its variant is new."""
+        form, symbols = stage.symbols(given)
+        variant, new = self._known(form, symbols), False
+        if variant is None:
+            variant, new = self._make(stage, given)
+        if len(self.recent) >= _REMEMBERED_SHAPES:
+            self.recent.clear()
+        match = self.recent[key] = Match(variant, symbols)
+        return match, new
+
+    def _known(self, form: Hashable, symbols: tuple[int, ...]) -> Variant | None:
+        for variant, holds in self._reserved + list(self._made.items()):
+            if variant.form == form and holds(symbols):
+                try:  # noqa: SIM105
+                    self._made.move_to_end(variant)
+                except KeyError:
+                    pass
+                return variant
+        return None
+
+    @uninterrupted
+    def _make(self, stage: Stage, given: Mapping[str, Tensor]) -> tuple[Variant, bool]:
+        with waiting_for(self._lock):
+            if variant := self._known(*stage.symbols(given)):  # another thread was first
+                return variant, False
+            variant = interruptibly(self._specialiser.variant, stage, given)
+            self._made[variant] = _test(variant)
+            if len(self._made) > self._room:
+                self._made.popitem(last=False)
+                self.recent.clear()
+            return variant, True
+
+    def _after_fork(self) -> None:
+        self._lock = threading.RLock()
+
+
+def _test(variant: Variant) -> Callable[[Sequence[int]], bool]:
+    domain = variant.domain
+    return Evaluator.of_domain(domain) if variant.symbolic else domain.example.__eq__

@@ -1,0 +1,1 @@
+from tests.runtime.conftest import host, runtime  # noqa: F401
