@@ -41,16 +41,20 @@ class _Gate:
         if not self.holding or time.monotonic() - since > _PATIENCE:
             self.deliver(frame)
 
-    def install(self) -> None:
-        for number in _SIGNALS:
+    def close(self, outermost: bool) -> None:
+        self.holding = self.installed = True
+        for number in _SIGNALS if outermost else ():
             if callable(handler := _signal.getsignal(number)) and handler is not self:
                 self._handlers[number] = handler
                 _signal.signal(number, self)
 
-    def remove(self) -> None:
-        for number, handler in self._handlers.items():
+    def open(self, outermost: bool) -> None:
+        """It does no harm to call this twice."""
+        for number, handler in self._handlers.items() if outermost else ():
             if _signal.getsignal(number) is self:
                 _signal.signal(number, handler)
+        self.holding, self.installed = False, not outermost
+        self.deliver()
 
     def deliver(self, frame: FrameType | None = None) -> None:
         """Call the real handlers. If one raises, the cleaning up that follows is held again."""
@@ -62,8 +66,9 @@ class _Gate:
 
     def after_fork(self) -> None:
         if self.thread != threading.get_ident():  # the main thread's call will never return here
-            self.thread, self.holding, self.installed = threading.get_ident(), False, False
-            self.remove()
+            self.thread = threading.get_ident()
+            self._pending.clear()
+            self.open(outermost=True)
 
 
 _gate = _Gate()
@@ -79,16 +84,15 @@ def uninterrupted(work: Callable[_Parameters, _Result]) -> Callable[_Parameters,
         if _gate.holding or threading.get_ident() != _gate.thread:
             return work(*args, **kwargs)
         outermost = not _gate.installed
-        if outermost:
-            _gate.install()  # until it holds, the gate lets every signal through
         try:
-            _gate.holding = _gate.installed = True
-            return work(*args, **kwargs)
-        finally:
-            _gate.holding, _gate.installed = False, not outermost
-            if outermost:
-                _gate.remove()
-            _gate.deliver()
+            try:
+                _gate.close(outermost)
+                return work(*args, **kwargs)
+            finally:
+                _gate.open(outermost)
+        except BaseException:  # a signal may have come while the gate was opening
+            _gate.open(outermost)
+            raise
 
     return held
 

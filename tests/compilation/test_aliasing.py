@@ -96,7 +96,7 @@ def test_merged_buffers_behave_as_separate_ones(needs, pieces):
         return offsets[root] + offset
 
     assert trace(needs, merged, aliases.dropped) == trace(needs, lambda p: int(p.name) << 20)
-    assert alias(needs).peak() <= aliases.peak()
+    assert alias(needs).peak(list) <= aliases.peak(list)
 
 
 def test_views_and_concats_take_no_step_and_no_memory_of_their_own(runtime):

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moorage._fork import watch_forks
+from moorage._interrupts import uninterrupted
 from moorage.errors import InputError, ProtectedError, StateError, UnsupportedError, unknown
 from moorage.memory._aliases import true_extent
 from moorage.memory._block import HOST_ADDRESSABLE, Extent, MemorySource, duplicate_fd
@@ -83,6 +84,7 @@ class TensorHandle:
         """Where the tensor starts in the file descriptor that `export_fd` gives."""
         return self._held("export").region.block.offset
 
+    @uninterrupted
     def map(self, mode: Mode = "r") -> MappedTensor:
         """Give the host access until `unmap`, or until the `with` block around this call ends."""
         if mode not in ("r", "w", "rw"):
@@ -93,14 +95,19 @@ class TensorHandle:
             raise InputError(f"{self!r} lies in read-only memory, so it maps only with 'r'.")
         with self._lock:
             lease = self._idle("map")
-            if self._runs:
-                raise StateError(f"Cannot map {self!r} while a run uses it. Wait for the run.")
-            self._mapped = mapped = _Map(lease, self.nbytes, mode)
+            try:
+                self._mapping = True  # before the look at the runs: see `_begin_run`
+                if self._runs:
+                    raise StateError(f"Cannot map {self!r} while a run uses it. Wait for the run.")
+                self._mapped = mapped = _Map(lease, self.nbytes, mode)
+            finally:
+                self._mapping = False
             return MappedTensor(self, mapped)
 
     def unmap(self) -> None:
         self._unmap(self._mapped)
 
+    @uninterrupted
     def export_fd(self) -> int:
         """A new file descriptor of the memory, for the caller to pass on and to close."""
         with self._lock:
@@ -109,6 +116,7 @@ class TensorHandle:
                 raise UnsupportedError(f"{self!r} has no fd. Take it from an allocator of fds.")
             return duplicate_fd(fd)
 
+    @uninterrupted
     def release(self) -> None:
         """Give the memory up. It is freed once runs in flight and mapped arrays have gone too."""
         with self._lock:
@@ -123,6 +131,7 @@ class TensorHandle:
     def __exit__(self, *error: object) -> None:
         self.release()
 
+    @uninterrupted
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         """A copy of the tensor. Only `map` gives a view, as only it knows when the host is done."""
         with self.map("r") as array:
@@ -133,6 +142,7 @@ class TensorHandle:
     def __dlpack_device__(self) -> tuple[int, int]:
         return (1, 0)  # the host
 
+    @uninterrupted
     def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:
         """Plain host memory is exported in place; anything else as a copy."""
         region = self._held("export").region
@@ -152,11 +162,20 @@ class TensorHandle:
         return f"<TensorHandle {kind} on {self._backend!r}, {self._source.name}{state}>"
 
     def _begin_run(self, run: object) -> None:
-        """Keep maps and frees away until `_end_run` is called with the same token."""
-        with self._lock:
-            if self._mapped is not None or self._lease is None:
-                self._idle("run with")
-            self._runs.add(run)
+        """Keep maps and frees away until `_end_run` is called with the same token, even if
+        this raises.
+
+        It takes no lock, which an interrupt could leave held. A run notes itself and then looks
+        for a map, and a map does the reverse, so at least one of them sees the other.
+        """
+        self._runs.add(run)
+        if self._mapping or self._mapped is not None or self._lease is None:
+            self._refuse_run()
+
+    @uninterrupted
+    def _refuse_run(self) -> None:
+        with self._lock:  # a map that is under way may yet fail
+            self._idle("run with")
 
     def _end_run(self, run: object) -> None:
         """It does no harm to end a run twice, or one that never began."""
@@ -164,6 +183,7 @@ class TensorHandle:
         if self._parting is not None:
             self._part()
 
+    @uninterrupted
     def _part(self) -> None:
         """Let go of the memory of a released handle, unless a run still uses it."""
         with self._lock:
@@ -179,6 +199,7 @@ class TensorHandle:
             self._place = whole._replace(end=whole.start + self.nbytes)
         return self._place
 
+    @uninterrupted
     def _unmap(self, mapped: _Map | None) -> None:
         with self._lock:
             if mapped is None or mapped is not self._mapped:
@@ -199,6 +220,7 @@ class TensorHandle:
     def _after_fork(self) -> None:
         self._lock = threading.RLock()  # a user's finaliser may release this very handle
         self._runs: set[object] = set()
+        self._mapping = False
         self._parting = None
 
 

@@ -23,6 +23,21 @@ class _Tenancy:
         self.undo = [undo]  # popped by exactly one of the holders that leave together
         self.process = os.getpid()
 
+    @uninterrupted
+    def end(self) -> None:
+        try:
+            undo = self.undo.pop()
+        except IndexError:
+            return
+        # Inside an allocator, only a finaliser of the user's can have led here.
+        with finalising() if inside_allocator() else nullcontext():
+            undo.close()
+
+    def __del__(self) -> None:
+        """For the case that an interrupt struck in a lease's own finaliser."""
+        if not sys.is_finalizing() and self.undo and self.process == os.getpid():
+            _finalise(self.end)
+
 
 class Lease:
     """One holder's right to a region. `release` is explicit so that tracebacks hold no memory."""
@@ -60,27 +75,21 @@ class Lease:
     def release(self) -> None:
         tenancy = self._tenancy
         tenancy.holders.discard(self._token)
-        if tenancy.holders or tenancy.process != os.getpid():
-            return
-        try:
-            undo = tenancy.undo.pop()
-        except IndexError:
-            return
-        # Inside an allocator, only a finaliser of the user's can have led here.
-        with finalising() if inside_allocator() else nullcontext():
-            undo.close()
+        if not tenancy.holders and tenancy.process == os.getpid():
+            tenancy.end()
 
     def __del__(self) -> None:
         if not sys.is_finalizing() and self._token in self._tenancy.holders:
-            self._finalise()
+            _finalise(self.release)
 
-    @uninterrupted
-    def _finalise(self) -> None:
-        with finalising():
-            try:
-                self.release()
-            except MoorageError as error:
-                logging.getLogger("moorage.memory").error("%s", error)
+
+@uninterrupted
+def _finalise(release: Callable[[], None]) -> None:
+    with finalising():
+        try:
+            release()
+        except MoorageError as error:
+            logging.getLogger("moorage.memory").error("%s", error)
 
 
 def _pin(block: Block, undo: ExitStack) -> None:
