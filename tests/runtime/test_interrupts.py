@@ -25,6 +25,14 @@ SAMPLED_LINES = 25
 """`make test` tries about this many lines of each call. `make test-full` tries them all."""
 
 
+@pytest.fixture(autouse=True)
+def ctrl_c():
+    """A shell's background jobs start with the signal ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 def small(rows="n", **sizes):
     graph = Builder()
     return Case(graph.model(y=graph.Mul(graph.input("x", (rows, 4)), graph.weight(4))), **sizes)
