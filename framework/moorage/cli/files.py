@@ -1,5 +1,7 @@
 """Tensors from the files that people have, and results into a file."""
 
+import math
+import sys
 import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -32,8 +34,12 @@ def random_inputs(inputs: Mapping[str, Tensor]) -> dict[str, Array]:
     for name, tensor in inputs.items():
         if tensor.shape is None or not all(type(dim) is int for dim in tensor.shape[1:]):
             shape = "unknown" if tensor.shape is None else list(tensor.shape)
-            raise InputError(f"The shape of {name!r} is {shape}. Fix it with --shape {name}=...")
+            named = [dim for dim in (tensor.shape or ())[1:] if isinstance(dim, str)]
+            ways = f"--shape {name}=..." + (f" or --dim {named[0]}=..." if named else "")
+            raise InputError(f"The shape of {name!r} is {shape}. Fix it with {ways}")
         dims = [dim if type(dim) is int else 1 for dim in tensor.shape]
+        if math.prod(size or 1 for size in dims) > sys.maxsize // 8:
+            raise InputError(f"The shape of {name!r}, {dims}, is too large for any array.")
         floating = tensor.dtype is not None and tensor.dtype.kind not in "biu"
         feeds[name] = np.asarray(random.random(dims) if floating else np.ones(dims), tensor.dtype)
     return feeds

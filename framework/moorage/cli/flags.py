@@ -22,7 +22,17 @@ Backends = Annotated[
 ]
 Shapes = Annotated[
     list[str] | None,
-    typer.Option("--shape", metavar="NAME=1x3x8x8", help="Fix the shape of an input."),
+    typer.Option(
+        "--shape", metavar="NAME=1x3x8x8", help="An input's shape; a size may be a range."
+    ),
+]
+Dims = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--dim",
+        metavar="NAME=SIZE",
+        help="An open size, by the model's name for it; or a range, LEAST:MOST[:STEP].",
+    ),
 ]
 Inputs = Annotated[
     list[str] | None,
@@ -44,17 +54,6 @@ Options = Annotated[
 
 def backend_list(text: str | None) -> list[str] | None:
     return None if text is None else [name.strip() for name in text.split(",") if name.strip()]
-
-
-def shapes(given: Sequence[str] | None) -> dict[str, tuple[int, ...]]:
-    found = {}
-    for item in given or ():
-        name, _, dims = item.rpartition("=")
-        sizes = [size for size in re.split(r"[x×,\s]+", dims.strip("()[] ")) if size]
-        if not name or not all(size.isascii() and size.isdigit() for size in sizes):
-            raise InputError(f"--shape takes NAME=1x3x224x224, not {item!r}.")
-        found[name] = tuple(map(int, sizes))
-    return found
 
 
 def open_runtime(options: Sequence[str] | None) -> Runtime:

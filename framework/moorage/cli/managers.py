@@ -1,10 +1,10 @@
 """The memory managers of a training step, for `moorage plan --train`."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
 from moorage.cli import files, flags
 from moorage.cli.console import complain
+from moorage.cli.sizes import Sizes
 from moorage.errors import unknown
 from moorage.graph.load import load
 from moorage.runtime.report import ArenaPlan
@@ -15,15 +15,18 @@ _OPTIMISERS: dict[str, SGD | Adam] = {"sgd": SGD(0.01), "momentum": SGD(0.01, 0.
 
 
 def managers_of(
-    runtime: Runtime, model: Path, optimiser: str, backend: str | None, shape: Sequence[str] | None
+    runtime: Runtime, model: Path, optimiser: str, backend: str | None, sizes: Sizes
 ) -> dict[str, ArenaPlan]:
     """With every weight trained, and a mean squared loss, which any output can have."""
     if optimiser not in _OPTIMISERS:
         raise unknown("optimizer", optimiser, _OPTIMISERS)
-    inputs = {tensor.name: tensor for tensor in load(model, flags.shapes(shape)).inputs}
+    fixed = {name: [axis[-1] for axis in shape] for name, shape in sizes.shapes.items()}
+    declared = {tensor.name: tensor for tensor in load(model, fixed).inputs}
+    sizes.check_names(declared)
+    inputs = sizes.largest(declared)
     shapes = {name: feed.shape for name, feed in files.random_inputs(inputs).items()}
     if not all(tensor.sized for tensor in inputs.values()):
-        complain("Note", "This is the plan for a batch of 1. Choose another with --shape.")
+        complain("Note", "This is the plan for a batch of 1. Choose another with --shape or --dim.")
     with Trainer(
         runtime,
         model,

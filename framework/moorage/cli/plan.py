@@ -14,6 +14,7 @@ import typer
 from moorage._text import printable
 from moorage.cli import flags
 from moorage.cli.console import complain, print_json, say, table
+from moorage.cli.sizes import Sizes
 from moorage.errors import InputError, MoorageError, unknown
 
 if TYPE_CHECKING:
@@ -66,6 +67,7 @@ def plan(
     ] = "activations",
     backend: flags.Backends = None,
     shape: flags.Shapes = None,
+    dim: flags.Dims = None,
     option: flags.Options = None,
     as_json: flags.Json = False,
 ) -> None:
@@ -75,6 +77,7 @@ def plan(
 
     _refuse_to_overwrite(source, output, plot)
     limit = None if capacity is None else parse_size(capacity)
+    sizes = Sizes.parse(shape, dim)
     with flags.open_runtime(option) as runtime:
         strategies = runtime._backends.registry.planners()
         if strategy not in strategies:
@@ -83,16 +86,20 @@ def plan(
         if train is not None:
             from moorage.cli.managers import managers_of
 
-            managers = managers_of(runtime, source, train, backend, shape)
+            managers = managers_of(runtime, source, train, backend, sizes.tops())
             if manager not in managers:
                 raise unknown("memory manager", manager, managers)
             buffers: Sequence[Buffer] = managers[manager].buffers
         elif _is_model(source):
-            buffers = _largest_arena(runtime, source, backend, shape)
-        elif backend or shape or option:
-            raise InputError("--backend, --shape and --option are for models, not for tables.")
+            buffers = _largest_arena(runtime, source, backend, sizes.tops())
+        elif backend or shape or dim or option:
+            raise InputError(
+                "--backend, --shape, --dim and --option are for models, not for tables."
+            )
         else:
             buffers = planning.read_csv(source)
+    if sizes.vary:
+        complain("Note", "Each range is planned at its largest size.")
     chosen = planning.plan(buffers, strategies[strategy], limit, time_limit=time_limit)
     if output is not None:
         planning.write_csv(output, buffers, chosen)
@@ -107,8 +114,8 @@ def plan(
     }
     if managers:
         plans = {name: arena.plan for name, arena in managers.items()} | {manager: chosen}
-        sizes = {name: {"size": p.size, "lower_bound": p.lower_bound} for name, p in plans.items()}
-        result |= {"manager": manager, "managers": sizes}
+        totals = {name: {"size": p.size, "lower_bound": p.lower_bound} for name, p in plans.items()}
+        result |= {"manager": manager, "managers": totals}
     (print_json if as_json else _show)(result)
 
 
@@ -129,20 +136,21 @@ def _is_model(source: Path) -> bool:
 
 
 def _largest_arena(
-    runtime: Runtime, model: Path, backend: str | None, shape: Sequence[str] | None
+    runtime: Runtime, model: Path, backend: str | None, sizes: Sizes
 ) -> Sequence[Buffer]:
     from moorage.cli import files
 
-    network = runtime.load(model, backends=flags.backend_list(backend), shapes=flags.shapes(shape))
+    backends = flags.backend_list(backend)
+    network = runtime.load(model, backends=backends, shapes=sizes.shapes, dims=sizes.dims)
     if not network.report().arenas:  # open dimensions leave the plan to the first run
-        feeds = files.random_inputs(network.inputs)
+        feeds = files.random_inputs(sizes.largest(network.inputs))
         network.run(feeds)
         used = ", ".join(f"{name}={'x'.join(map(str, feed.shape))}" for name, feed in feeds.items())
-        complain("Note", f"This is the plan for {used}. Choose other shapes with --shape.")
+        complain("Note", f"This is the plan for {used}. Choose others with --shape or --dim.")
     arenas = sorted(network.report().arenas, key=lambda arena: -arena.plan.size)
     if len(arenas) > 1:
-        sizes = ", ".join(f"{_bytes(arena.plan.size)} on {arena.backend}" for arena in arenas)
-        complain("Note", f"The model has {len(arenas)} arenas, and this is the first: {sizes}.")
+        each = ", ".join(f"{_bytes(arena.plan.size)} on {arena.backend}" for arena in arenas)
+        complain("Note", f"The model has {len(arenas)} arenas, and this is the first: {each}.")
     return arenas[0].buffers if arenas else ()
 
 

@@ -10,6 +10,7 @@ import typer
 
 from moorage.cli import flags
 from moorage.cli.console import complain, print_json, say, table
+from moorage.cli.sizes import Sizes
 from moorage.errors import InputError
 
 if TYPE_CHECKING:
@@ -27,6 +28,7 @@ def run(
         Path | None, typer.Option("--output", "-o", metavar="OUT.npz", help="Save the outputs.")
     ] = None,
     shape: flags.Shapes = None,
+    dim: flags.Dims = None,
     allocator: flags.Allocators = None,
     option: flags.Options = None,
     labels: Annotated[
@@ -57,12 +59,13 @@ def run(
     from moorage.cli.images import Preparation
 
     names = None if labels is None else files.read_labels(labels)
+    sizes = Sizes.parse(shape, dim)
     with flags.open_runtime(option) as runtime:
         backends = allocators.choose(runtime, allocator, flags.backend_list(backend))
-        network = runtime.load(model, backends=backends, shapes=flags.shapes(shape))
+        network = runtime.load(model, backends=backends, shapes=sizes.shapes, dims=sizes.dims)
         feeds = files.read_inputs(inputs, network.inputs, Preparation(resize, mean, scale, order))
         if not inputs and network.inputs:
-            feeds = files.random_inputs(network.inputs)
+            feeds = files.random_inputs(sizes.largest(network.inputs))
             complain("Note", "No --input was given, so the inputs are seeded random values.")
         outputs, report = network.run(feeds), network.report()
         result: dict[str, Any] = {
