@@ -38,7 +38,7 @@ def cl_runtime(pose="itself", **options):
 
 
 def backend_of(runtime):
-    return runtime._slot("cl").backend
+    return runtime._backends["cl"].backend
 
 
 def agree(runtime, model, feeds=None, tolerance=1e-5, **options):
