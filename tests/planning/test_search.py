@@ -38,7 +38,7 @@ STUBBORN = brimful(seed=0, capacity=1000, steps=150, alignments=(1, 1, 1, 2))
 def search_fits(buffers, capacity):
     """The search's own verdict, with no help from greedy."""
     try:
-        offsets = Stretch(buffers).fit(capacity, _engine.Engine())
+        offsets = Stretch(buffers).fit(capacity, _engine.Solver())
     except NoFit:
         return False
     return plan(buffers, lambda _: offsets).size <= capacity
@@ -128,7 +128,7 @@ def test_the_plan_does_not_depend_on_when_the_kernel_is_compiled(monkeypatch):
     plans = []
     for work in (0, 20_000, 10**12):
         monkeypatch.setattr(_engine, "INTERPRETED_WORK", work)
-        plans.append(Stretch(sorted(buffers, key=lambda b: b.lower)).fit(1024, _engine.Engine()))
+        plans.append(Stretch(sorted(buffers, key=lambda b: b.lower)).fit(1024, _engine.Solver()))
     assert plans[0] == plans[1] == plans[2]
 
 

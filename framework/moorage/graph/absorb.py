@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from moorage.graph.edit import Names, without_dead_code
+from moorage.graph.operators.attributes import Product, Steps
 from moorage.graph.values import Array, Data, Node, Subgraph, Tensor
 
 _EXACT = (np.float32, np.float64)
@@ -124,7 +125,7 @@ def _with_scaling(
         chain.append(follower)
     if not chain:
         return node, ()
-    offset = bias[0].value() * node.attributes.get("beta", 1) if bias else 0
+    offset = bias[0].value() * Product.of(node).beta if bias else 0
     shift = (offset * total.scale + total.shift).astype(weight.dtype)
     inputs = (
         node.inputs[0],
@@ -148,13 +149,13 @@ def _channel_axis(node: Node) -> int | None:
     ):
         return None
     if node.op == "Gemm":
-        axis = 0 if node.attributes["transB"] else 1
+        axis = 0 if Product.of(node).turned[1] else 1
         fits = all(t.dims[-1:] in ((), (1,), (weight.dims[axis],)) for t in bias)
         fits &= len(next(node.writes).shape or ()) == 2
     else:
         axis = 0 if node.op == "Conv" else 1
         fits = all(t.dims == (weight.dims[axis],) for t in bias)
-        fits &= node.op == "Conv" or node.attributes["group"] == 1
+        fits &= node.op == "Conv" or Steps.of(node).group == 1
     return axis if fits and weight.nbytes else None
 
 

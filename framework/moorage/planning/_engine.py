@@ -26,7 +26,7 @@ class Exhausted(Exception):
     """The work or the time is used up."""
 
 
-class Engine:
+class Solver:
     """Runs the kernel until `work` is done or `seconds` have passed, compiling aside."""
 
     def __init__(self, work: float = math.inf, seconds: float = math.inf) -> None:
@@ -36,7 +36,7 @@ class Engine:
         self._advance: Advance = _kernel.advance
         self._reported = 0.0
 
-    def __enter__(self) -> "Engine":
+    def __enter__(self) -> "Solver":
         return self
 
     def __exit__(self, *exception: object) -> None:

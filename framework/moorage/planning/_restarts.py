@@ -9,7 +9,7 @@ import numpy as np
 
 from moorage.errors import PlanError
 from moorage.planning._buffers import Buffer, Offsets, align, by_id, count_overlaps, sections
-from moorage.planning._engine import Engine, Exhausted
+from moorage.planning._engine import Exhausted, Solver
 from moorage.planning._gaps import fits_int64, packer_for
 from moorage.planning._kernel import FREE, IMPOSSIBLE, SOLVED
 from moorage.planning._state import State, blank
@@ -31,7 +31,7 @@ class Stretch:
         self.buffers = buffers
         self._random = random.Random(0)
 
-    def fit(self, capacity: int, engine: Engine, patience: float = math.inf) -> Offsets | None:
+    def fit(self, capacity: int, engine: Solver, patience: float = math.inf) -> Offsets | None:
         """A plan within `capacity`, or None if `patience` times the shortest run finds none."""
         if not engine.affords(BUFFER_WORK * len(self.buffers) ** 2):  # not even a step for each
             raise Exhausted

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from moorage.errors import PlanError
 from moorage.planning._buffers import Buffer, Offsets, align, claim_order, extent, lower_bound
-from moorage.planning._engine import INTERPRETED_WORK, WORK_PER_SECOND, Engine, Exhausted
+from moorage.planning._engine import INTERPRETED_WORK, WORK_PER_SECOND, Exhausted, Solver
 from moorage.planning._errors import InfeasibleError, TimeLimitError
 from moorage.planning._greedy import greedy
 from moorage.planning._restarts import NoFit, Stretch
@@ -46,7 +46,7 @@ def _is_worth_compiling(buffers: Sequence[Buffer], size: int, bound: int) -> boo
 def _fit(buffers: Sequence[Buffer], offsets: Offsets, capacity: int, time_limit: float) -> None:
     """Change `offsets` so that they stay within `capacity`."""
     try:
-        with Engine(seconds=time_limit) as engine:
+        with Solver(seconds=time_limit) as engine:
             stretches, patience = list(_stretches(buffers)), 64
             while not _squeeze(stretches, offsets, capacity, engine, patience):
                 patience *= 2
@@ -70,7 +70,7 @@ def _shrink(buffers: Sequence[Buffer], offsets: Offsets, work: float, seconds: f
     """
     bound, patience = lower_bound(buffers), 3
     stretches, grain = list(_stretches(buffers)), _grain(buffers)
-    with suppress(Exhausted), Engine(work, seconds) as engine:
+    with suppress(Exhausted), Solver(work, seconds) as engine:
         while bound < extent(buffers, offsets):
             target = untried = bound
             while untried < extent(buffers, offsets):
@@ -84,7 +84,7 @@ def _shrink(buffers: Sequence[Buffer], offsets: Offsets, work: float, seconds: f
 
 
 def _squeeze(
-    stretches: list[Stretch], offsets: Offsets, capacity: int, engine: Engine, patience: int
+    stretches: list[Stretch], offsets: Offsets, capacity: int, engine: Solver, patience: int
 ) -> bool:
     """Plan again each stretch that sticks out, and say whether all now fit."""
     fits = True

@@ -8,6 +8,9 @@ import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
+from numpy.typing import NDArray
+
 from moorage.symbolic._expressions import FUNCTIONS, OPERATIONS, Expr, operands_first
 from moorage.symbolic._sizes import is_symbolic
 from moorage.symbolic._trace import Domain
@@ -22,19 +25,35 @@ class Evaluator:
     """
 
     def __init__(self, sizes: Iterable[Any]) -> None:
-        roots = [size.expr if is_symbolic(size) else size for size in sizes]
+        self._sizes = [size.expr if is_symbolic(size) else size for size in sizes]
         names: dict[Expr, str] = {}
-        lines = _lines(roots, names)
+        self._lines, self._names = _lines(self._sizes, names), names
         self.symbols = frozenset(expr.args[0] for expr in names if expr.op == "symbol")
         """The numbers of those that the sizes depend on."""
-        results = (_text(root, names) for root in roots)
-        self._function: Callable[[Sequence[int]], Any] = (
-            _compiled(*lines, f"return [{', '.join(results)}]") if lines else lambda _: roots[:]
-        )
 
     def __call__(self, symbols: Sequence[int]) -> list[int]:
-        values: list[int] = self._function(symbols)
+        values: list[int] = self._all(symbols)
         return values
+
+    def array(self, symbols: Sequence[int]) -> NDArray[np.int64]:
+        """The same as an array, which is quicker where many sizes are equal."""
+        distinct, positions = self._distinct
+        return np.array(distinct(symbols), np.int64)[positions]
+
+    @functools.cached_property
+    def _all(self) -> Callable[[Sequence[int]], Any]:
+        return self._giving(self._sizes)
+
+    @functools.cached_property
+    def _distinct(self) -> tuple[Callable[[Sequence[int]], Any], NDArray[np.intp]]:
+        numbers = {size: number for number, size in enumerate(dict.fromkeys(self._sizes))}
+        return self._giving(list(numbers)), np.array([numbers[s] for s in self._sizes], np.intp)
+
+    def _giving(self, results: list[Any]) -> Callable[[Sequence[int]], Any]:
+        if not self._lines:
+            return lambda _: results[:]
+        texts = (_text(result, self._names) for result in results)
+        return _compiled(*self._lines, f"return [{', '.join(texts)}]")
 
     @staticmethod
     def of_domain(domain: Domain) -> Callable[[Sequence[int]], bool]:

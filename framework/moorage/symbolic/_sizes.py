@@ -169,7 +169,7 @@ def floating(op: str, *values: Any) -> Any:
     """
     if any(value is None for value in values):
         return None
-    algebra = _trace().algebra
+    algebra = _trace().algebra if any(map(is_symbolic, values)) else _UNTRACED
     operands = [value.expr if is_symbolic(value) else value for value in values]
     spans = [algebra.bounds(operand) for operand in operands]
     safe = all(-_LARGEST_FLOAT < end < _LARGEST_FLOAT for span in spans for end in span)
@@ -252,8 +252,14 @@ def typical(size: Any) -> int:
 
 
 def fingerprint(value: Any) -> Hashable:
-    """Nested tuples of sizes as a key for a dict, without pinning them."""
+    """Sizes, in tuples and in dataclasses with slots, as a key for a dict. It pins none."""
     if isinstance(value, tuple):
-        return tuple([fingerprint(item) for item in value])
+        return tuple([item if type(item) is int else fingerprint(item) for item in value])
+    if (
+        names := getattr(value, "__dataclass_fields__", None)
+        if not hasattr(value, "__dict__")
+        else None
+    ):
+        return type(value), *[fingerprint(getattr(value, name)) for name in names]
     key: Hashable = value.expr if is_symbolic(value) else value
     return key

@@ -23,7 +23,7 @@ _HEAVY = ("Conv", "Gemm", "MatMul")
 
 
 @dataclass(frozen=True)
-class Step:
+class TrainingStep:
     graph: Subgraph
     output: Tensor
     """The model's."""
@@ -36,7 +36,9 @@ class Step:
     pools: Mapping[str, str]
 
 
-def derive(forward: Subgraph, weights: Sequence[Weight], loss: Loss, optimiser: Optimiser) -> Step:
+def derive(
+    forward: Subgraph, weights: Sequence[Weight], loss: Loss, optimiser: Optimiser
+) -> TrainingStep:
     """`forward` has one output, and the weights among its inputs."""
     return _Derivation(forward, weights, optimiser).step(loss)
 
@@ -54,7 +56,7 @@ class _Derivation:
         self._variables: dict[str, tuple[str, int]] = {}
         self._pools: dict[str, str] = {}
 
-    def step(self, loss: Loss) -> Step:
+    def step(self, loss: Loss) -> TrainingStep:
         tape, (output,) = self._tape, self._forward.outputs
         first = len(tape.nodes)
         _forward.record(tape, self._forward.nodes, output, self._stored)
@@ -68,7 +70,9 @@ class _Derivation:
         inputs = (*fed, targets, self._rates, *self._olds)
         graph = without_dead_code(Subgraph(tuple(tape.nodes), inputs, (value, *self._news)))
         ties = {new.name: old.name for new, old in zip(self._news, self._olds, strict=True)}
-        return Step(graph, output, targets, self._rates, value, self._variables, ties, self._pools)
+        return TrainingStep(
+            graph, output, targets, self._rates, value, self._variables, ties, self._pools
+        )
 
     def _admit(self, weight: Weight) -> Tensor:
         """The input that holds a weight. The model may see it through a Transpose."""

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from moorage.graph import meaning
+from moorage.graph.operators.attributes import epsilon
 from moorage.graph.values import Node, Tensor
 from moorage.training._tape import Tape
 from moorage.training._windows import attributes_of
@@ -73,7 +74,7 @@ def _pool_first(tape: Tape, relu: Node, pool: Node) -> None:
 def _gain_and_shift(tape: Tape, norm: Node, offset: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """A batch norm that is frozen, so that its statistics are the stored ones, of `x + offset`."""
     _, scale, bias, mean, variance = norm.reads
-    spread = tape("Sqrt", tape("Add", variance, norm.attributes.get("epsilon", 1e-5)))
+    spread = tape("Sqrt", tape("Add", variance, epsilon(norm)))
     gain, centre = tape("Div", scale, spread), tape("Sub", mean, offset) if offset else mean
     return gain, tape("Sub", bias, tape("Mul", centre, gain))
 
@@ -99,7 +100,7 @@ def _layer_norm(tape: Tape, node: Node) -> None:
     axes = list(range(node.attributes.get("axis", -1) % len(x.dims), len(x.dims)))
     centred = tape("Sub", x, tape("ReduceMean", x, axes))
     variance = tape("ReduceMean", tape("Mul", centred, centred), axes)
-    spread = tape("Sqrt", tape("Add", variance, node.attributes.get("epsilon", 1e-5)))
+    spread = tape("Sqrt", tape("Add", variance, epsilon(node)))
     scaled = tape("Mul", tape("Div", centred, spread), scale)
     if bias:
         tape("Add", scaled, bias[0])

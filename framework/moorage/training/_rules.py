@@ -8,6 +8,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+from moorage.graph.operators.attributes import Product, softmax_axes
 from moorage.graph.operators.training import BY_INPUT, BY_OUTPUT
 from moorage.graph.values import Node, Tensor
 from moorage.training import _windows
@@ -81,16 +82,16 @@ def _matmul(tape: Tape, node: Node, gradient: Tensor, position: int) -> Tensor:
 
 
 def _gemm(tape: Tape, node: Node, gradient: Tensor, position: int) -> Tensor:
+    alpha, beta, turned = Product.of(node)
     if position == 2:
         share = tape.sum_to(gradient, _input(node, 2).dims)
-        return tape.scale(share, node.attributes.get("beta", 1.0))
-    turned = [bool(node.attributes.get(name)) for name in ("transA", "transB")]
+        return tape.scale(share, beta)
     other = _input(node, 1 - position)
     other = other if turned[1 - position] else tape.turn(other)
     factors = [other, gradient] if position else [gradient, other]
     if turned[position]:  # The transposed product, so that the share lies as the input does.
         factors = [tape.turn(factor) for factor in reversed(factors)]
-    return tape.scale(tape("MatMul", *factors), node.attributes.get("alpha", 1.0))
+    return tape.scale(tape("MatMul", *factors), alpha)
 
 
 def _reduction(tape: Tape, node: Node, gradient: Tensor, position: int) -> Tensor:
@@ -106,8 +107,7 @@ def _reduction(tape: Tape, node: Node, gradient: Tensor, position: int) -> Tenso
 
 def _softmax(tape: Tape, node: Node, gradient: Tensor, position: int) -> Tensor:
     result = next(node.writes)
-    axis = node.attributes.get("axis", -1 if node.opset >= 13 else 1) % len(result.dims)
-    axes = [axis] if node.opset >= 13 else list(range(axis, len(result.dims)))
+    axes = list(softmax_axes(node, len(result.dims)))
     if node.op == "LogSoftmax":
         spread = tape("Mul", tape("Exp", result), tape("ReduceSum", gradient, axes))
         return tape("Sub", gradient, spread)

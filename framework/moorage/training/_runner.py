@@ -14,12 +14,12 @@ from moorage.runtime.bound import Port, RunState
 from moorage.runtime.executor import Ports
 from moorage.runtime.network import Network
 from moorage.runtime.profile import Profiler
-from moorage.training._derive import Step
+from moorage.training._derive import TrainingStep
 from moorage.training._variables import Variables
 
 
 class Runner:
-    def __init__(self, network: Network, step: Step, variables: Variables) -> None:
+    def __init__(self, network: Network, step: TrainingStep, variables: Variables) -> None:
         self.network, self._variables = network, variables
         self.output, self.targets = step.output, step.targets
         self._rates, self._loss, self._places = step.rates.name, step.loss.name, step.variables
@@ -64,7 +64,7 @@ class Runner:
         return self._ports
 
 
-def _index_bounds(step: Step) -> Iterator[tuple[str, str, int]]:
+def _index_bounds(step: TrainingStep) -> Iterator[tuple[str, str, int]]:
     """Inputs that are indices. A run would report a bad one only after the weights had moved."""
     fed = {tensor.name for tensor in step.graph.inputs}
     for node in step.graph.nodes:

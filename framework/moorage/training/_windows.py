@@ -14,6 +14,7 @@ import numpy as np
 
 from moorage.graph import meaning
 from moorage.graph.meaning import Window
+from moorage.graph.operators.attributes import counts_padding
 from moorage.graph.values import Array, Node, Tensor
 from moorage.training._tape import Tape
 
@@ -145,7 +146,7 @@ def max_pool(tape: Tape, node: Node, gradient: Tensor, position: int) -> Tensor:
 
 def average_pool(tape: Tape, node: Node, gradient: Tensor, position: int) -> Tensor:
     window, shape = meaning.window(node), next(node.reads).dims
-    padded = bool(node.attributes.get("count_include_pad"))
+    padded = counts_padding(node)
     counts = (_counted(window, axis, length, padded) for axis, length in enumerate(shape[2:]))
     divisors = np.maximum(functools.reduce(np.multiply.outer, counts), 1).astype(np.float32)
     shares = tape("Div", gradient, divisors)

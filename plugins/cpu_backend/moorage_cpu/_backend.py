@@ -1,7 +1,7 @@
 """The backend "cpu": vector code, generated for the machine that it runs on."""
 
 import os
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, cast
 
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from moorage.errors import InputError
 from moorage.memory import MemorySource, Span
-from moorage.plugins import Capabilities, Option, Prepared, Program, Subgraph
+from moorage.plugins import Capabilities, Option, Prepared, Program, Subgraph, Tensor
 from moorage.plugins.compiler import Anchor, Claim, Compiler, Launch, Task
 from moorage_cpu import _claims, _transforms
 from moorage_cpu._cores import usable_cores
@@ -18,6 +18,7 @@ from moorage_cpu._executable import Executable
 from moorage_cpu._jit import targets
 from moorage_cpu._jit.library import Library
 from moorage_cpu._jit.threads import Team
+from moorage_cpu._jobs import with_jobs
 from moorage_cpu._kernels.panels import Panels
 from moorage_cpu._kernels.winograd import Filters
 from moorage_cpu._kernels.work import Machine
@@ -87,6 +88,7 @@ class CpuBackend(Compiler):
             dtypes=_DTYPES,
             async_execution=True,
             non_const_weights=True,
+            symbolic_sizes=True,
             priority=50,
             extras={"target": self._machine.target.name, "threads": self._machine.threads},
         )
@@ -104,8 +106,16 @@ class CpuBackend(Compiler):
     def launches(self, task: Task, options: Mapping[str, Any]) -> Sequence[Launch]:
         return _claims.launches(task, self._machine)
 
+    def specialise(self, prepared: Prepared, tensors: Mapping[str, Tensor]) -> Program:
+        return with_jobs(super().specialise(prepared, tensors), self._machine)
+
     def bind(self, program: Program, memory: Mapping[str, Span]) -> Executable:
-        return Executable(program, memory, self._machine, self._library, cast("Team", self._team))
+        return self.bind_symbolic(program, memory)(())
+
+    def bind_symbolic(
+        self, program: Program, memory: Mapping[str, Span]
+    ) -> Callable[[Sequence[int]], Executable]:
+        return Executable(program, memory, self._library, cast("Team", self._team)).resized
 
     def profile(self, program: Program, memory: Mapping[str, Span]) -> Sequence[float]:
         return self.bind(program, memory).profile()

@@ -23,7 +23,7 @@ from moorage_cpu._kernels.panels import Panels
 from moorage_cpu._kernels.tiles import Tile
 from moorage_cpu._kernels.winograd import Filters
 from moorage_cpu._kernels.work import Machine
-from moorage_cpu._transforms import Layer
+from moorage_cpu._transforms import Layer, is_plain
 
 
 def claim(anchor: Anchor, target: Target, transforms: Mapping[Layer, int]) -> Claim:
@@ -42,12 +42,7 @@ def _convolution(anchor: Anchor, target: Target, transforms: Mapping[Layer, int]
     if _depthwise(filters, channels, anchor.groups):
         layout = channelwise.depthwise_panels(filters, taps, target)
         return Claim(packing=_packing(anchor, layout), wide_output=True, strided_weights=True)
-    plain = (*window, *anchor.strides, *anchor.dilations, anchor.groups) == (3, 3, 1, 1, 1, 1, 1)
-    if (
-        plain
-        and not anchor.exact
-        and (size := transforms.get(Layer.of(anchor.weights, anchor.output)))
-    ):
+    if is_plain(anchor) and (size := transforms.get(Layer.of(anchor.weights, anchor.output))):
         layout = Filters(size, filters, channels, Tile.covering(filters, target))
     else:
         layout = linear.panels_for(anchor.groups, filters // anchor.groups, channels * taps, target)

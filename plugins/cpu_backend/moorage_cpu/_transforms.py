@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from moorage.plugins import Node, Subgraph
+from moorage.plugins import Subgraph
+from moorage.plugins.compiler import Anchor, anchors
 from moorage_cpu._kernels.winograd import MOST_CHANNELS
 from moorage_cpu._kernels.work import ceil_div
 
@@ -48,7 +49,7 @@ class Layer(NamedTuple):
 
 def choose(subgraph: Subgraph) -> Mapping[Layer, int]:
     """The size of patch for each layer that gets one. The best time saved for a byte goes first."""
-    counts = Counter(layer for node in subgraph.nodes for layer in _layer(node))
+    counts = Counter(layer for anchor in anchors(subgraph, "Conv") for layer in _layer(anchor))
     room = _BUDGET * sum(tensor.nbytes for tensor in subgraph.constants if tensor.sized)
     sizes = dict.fromkeys(counts, 1)
 
@@ -71,12 +72,14 @@ def choose(subgraph: Subgraph) -> Mapping[Layer, int]:
     return {layer: size for layer, size in sizes.items() if size > 1}
 
 
-def _layer(node: Node) -> Iterator[Layer]:
-    weights = node.input(1)
-    if node.op != "Conv" or weights is None or not weights.constant or weights.dims[2:] != (3, 3):
-        return
-    steps = (*(node.attributes.get("strides") or ()), *(node.attributes.get("dilations") or ()))
-    plain = node.attributes.get("group", 1) == 1 and all(step == 1 for step in steps)
-    fits = all(size % 16 == 0 and 16 <= size <= MOST_CHANNELS for size in weights.dims[:2])
-    if plain and fits:
-        yield Layer.of(weights.dims, next(node.writes).shape or (None,) * 4)
+def is_plain(anchor: Anchor) -> bool:
+    """Whether a convolution has a 3×3 window, and no stride, dilation or groups."""
+    steps = (*anchor.strides, *anchor.dilations, anchor.groups)
+    return anchor.weights[2:] == (3, 3) and set(steps) == {1} and not anchor.exact
+
+
+def _layer(anchor: Anchor) -> Iterator[Layer]:
+    layer = Layer.of(anchor.weights, anchor.output)
+    fits = all(size % 16 == 0 and 16 <= size <= MOST_CHANNELS for size in layer[:2])
+    if anchor.constant and is_plain(anchor) and fits:
+        yield layer

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from moorage.plugins.compiler._places import Place
+from moorage.plugins.compiler._strides import StridedView
 from tests.support.generator import nests, tasks
 from tests.support.models import Builder
 
@@ -90,7 +90,9 @@ def test_a_place_is_reshaped_exactly_when_numpy_needs_no_copy(array, data):
         shape.append(data.draw(st.sampled_from([n for n in range(1, left + 1) if left % n == 0])))
         left //= shape[-1]
     strides = tuple(step // 4 for step in array.strides)
-    place = Place("x", array.dtype, array.shape, strides, int(array.flat[0])).reshaped(tuple(shape))
+    place = StridedView("x", array.dtype, array.shape, strides, int(array.flat[0])).reshaped(
+        tuple(shape)
+    )
     expected = array.reshape(shape)
     assert (place is not None) == np.shares_memory(array, expected)
     if place:

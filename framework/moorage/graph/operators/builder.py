@@ -16,6 +16,7 @@ from moorage.errors import ModelError
 from moorage.graph.formula import Axis, Formula, Load, Reduce
 from moorage.graph.operators.terms import DType, Index, Term, Value, const, term, wide
 from moorage.graph.values import Array, Node, Tensor
+from moorage.symbolic import SymFloat, known, same
 
 MAX_RANK = 16
 MAX_ELEMENTS = 2**46
@@ -60,7 +61,11 @@ def narrowed(index: Index, shape: Shape, source: Shape) -> Index:
     """Where in a tensor of shape `source` the element is that broadcasting puts at `index`."""
     skipped = len(shape) - len(source)
     aligned = zip(index[skipped:], shape[skipped:], source, strict=True)
-    return tuple(part if full == own else const(0) for part, full, own in aligned)
+    return tuple(const(0) if _stretched(own, full) else part for part, full, own in aligned)
+
+
+def _stretched(own: int, full: int) -> bool:
+    return not known(full == 1) and (known(own == 1) or own != full)
 
 
 def replaced(items: Sequence[T], position: int, item: T) -> tuple[T, ...]:
@@ -127,7 +132,8 @@ class Builder:
         if tensor is None:
             return self.ints(attribute) if attribute in self.node.attributes else None
         array = tensor.value() if self._arrays is None else self._arrays[position]
-        return tuple(np.asarray(array).ravel().tolist())
+        numbers = np.asarray(array).ravel().tolist()
+        return tuple(float(each) if type(each) is SymFloat else each for each in numbers)
 
     def static_scalar(self, position: int) -> Any:
         numbers = self.static(position) or ()
@@ -164,7 +170,7 @@ class Builder:
     def axis(self, axis: int, rank: int) -> int:
         if not -rank <= axis < rank:
             self.refuse(f"axis {axis} is out of range for {rank} dimensions")
-        return axis % rank
+        return int(axis) % rank
 
     def axes(self, axes: Sequence[int], rank: int) -> Shape:
         resolved = tuple(self.axis(axis, rank) for axis in axes)
@@ -174,16 +180,22 @@ class Builder:
     def broadcast(self, *shapes: Shape) -> Shape:
         result = shapes[0]
         for shape in shapes[1:]:
-            if shape != result:
+            if not same(shape, result):
                 longer, shorter = (result, shape) if len(result) >= len(shape) else (shape, result)
                 merged = list(longer)
                 for axis, dim in enumerate(shorter, len(longer) - len(shorter)):
-                    if merged[axis] == 1:
-                        merged[axis] = dim
-                    elif dim not in (1, merged[axis]):
-                        self.refuse("its inputs cannot be broadcast together")
+                    merged[axis] = self._meet(merged[axis], dim)
                 result = tuple(merged)
         return result
+
+    def _meet(self, first: int, second: int) -> int:
+        """Open sizes that are equal need not be 1, so that is asked last."""
+        if known(first == 1) or known(second == 1):
+            return second if known(first == 1) else first
+        if first == second:
+            return second if type(second) is int else first
+        self.require(first == 1 or second == 1, "its inputs cannot be broadcast together")
+        return second if first == 1 else first
 
     def require_broadcast(self, operand: Operand | None, shape: Shape) -> None:
         if operand and self.broadcast(shape, operand.shape) != shape:
@@ -242,7 +254,9 @@ class Builder:
         return tuple(self._formulas) if stages else ()
 
     def _check(self, shape: Shape) -> None:
-        if shape and (min(shape) < 0 or math.prod(filter(None, shape)) > MAX_ELEMENTS):
+        if shape and (
+            any(dim < 0 for dim in shape) or math.prod(filter(None, shape)) > MAX_ELEMENTS
+        ):
             self.refuse(f"a result of shape {list(shape)} is negative or past 2**46 elements")
         if len(shape) > MAX_RANK:
             self.refuse(f"a result would have more than {MAX_RANK} dimensions")

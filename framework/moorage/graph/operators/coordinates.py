@@ -16,6 +16,7 @@ from fractions import Fraction
 import numpy as np
 
 from moorage.graph.operators.terms import FLOAT32, Term, const, size
+from moorage.symbolic import maximum
 
 Ratio = tuple[int, int]
 """A numerator and a positive denominator."""
@@ -50,7 +51,7 @@ class Stretch:
     def ratio(self) -> Ratio:
         if self.factor is not None:
             return as_ratio(self.factor)
-        return self.lengths or (self.target, max(self.source, 1))
+        return self.lengths or (self.target, maximum(self.source, 1))
 
     @property
     def scale(self) -> Term:
@@ -74,7 +75,7 @@ def _symmetric(x: Term, axis: Stretch) -> Term:
 
 
 def _corners(x: Term, axis: Stretch) -> Term:
-    return x * axis.last / size(max(axis.target - 1, 1), FLOAT32)
+    return x * axis.last / size(maximum(axis.target - 1, 1), FLOAT32)
 
 
 def _crop(x: Term, axis: Stretch) -> Term:
@@ -119,7 +120,7 @@ class Line:
                 shift = axis.source * above - axis.target * below
                 return cls(2 * below, below - above + shift, 2 * above)
             case "align_corners":
-                return cls(axis.source - 1, 0, max(axis.target - 1, 1))
+                return cls(axis.source - 1, 0, maximum(axis.target - 1, 1))
             case "tf_crop_and_resize":
                 return cls._cropping(axis)
             case "pytorch_half_pixel" if axis.target == 1:
@@ -138,8 +139,7 @@ class Line:
 
     def fits(self, count: int) -> bool:
         """Whether int64 holds the arithmetic for this many outputs."""
-        slope, offset = max(self.slope, -self.slope), max(self.offset, -self.offset)
-        return count * slope + offset + self.divisor < 2**62
+        return count * abs(self.slope) + abs(self.offset) + self.divisor < 2**62
 
     def nearest(self, position: Term, rounding: str) -> Term:
         """The rounded coordinate. One below 0 may come out as 0, since division truncates."""

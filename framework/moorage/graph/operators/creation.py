@@ -60,10 +60,11 @@ def arange(op: Builder) -> None:
         length, first = math.ceil(steps), const(start, wide(dtype))
         op.output(dtype, (max(length, 0),), lambda i: i[0].to(first.dtype) * step + first)
     else:
-        op.require(max(start, limit, step) < 2**63, "its bounds are past int64")
+        op.require(all(each < 2**63 for each in (start, limit, step)), "its bounds are past int64")
         length = -((start - limit) // step)
-        op.output(dtype, (max(length, 0),), lambda i: i[0] * step + size(start))
-        op.shortcut = lambda *_: np.arange(max(length, 0)) * step + start
+        length = length if length >= 0 else 0
+        op.output(dtype, (length,), lambda i: i[0] * step + size(start))
+        op.shortcut = lambda *_: np.arange(length) * step + start
 
 
 @operator("EyeLike", "T", choices={"dtype": DTYPES})

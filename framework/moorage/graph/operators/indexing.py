@@ -50,7 +50,7 @@ def _along_axis(op: Builder) -> Callable[[Index], Index]:
     """From a point of the indices to the place in the data that it names."""
     x = op.input(0)
     indices, axis = op.input(1, x.rank), op.axis(op.integer("axis", 0), x.rank)
-    fits = map(int.__le__, replaced(indices.shape, axis, 0), x.shape)
+    fits = (own <= dim for own, dim in zip(replaced(indices.shape, axis, 0), x.shape, strict=True))
     op.require(all(fits), "its indices are larger than its data outside the axis")
     _require_targets(op, indices, x.shape)
     return lambda index: replaced(index, axis, checked(indices[index], x.shape[axis]))
@@ -128,15 +128,17 @@ def tensor_scatter(op: Builder) -> None:
 @operator("OneHot", "N N2! T")
 def one_hot(op: Builder) -> None:
     indices, depth, values = op.input(0), op.static_scalar(1), op.shaped(2, (2,))
-    op.require(math.isfinite(depth), "its depth is not finite")
+    if isinstance(depth, float):
+        op.require(math.isfinite(depth), "its depth is not finite")
+        depth = int(depth)
     axis = op.axis(op.integer("axis", -1), indices.rank + 1)
 
     def element(index: Index) -> Term:
         hot = indices[index[:axis] + index[axis + 1 :]].to(INDEX)
-        hot = where(hot < 0, hot + size(int(depth)), hot)
+        hot = where(hot < 0, hot + size(depth), hot)
         return where(hot.eq(index[axis]), values[1], values[0])
 
-    op.output(values.dtype, (*indices.shape[:axis], int(depth), *indices.shape[axis:]), element)
+    op.output(values.dtype, (*indices.shape[:axis], depth, *indices.shape[axis:]), element)
 
 
 @operator("ReverseSequence", "T X")

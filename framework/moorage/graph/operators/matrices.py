@@ -7,6 +7,7 @@ import re
 
 import numpy as np
 
+from moorage.graph.operators.attributes import Product
 from moorage.graph.operators.builder import Builder, Operand, Reader, Shape, T, narrowed
 from moorage.graph.operators.definition import operator
 from moorage.graph.operators.terms import Index, Term, const, real
@@ -51,8 +52,7 @@ def _scaled(value: Term, factor: float) -> Term:
 @operator("Gemm", "N N N?")
 def gemm(op: Builder) -> None:
     a, b, c = op.input(0, 2 if op.node.opset < 29 else None), op.input(1, rank=2), op.optional(2)
-    alpha, beta = op.number("alpha", 1.0), op.number("beta", 1.0)
-    turn_a, turn_b = op.integer("transA", 0), op.integer("transB", 0)
+    alpha, beta, (turn_a, turn_b) = Product.of(op.node)
     left, (depth, columns) = _turned(a.shape, turn_a), _turned(b.shape, turn_b)
     op.require(left[-1:] == (depth,), "the inner dimensions differ")
     shape = (*left[:-1], columns)

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import itertools
+import math
+from typing import NamedTuple
 
 import numpy as np
 
+from moorage import symbolic
 from moorage.graph.formula import INDEX
 from moorage.graph.operators.builder import Builder, Operand, replaced
 from moorage.graph.operators.definition import Operator, operator
@@ -40,8 +43,8 @@ def _shifted(index: Index, axis: int, offset: int) -> Index:
 def concat(op: Builder) -> None:
     parts = op.inputs()
     axis = op.axis(op.integer("axis"), parts[0].rank)
-    others = {(part.rank, replaced(part.shape, axis, 0)) for part in parts}
-    op.require(len(others) == 1, "its inputs differ outside the axis")
+    first, *others = ((part.rank, replaced(part.shape, axis, 0)) for part in parts)
+    op.require(all(other == first for other in others), "its inputs differ outside the axis")
     *starts, length = itertools.accumulate((part.shape[axis] for part in parts), initial=0)
     result = op.output(parts[0].dtype, replaced(parts[0].shape, axis, length))
 
@@ -72,11 +75,32 @@ def split(op: Builder) -> None:
         take(position, start)
 
 
-def _span(start: int, end: int, step: int, dim: int) -> range:
+class _Span(NamedTuple):
+    """A `range` whose ends may be symbolic."""
+
+    start: int
+    stop: int
+    step: int
+
+    @property
+    def length(self) -> int:
+        length = -((self.start - self.stop) // self.step)
+        return length if length >= 0 else 0
+
+
+def _span(start: int, end: int, step: int, dim: int) -> _Span:
     start, end = start + dim if start < 0 else start, end + dim if end < 0 else end
+    if abs(step := int(step)) > 2**16:  # its strides must still fit int64
+        step = int(max(min(step, dim + 1), -dim - 1))
     if step > 0:
-        return range(min(max(start, 0), dim), min(max(end, 0), dim), min(step, dim + 1))
-    return range(min(max(start, 0), dim - 1), min(max(end, -1), dim - 1), max(step, -dim - 1))
+        return _Span(_clamped(start, 0, dim), _clamped(end, 0, dim), step)
+    return _Span(_clamped(start, 0, dim - 1), _clamped(end, -1, dim - 1), step)
+
+
+def _clamped(position: int, low: int, high: int) -> int:
+    """An end rarely crosses a bound, so this branches, which keeps the sizes that follow simple."""
+    position = position if position >= low else low
+    return position if position <= high else high
 
 
 @operator("Slice", "T X!? X!? X!? X!?")
@@ -90,7 +114,7 @@ def slice_(op: Builder) -> None:
     op.require(0 not in steps, "a step is 0")
     bounds = zip(axes, starts, ends, steps, strict=True)
     spans = {axis: _span(start, end, step, x.shape[axis]) for axis, start, end, step in bounds}
-    shape = tuple(len(spans[axis]) if axis in spans else dim for axis, dim in enumerate(x.shape))
+    shape = tuple(spans[axis].length if axis in spans else dim for axis, dim in enumerate(x.shape))
 
     def element(index: Index) -> Term:
         for axis, span in spans.items():
@@ -119,8 +143,10 @@ def expand(op: Builder) -> None:
 @operator("Tile", "T X!")
 def tile(op: Builder) -> None:
     x, repeats = op.input(0), op.static(1) or ()
-    op.require(len(repeats) == x.rank and min(repeats, default=0) >= 0, "its repeats do not fit")
-    result = op.output(x.dtype, tuple(map(int.__mul__, x.shape, repeats)))
+    op.require(
+        len(repeats) == x.rank and all(count >= 0 for count in repeats), "its repeats do not fit"
+    )
+    result = op.output(x.dtype, tuple(map(math.prod, zip(x.shape, repeats, strict=True))))
 
     def assign(point: Index) -> tuple[Index, Term]:
         copies, index = point[::2], point[1::2]
@@ -135,7 +161,7 @@ def _padded_from(mode: str, position: Term, dim: int) -> Term:
     if mode == "wrap":
         return (position % size(dim) + size(dim)) % size(dim)
     if mode == "reflect":
-        period = size(max(2 * dim - 2, 1))
+        period = size(symbolic.maximum(2 * dim - 2, 1))
         phase = abs(position) % period
         return minimum(phase, period - phase)
     return nearest(position, dim)
@@ -145,10 +171,15 @@ def _pad(op: Builder, pads: dict[int, tuple[int, int]], mode: str, fill: Operand
     x = op.input(0)
     shape = tuple(dim + sum(pads.get(axis, ())) for axis, dim in enumerate(x.shape))
     # Negative pads crop first, and the padding then repeats what is left.
-    kept = {axis: x.shape[axis] + min(a, 0) + min(b, 0) for axis, (a, b) in pads.items()}
-    op.require(all(abs(pad) < 2**46 for pair in pads.values() for pad in pair), "a pad is huge")
+    kept = {
+        axis: x.shape[axis] + sum(symbolic.minimum(pad, 0) for pad in pair)
+        for axis, pair in pads.items()
+    }
+    op.require(
+        all(-(2**46) < pad < 2**46 for pair in pads.values() for pad in pair), "a pad is huge"
+    )
     if mode != "constant" and 0 not in shape:
-        op.require(min(kept.values(), default=1) > 0, "an empty axis has nothing to repeat")
+        op.require(all(size > 0 for size in kept.values()), "an empty axis has nothing to repeat")
 
     def element(index: Index) -> Term:
         if mode == "constant":
@@ -157,8 +188,8 @@ def _pad(op: Builder, pads: dict[int, tuple[int, int]], mode: str, fill: Operand
             other = fill.item() if fill else const(op.number("value", 0.0), value.dtype)
             return where(every(inside(moved[a], x.shape[a]) for a in pads), value, other)
         for axis, (before, _) in pads.items():
-            source = _padded_from(mode, index[axis] - size(max(before, 0)), kept[axis])
-            index = replaced(index, axis, source + size(max(-before, 0)))
+            source = _padded_from(mode, index[axis] - size(symbolic.maximum(before, 0)), kept[axis])
+            index = replaced(index, axis, source + size(symbolic.maximum(-before, 0)))
         return x[index]
 
     axes = range(x.rank)
@@ -171,7 +202,11 @@ def pad(op: Builder) -> None:
     axes = op.axes(op.static(3) or range(x.rank), x.rank)
     op.require(len(amounts) == 2 * len(axes), "it needs two pads for each axis")
     pairs = zip(axes, amounts, amounts[len(axes) :], strict=False)
-    pads = {axis: (before, after) for axis, before, after in pairs if before or after}
+    pads = {
+        axis: (before, after)
+        for axis, before, after in pairs
+        if not symbolic.same((before, after), (0, 0))
+    }
     fill = op.optional(2)
     _pad(op, pads, op.text("mode", "constant"), None if fill and 0 in fill.shape else op.scalar(2))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from moorage.graph.operators import attributes
 from moorage.graph.operators.builder import Builder, Operand, Reader, replaced
 from moorage.graph.operators.definition import DTYPES, operator
 from moorage.graph.operators.slices import Slices
@@ -41,7 +42,7 @@ def _standardised(
     op: Builder, slices: Slices, dtype: DType, value: Reader
 ) -> tuple[Reader, Operand, Operand]:
     """The standardised elements, each slice's mean, and the inverse of its deviation."""
-    epsilon = op.number("epsilon", 1e-5)
+    epsilon = attributes.epsilon(op.node)
     mean, variance = _moments(slices, dtype, value)
     inverse = slices.each("inverse", dtype, lambda key: 1 / sqrt(variance(key) + epsilon))
 
@@ -71,7 +72,7 @@ def _old_training(node: Node) -> str | None:
     refusal=_old_training,
 )
 def batch_normalisation(op: Builder) -> None:
-    x, epsilon = op.input(0), op.number("epsilon", 1e-5)
+    x, epsilon = op.input(0), attributes.epsilon(op.node)
     op.require(x.rank, "its input is a scalar")
     channels, dtype = x.shape[1:2] or (1,), wide(x.dtype)
     scale, bias, mean, variance = (op.shaped(position, channels) for position in range(1, 5))
@@ -157,7 +158,7 @@ def layer_normalisation(op: Builder) -> None:
 
 @operator("RMSNormalization", "F F2", choices=_STASH)
 def rms_normalisation(op: Builder) -> None:
-    x, scale, epsilon = op.input(0), op.input(1), op.number("epsilon", 1e-5)
+    x, scale, epsilon = op.input(0), op.input(1), attributes.epsilon(op.node)
     op.require_broadcast(scale, x.shape)
     slices = _trailing(op, x)
 

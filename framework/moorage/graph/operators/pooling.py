@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from moorage.graph.formula import INDEX
+from moorage.graph.operators import attributes
 from moorage.graph.operators.builder import Builder, Combiner, Reader
 from moorage.graph.operators.definition import Operator, operator
 from moorage.graph.operators.terms import (
@@ -87,7 +88,7 @@ def _max_pool(op: Builder) -> None:
 
 
 def _average_pool(op: Builder) -> None:
-    pool, with_padding = _Pool(op), bool(op.integer("count_include_pad", 0))
+    pool, with_padding = _Pool(op), bool(attributes.counts_padding(op.node))
 
     def element(index: Index) -> Term:
         count = pool.count(index, with_padding).to(wide(pool.x.dtype))

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-import numpy as np
-
 from moorage.graph.formula import INDEX
 from moorage.graph.operators.builder import Builder, Operand, Reader, replaced
 from moorage.graph.operators.coordinates import COORDINATES, Line, Stretch
@@ -27,6 +25,7 @@ from moorage.graph.operators.terms import (
     wide,
 )
 from moorage.graph.values import Node
+from moorage.symbolic import floating, known
 
 _ROUNDINGS = ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil")
 
@@ -59,9 +58,9 @@ class _Resize:
         self.axes = {
             position: axis
             for position, axis in enumerate(axes)
-            if axis.source != axis.target
+            if not known(axis.source == axis.target)
             or axis.factor not in (None, 1)
-            or (axis.lengths and axis.lengths[0] != axis.lengths[1])
+            or (axis.lengths and not known(axis.lengths[0] == axis.lengths[1]))
             or (shifts and (axis.start, axis.end) != (0, 1))
         }
         self.shape = tuple(axis.target for axis in axes)
@@ -162,9 +161,16 @@ def _scaled(op: Builder, dims: Sequence[int], scales: Sequence[float]) -> list[S
     op.require(len(scales) == len(dims), "it needs a scale for each axis")
     op.require(all(0 < scale < 2**30 for scale in scales), "a scale is out of range")
     return [
-        Stretch(dim, dim * int(scale) if scale % 1 == 0 else int(np.float32(dim * scale)), scale)
-        for dim, scale in zip(dims, scales, strict=True)
+        Stretch(dim, _times(dim, scale), scale) for dim, scale in zip(dims, scales, strict=True)
     ]
+
+
+def _times(dim: int, scale: float) -> int:
+    """The product is rounded to float32, and then down, as in ONNX Runtime."""
+    if scale % 1 == 0:
+        return dim * int(scale)
+    length: int = floating("floor", floating("float32", floating("fmul", dim, scale)))
+    return length
 
 
 def _sized(op: Builder, dims: Sequence[int], sizes: Sequence[int]) -> list[Stretch]:
@@ -172,7 +178,7 @@ def _sized(op: Builder, dims: Sequence[int], sizes: Sequence[int]) -> list[Stret
     policy = op.text("keep_aspect_ratio_policy", "stretch")
     if policy == "stretch":
         return list(map(Stretch, dims, sizes))
-    op.require(min(*dims, *sizes) > 0, "an empty axis has no aspect ratio")
+    op.require(all(length > 0 for length in (*dims, *sizes)), "an empty axis has no aspect ratio")
     above, below = sizes[0], dims[0]
     for length, dim in zip(sizes, dims, strict=True):
         if (length * below < above * dim) == (policy == "not_larger"):

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 from moorage.graph.operators.builder import Builder, Combiner, Operand, Reader, Shape
 from moorage.graph.operators.terms import DType, Index, Term, ravel, size
+from moorage.symbolic import maximum
 
 
 class Slices:
@@ -41,7 +42,7 @@ class Slices:
     def mean(self, key: Index, value: Reader) -> Term:
         """ONNX leaves the mean of nothing open; as in ONNX Runtime, it is 0."""
         result = self.reduce("add", key, value)
-        return result / size(max(math.prod(self.extents), 1), result.dtype)
+        return result / size(maximum(math.prod(self.extents), 1), result.dtype)
 
     def each(self, label: str, dtype: DType, element: Reader) -> Operand:
         """A temporary with one number for each slice."""

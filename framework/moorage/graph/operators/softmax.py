@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from moorage.graph.formula import INDEX
+from moorage.graph.operators.attributes import softmax_axes
 from moorage.graph.operators.builder import Builder, Operand, Reader
 from moorage.graph.operators.definition import operator
 from moorage.graph.operators.reductions import log_of_powers, position_of
@@ -11,10 +12,9 @@ from moorage.graph.operators.terms import FLOAT16, Index, Term, exp, where, wide
 
 
 def _rows(op: Builder, x: Operand) -> Slices:
-    """Before opset 13, these operators work on all the axes from `axis` on."""
-    if op.node.opset >= 13:
-        return Slices(op, x.shape, [op.axis(op.integer("axis", -1), x.rank)])
-    return Slices(op, x.shape, range(op.axis(op.integer("axis", 1), x.rank), x.rank))
+    axes = softmax_axes(op.node, x.rank)
+    op.require(axes, f"its axis is out of range for {x.rank} dimensions")
+    return Slices(op, x.shape, axes)
 
 
 def _below_peak(slices: Slices, x: Operand) -> Reader:

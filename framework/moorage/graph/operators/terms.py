@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from moorage.graph.formula import INDEX, Call, Checked, Const, Expr, Function, Size
+from moorage.symbolic import SymInt
 
 DType: TypeAlias = np.dtype[Any]
 Number: TypeAlias = int | float | bool
@@ -128,6 +129,8 @@ def lowest(dtype: DType) -> Number:
 
 
 def const(value: Number, dtype: DType = INDEX) -> Term:
+    if isinstance(value, SymInt):
+        return size(value, wide(dtype)).to(dtype)
     if dtype == FLOAT16:
         return const(value, FLOAT32).to(FLOAT16)
     if dtype.kind == "f":

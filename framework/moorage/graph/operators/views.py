@@ -8,14 +8,15 @@ from moorage.graph.operators.builder import Builder, Operand, Shape, replaced
 from moorage.graph.operators.definition import operator
 from moorage.graph.operators.terms import BOOL, Index, Term, const, ravel, unravel
 from moorage.graph.values import Node
+from moorage.symbolic import known, same
 
 
 def reshaped(x: Operand, index: Index, shape: Shape) -> Term:
     """The element at `index` of `x` reshaped to `shape`."""
-    if [dim for dim in x.shape if dim != 1] != [dim for dim in shape if dim != 1]:
+    if not same(*([dim for dim in each if not known(dim == 1)] for each in (x.shape, shape))):
         return x[unravel(ravel(index, shape), x.shape)]
-    moving = (part for part, dim in zip(index, shape, strict=True) if dim != 1)
-    return x[[const(0) if dim == 1 else next(moving) for dim in x.shape]]
+    moving = (part for part, dim in zip(index, shape, strict=True) if not known(dim == 1))
+    return x[[const(0) if known(dim == 1) else next(moving) for dim in x.shape]]
 
 
 def _view(op: Builder, x: Operand, shape: Shape) -> None:
@@ -51,8 +52,8 @@ def reshape(op: Builder) -> None:
         op.require(0 not in shape[x.rank :], "a 0 in the new shape has no dimension to copy")
         shape = tuple(dim or x.shape[axis] for axis, dim in enumerate(shape))
     count, wanted = math.prod(x.shape), shape
-    if shape.count(-1) == 1 and (known := -math.prod(shape)) > 0:
-        shape = replaced(shape, shape.index(-1), count // known)
+    if shape.count(-1) == 1 and (others := -math.prod(shape)) > 0:
+        shape = replaced(shape, shape.index(-1), count // others)
     if math.prod(shape) != count:
         op.refuse(f"{count} elements do not fit the shape {list(wanted)}")
     _view(op, x, shape)
@@ -68,9 +69,11 @@ def flatten(op: Builder) -> None:
 @operator("Squeeze", "T X!?", view=True)
 def squeeze(op: Builder) -> None:
     x, named = op.input(0), op.static(1, "axes")
-    units = [axis for axis, dim in enumerate(x.shape) if dim == 1]
-    axes = {op.axis(axis, x.rank) for axis in named or units}
-    op.require(axes.issubset(units), "only dimensions of size 1 can be squeezed")
+    named = named or tuple(axis for axis, dim in enumerate(x.shape) if dim == 1)
+    axes = {op.axis(axis, x.rank) for axis in named}
+    op.require(
+        all(x.shape[axis] == 1 for axis in axes), "only dimensions of size 1 can be squeezed"
+    )
     _view(op, x, tuple(dim for axis, dim in enumerate(x.shape) if axis not in axes))
 
 

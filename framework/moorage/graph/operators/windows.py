@@ -5,8 +5,10 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+from moorage.graph.operators.attributes import Steps
 from moorage.graph.operators.builder import Builder, Shape
 from moorage.graph.operators.terms import Index, Term, every, inside, nearest, size
+from moorage.symbolic import known, maximum, where
 
 AUTO_PADS = {"auto_pad": ("", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")}
 _LIMIT = 2**30
@@ -47,7 +49,8 @@ class Window:
 
     @property
     def padded(self) -> bool:
-        return any(self.before) or any(self.after)
+        """Whether there may be any padding."""
+        return not all(known(pad == 0) for pad in (*self.before, *self.after))
 
 
 def window_of(op: Builder) -> Window:
@@ -60,8 +63,8 @@ def window_of(op: Builder) -> Window:
     if "Conv" not in op.node.op:
         kernel = op.ints("kernel_shape")
         # No tensor vouches for a pool's kernel, so a tiny model could ask for endless work.
-        room = max(2**16, 2 ** len(dims) * math.prod(dims))
-        op.require(math.prod(kernel) <= room, "its kernel is far larger than its input")
+        fits = math.prod(kernel) <= 2**16 or math.prod(kernel) <= 2 ** len(dims) * math.prod(dims)
+        op.require(fits, "its kernel is far larger than its input")
         return sliding(op, dims, kernel)
     kernel = op.input(3 if op.node.op == "QLinearConv" else 1, x.rank).shape[2:]
     op.require(op.ints("kernel_shape", kernel) == kernel, "kernel_shape is not the weights'")
@@ -69,7 +72,7 @@ def window_of(op: Builder) -> Window:
 
 
 def _attributes(op: Builder, rank: int, kernel: Shape) -> tuple[Shape, Shape, Shape, str]:
-    strides, dilations = op.ints("strides", (1,) * rank), op.ints("dilations", (1,) * rank)
+    strides, dilations = (given or (1,) * rank for given in Steps.of(op.node)[:2])
     pads, auto = op.ints("pads", (0,) * 2 * rank), op.text("auto_pad", "NOTSET")
     if not len(kernel) == len(strides) == len(dilations) == len(pads) / 2 == rank:
         op.refuse(f"its kernel, strides, dilations and pads must describe {rank} spatial axes")
@@ -91,18 +94,23 @@ def sliding(op: Builder, dims: Shape, kernel: Shape) -> Window:
         span = (kernel[axis] - 1) * dilations[axis] + 1
         before, after = pads[axis], pads[axis + len(dims)]
         if auto.startswith("SAME"):
-            before, after = _halves(max((-(-dim // stride) - 1) * stride + span - dim, 0), auto)
+            before, after = _halves(maximum(span - 1 - (dim - 1) % stride, 0), auto)
+            axes.append((before, after, 0, -(-dim // stride)))
+            continue
         room = dim + before + after - span
-        length = room // stride + 1
+        length, overhang = room // stride + 1, 0
         # With ceil_mode, one more window may hang over the end if it starts before the padding.
         # ONNX Runtime also lets a pool's only window do so, and models have come to rely on it.
-        if (ceil or (pools and not length)) and room % stride and length * stride < dim + before:
-            length += 1
+        if ceil or (pools and not length):
+            hangs = (room % stride > 0) & (length * stride < dim + before)
+            # Without padding after it, and with windows that leave no gap, that is rounding up.
+            plain = not after and span >= stride
+            length = -(-room // stride) + 1 if plain and room >= 0 else length + where(hangs, 1, 0)
+            overhang = where(hangs, -room % stride, 0)
         op.require(length >= 0, "its kernel is larger than its padded input")
-        overhang = max((length - 1) * stride - room, 0)
         axes.append((before, after + overhang, overhang, length))
     befores, afters, overhangs, output = zip(*axes, strict=True)
-    group = op.integer("group", 1)
+    group = Steps.of(op.node).group
     return Window(kernel, strides, dilations, befores, afters, overhangs, output, group)
 
 
@@ -118,8 +126,8 @@ def _transposed(op: Builder, dims: Shape, kernel: Shape) -> Window:
         before, length = pads[axis], full - pads[axis] - pads[axis + rank]
         if wanted or auto.startswith("SAME"):
             length = wanted[axis] if wanted else dim * stride
-            before, _ = _halves(max(full - length, 0), auto)
+            before, _ = _halves(maximum(full - length, 0), auto)
         axes.append((before, full - extra[axis] - before - length, length))
     befores, afters, output = zip(*axes, strict=True)
-    group = op.integer("group", 1)
+    group = Steps.of(op.node).group
     return Window(kernel, strides, dilations, befores, afters, (0,) * rank, output, group)

@@ -6,6 +6,7 @@ from moorage.plugins.compiler._cache import CodeCache
 from moorage.plugins.compiler._claims import Anchor, Claim, Compiled, Launch, Packing, Status
 from moorage.plugins.compiler._compiler import Compiler
 from moorage.plugins.compiler._generalising import generalise
+from moorage.plugins.compiler._matching import anchors
 from moorage.plugins.compiler._nest import (
     Address,
     Apply,
@@ -64,5 +65,6 @@ __all__ = [
     "Task",
     "View",
     "Window",
+    "anchors",
     "generalise",
 ]

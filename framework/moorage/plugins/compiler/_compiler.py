@@ -12,7 +12,7 @@ from moorage.plugins._program import Constant, Prepared, Program
 from moorage.plugins.compiler._claims import Anchor, Claim, Launch
 from moorage.plugins.compiler._fusion import Recipe
 from moorage.plugins.compiler._schedule import prepare
-from moorage.plugins.compiler._specialiser import Specialiser
+from moorage.plugins.compiler._steps import StepWriter
 from moorage.plugins.compiler._tasks import Task
 
 _MOST_INPUTS = 64
@@ -57,9 +57,9 @@ class Compiler(Backend):
         recipe = constant.packing
         if not isinstance(recipe, Recipe):
             return value
-        weights = recipe.core.weights(np.asarray(value, np.float32))
+        weights = recipe.pattern.weights(np.asarray(value, np.float32))
         return self.pack_weights(recipe.packing.note, weights) if recipe.packing else weights
 
     def specialise(self, prepared: Prepared, tensors: Mapping[str, Tensor]) -> Program:
         options = prepared.data.options
-        return Specialiser(prepared.data, tensors, lambda t: self.launches(t, options)).program()
+        return StepWriter(prepared.data, tensors, lambda t: self.launches(t, options)).program()

@@ -36,7 +36,7 @@ from moorage.plugins.compiler._nest import (
     Read,
 )
 from moorage.plugins.compiler._offsets import Loop, Offset, Survey
-from moorage.plugins.compiler._places import Place
+from moorage.plugins.compiler._strides import StridedView, is_unit, is_zero
 
 STATUS = np.dtype(np.int32)
 
@@ -121,14 +121,14 @@ class Flat:
     """The tensors that are read only at the very offset that is stored to."""
 
 
-def flatten(formula: Formula, places: Mapping[str, Place], fault: Callable[[], int]) -> Flat:
+def flatten(formula: Formula, places: Mapping[str, StridedView], fault: Callable[[], int]) -> Flat:
     """`fault` gives the code that a guard reports."""
     return _Flattener(formula, places, fault).flat()
 
 
 class _Flattener(Assembler):
     def __init__(
-        self, formula: Formula, places: Mapping[str, Place], fault: Callable[[], int]
+        self, formula: Formula, places: Mapping[str, StridedView], fault: Callable[[], int]
     ) -> None:
         super().__init__()
         self._formula, self._places, self._fault = formula, places, fault
@@ -165,7 +165,7 @@ class _Flattener(Assembler):
                 return self.define(Read, expr.dtype, varies, operand=operand, address=address)
             case Size():
                 return self._given(expr.value)
-            case Axis() if expr.extent > 1:
+            case Axis() if not is_unit(expr.extent):
                 loop = self._loops[expr.number]
                 return self.shared(("counter", loop), Counter, INDEX, (loop,), loop=loop)
             case Checked():
@@ -190,14 +190,16 @@ class _Flattener(Assembler):
         return self.fold(expr, numbers)
 
     def _address(self, offset: Offset) -> tuple[Address, tuple[int, ...]]:
-        moving = ((self._loops.get(axis), step) for axis, step in offset.strides.items() if step)
+        moving = (
+            (self._loops.get(axis), n) for axis, n in offset.strides.items() if not is_zero(n)
+        )
         steps = sorted((loop, step) for loop, step in moving if loop is not None)
-        strides = tuple((loop, None if step == 1 else self._argument(step)) for loop, step in steps)
-        base = self._argument(offset.base) if offset.base else None
+        strides = tuple((loop, None if is_unit(n) else self._argument(n)) for loop, n in steps)
+        base = None if is_zero(offset.base) else self._argument(offset.base)
         computed: Instruction | None = None
         for expr, step in offset.others:
             term = self.value(expr)
-            if step != 1:
+            if not is_unit(step):
                 term = self.apply("mul", (term, self._given(step)), INDEX)
             computed = self.apply("add", (computed, term), INDEX) if computed else term
         varies = _varying([computed] if computed else [], [loop for loop, _ in steps])
@@ -208,7 +210,7 @@ class _Flattener(Assembler):
         if self._formula.serial or store.others:
             return ()
         loads = self._survey.loads.values()
-        astray = {load.tensor for load, offset in loads if offset.others or offset != store}
+        astray = {load.tensor for load, offset in loads if not offset.is_same(store)}
         return tuple(tensor for tensor in self._tensors[1:] if tensor not in astray)
 
     def _reserve(self, loops: Sequence[Loop]) -> tuple[int, ...]:

@@ -12,9 +12,9 @@ from moorage.graph.values import Node, Tensor
 from moorage.plugins._program import Constant
 from moorage.plugins.compiler._chains import Chain, chained, epilogue, extra, narrower
 from moorage.plugins.compiler._claims import Anchor, Claim, Packing
-from moorage.plugins.compiler._cores import Core, dims
 from moorage.plugins.compiler._flow import Flow, loaded
-from moorage.plugins.compiler._patterns import cores
+from moorage.plugins.compiler._matching import patterns
+from moorage.plugins.compiler._patterns import Pattern, dims
 from moorage.plugins.compiler._tasks import Epilogue
 from moorage.plugins.compiler._units import Joined, Mapped, Single, Tuned, Unit
 
@@ -27,7 +27,7 @@ _MOST_OPERANDS = 12
 class Recipe:
     """How stored weights are made from their source."""
 
-    core: Core = field(compare=False)
+    pattern: Pattern = field(compare=False)
     """Not compared: the constant's name says how it rearranges, and two branches may share one."""
     packing: Packing | None
 
@@ -75,37 +75,37 @@ class Fuser:
         return _with_joins([made[node] for node in flow.nodes if node in made])
 
     def _tuned(self, node: Node, flow: Flow, compound: bool) -> Tuned | None:
-        for core in cores(node, flow, compound=compound):
-            if claim := self._claim(core.anchor()):
-                stored = self._store(core, claim.packing)
+        for pattern in patterns(node, flow, compound=compound):
+            if claim := self._claim(pattern.anchor()):
+                stored = self._store(pattern, claim.packing)
                 return Tuned(
-                    nodes=core.nodes,
-                    core=core,
+                    nodes=pattern.nodes,
+                    pattern=pattern,
                     claim=claim,
-                    chain=core.own,
-                    epilogue=_epilogue(core, claim, core.own),
+                    chain=pattern.own,
+                    epilogue=_epilogue(pattern, claim, pattern.own),
                     stored=stored,
-                    fallback=() if claim.packing else self._fallback(core),
+                    fallback=() if claim.packing else self._fallback(pattern),
                 )
         return None
 
-    def _fallback(self, core: Core) -> tuple[Unit, ...]:
-        if len(core.nodes) == 1:
-            return (Single((core.nodes[0],)),)
-        return self.units(core.nodes, {core.output.name}, compound=False)
+    def _fallback(self, pattern: Pattern) -> tuple[Unit, ...]:
+        if len(pattern.nodes) == 1:
+            return (Single((pattern.nodes[0],)),)
+        return self.units(pattern.nodes, {pattern.output.name}, compound=False)
 
-    def _store(self, core: Core, packing: Packing | None) -> str | None:
-        if packing is None and not core.rearranges:
+    def _store(self, pattern: Pattern, packing: Packing | None) -> str | None:
+        if packing is None and not pattern.rearranges:
             return None
-        source, anchor = core.inputs[1], core.anchor()
-        how = repr((source.name, type(core).__name__, core.rearrangement(), packing))
+        source, anchor = pattern.inputs[1], pattern.anchor()
+        how = repr((source.name, type(pattern).__name__, pattern.rearrangement(), packing))
         name = f"{source.name}@{hashlib.blake2b(how.encode(), digest_size=6).hexdigest()}"
         self.stored[name] = Constant(
             name=name,
             source=source.name,
             shape=packing.shape if packing else Tensor("", FLOAT32, anchor.weights).dims,
             dtype=packing.dtype if packing else FLOAT32,
-            packing=Recipe(core, packing),
+            packing=Recipe(pattern, packing),
         )
         return name
 
@@ -126,16 +126,18 @@ def _has_room(tail: Sequence[Node], node: Node) -> bool:
     return len(tail) < _LONGEST_CHAIN and len(read - inner) <= _MOST_OPERANDS
 
 
-def _epilogue(core: Core, claim: Claim, chain: Chain) -> Epilogue | None:
-    if not claim.epilogue or core.channel is None:
+def _epilogue(pattern: Pattern, claim: Claim, chain: Chain) -> Epilogue | None:
+    if not claim.epilogue or pattern.channel is None:
         return None
-    return epilogue(chain, [extra(o, dims(core.output), core.channel) for o in chain.operands])
+    return epilogue(
+        chain, [extra(o, dims(pattern.output), pattern.channel) for o in chain.operands]
+    )
 
 
 def _with_tail(tuned: Tuned, tail: Sequence[Node]) -> Tuned | None:
-    """None where the tail would push the core's own chain out of the kernel."""
-    chain = chained(tail, after=(tuned.core.output, tuned.chain))
-    fused = _epilogue(tuned.core, tuned.claim, chain)
+    """None where the tail would push the pattern's own chain out of the kernel."""
+    chain = chained(tail, after=(tuned.pattern.output, tuned.chain))
+    fused = _epilogue(tuned.pattern, tuned.claim, chain)
     if tuned.epilogue and not fused:
         return None
     fallback = tuned.fallback and (*tuned.fallback, Mapped(tuple(tail), chained(tail)))

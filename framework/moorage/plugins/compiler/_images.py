@@ -1,4 +1,4 @@
-"""The cores that slide a window over an image. One of a single row stands for a 1-D signal."""
+"""The patterns that slide a window over an image. One of a single row stands for a 1-D signal."""
 
 from __future__ import annotations
 
@@ -10,21 +10,23 @@ from typing import ClassVar, Literal, TypeVar, cast
 
 from moorage.graph.formula import Axis, Formula, Load, Reduce
 from moorage.graph.meaning import Window, window
+from moorage.graph.operators.attributes import Steps
 from moorage.graph.operators.convolution import source_of
 from moorage.graph.operators.terms import FLOAT32, Term, const, every, size, total, where
 from moorage.graph.values import Array, Dim, Node, Tensor
+from moorage.plugins.compiler._builder import ProgramBuilder
 from moorage.plugins.compiler._claims import Anchor, Claim
-from moorage.plugins.compiler._cores import Core, Site, dims
-from moorage.plugins.compiler._places import (
+from moorage.plugins.compiler._patterns import Pattern, Site, dims
+from moorage.plugins.compiler._strides import (
     Order,
-    Place,
     Shape,
+    StridedView,
     channels_last,
     dense_strides,
     row_major,
 )
 from moorage.plugins.compiler._tasks import Convolution, Pool, Task, View
-from moorage.plugins.compiler._workspace import Workspace
+from moorage.symbolic import maximum
 
 T = TypeVar("T")
 
@@ -40,7 +42,7 @@ def _image_shape(shape: tuple[Dim, ...]) -> tuple[Dim, ...]:
     return shape[:2] + _planar(shape[2:], 1)
 
 
-def _image(place: Place) -> Place:
+def _image(place: StridedView) -> StridedView:
     return place.unsqueezed(2) if len(place.shape) == 3 else place
 
 
@@ -48,14 +50,14 @@ def is_sound(node: Node, image: Tensor, weights: Tensor) -> bool:
     """Whether a backend can be shown a convolution before `infer` has had its chance to refuse."""
     if not weights.sized or len(weights.dims) != len(dims(image)) or 0 in weights.dims:
         return False
-    steps = [tuple(node.attributes.get(name, ())) for name in ("strides", "dilations")]
+    strides, dilations, groups = Steps.of(node)
+    steps = (strides, dilations)
     fitting = all(len(s) in (0, len(weights.dims) - 2) and min(s, default=1) > 0 for s in steps)
-    groups = node.attributes.get("group", 1)
     return fitting and groups > 0 and weights.dims[0] % groups == 0
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class _ImageCore(Core):
+class _ImagePattern(Pattern):
     channel: ClassVar[int | None] = 1
 
     def reads(self, claim: Claim) -> Order | None:
@@ -68,7 +70,7 @@ class _ImageCore(Core):
         return (row_major if layout == "row_major" else channels_last)(len(dims(self.output)))
 
     def _steps(self, name: str) -> Shape:
-        return _planar(tuple(self.nodes[0].attributes.get(name, ())), 1)
+        return _planar(getattr(Steps.of(self.nodes[0]), name), 1)
 
     def _anchor(self, kind: type[Task]) -> Anchor:
         source, result = (_image_shape(dims(tensor)) for tensor in (self.inputs[0], self.output))
@@ -82,8 +84,8 @@ class _ImageCore(Core):
             order = self._order("channels_last")
         return site.view("input", _image(site.dense(place, order)))
 
-    def _window(self, workspace: Workspace) -> Window:
-        found = window(self.nodes[0].with_tensors(workspace.tensors))
+    def _window(self, builder: ProgramBuilder) -> Window:
+        found = window(self.nodes[0].with_tensors(builder.tensors))
         if len(found.kernel) == 2:
             return found
         ones = {name: (1, *getattr(found, name)) for name in ("kernel", "strides", "dilations")}
@@ -92,7 +94,7 @@ class _ImageCore(Core):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class PoolCore(_ImageCore):
+class PoolPattern(_ImagePattern):
     function: Literal["max", "mean", "padded_mean"]
 
     def anchor(self) -> Anchor:
@@ -101,27 +103,27 @@ class PoolCore(_ImageCore):
     def task(self, site: Site) -> Task:
         return Pool(
             input=self._input(site),
-            window=self._window(site.workspace),
+            window=self._window(site.builder),
             function=self.function,
             **site.common(_image(site.output)),
         )
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class ConvolutionCore(_ImageCore):
+class ConvolutionPattern(_ImagePattern):
     def anchor(self) -> Anchor:
         return replace(
             self._anchor(Convolution),
             weights=self._filters(),
             constant=self.inputs[1].constant,
-            groups=self.nodes[0].attributes.get("group", 1),
+            groups=Steps.of(self.nodes[0]).group,
         )
 
     def weights(self, value: Array) -> Array:
         return value.reshape(self._filters())
 
     def task(self, site: Site) -> Task:
-        found = self._window(site.workspace)
+        found = self._window(site.builder)
         return Convolution(
             input=self._input(site),
             weights=self._weights(site),
@@ -131,7 +133,7 @@ class ConvolutionCore(_ImageCore):
             **site.common(self._output(site)),
         )
 
-    def _output(self, site: Site) -> Place:
+    def _output(self, site: Site) -> StridedView:
         return _image(site.output)
 
     def _filters(self) -> Shape:
@@ -142,14 +144,16 @@ class ConvolutionCore(_ImageCore):
         if site.claim.packing:
             return site.packed(shape)
         if site.stored:
-            return site.view("weights", Place(site.stored, FLOAT32, shape, dense_strides(shape)))
-        place = site.workspace.place(self.inputs[1])
+            return site.view(
+                "weights", StridedView(site.stored, FLOAT32, shape, dense_strides(shape))
+            )
+        place = site.builder.place(self.inputs[1])
         as_it_is = site.claim.strided_weights and place.dtype == FLOAT32
         return site.view("weights", _image(place if as_it_is else site.dense(place)))
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class TransposedCore(ConvolutionCore):
+class TransposedPattern(ConvolutionPattern):
     """A ConvTranspose, as one convolution and a nest that deals its channels out to the pixels.
 
     Along an axis whose kernel is a whole number of strides, the outputs at one phase of the stride
@@ -177,13 +181,13 @@ class TransposedCore(ConvolutionCore):
     def rearrangement(self) -> object:
         return self._phases()
 
-    def raw_shape(self, workspace: Workspace) -> Shape:
-        shape = workspace.shape(self.output)
-        return (shape[0], self._filters()[0], *self._window(workspace).output[4 - len(shape) :])
+    def raw_shape(self, builder: ProgramBuilder) -> Shape:
+        shape = builder.shape(self.output)
+        return (shape[0], self._filters()[0], *self._window(builder).output[4 - len(shape) :])
 
-    def result(self, site: Site) -> Place:
-        shape, found = site.workspace.shape(self.output), super()._window(site.workspace)
-        result = site.workspace.spare(self.output.name, FLOAT32, shape, site.output.order)
+    def result(self, site: Site) -> StridedView:
+        shape, found = site.builder.shape(self.output), super()._window(site.builder)
+        result = site.builder.spare(self.output.name, FLOAT32, shape, site.output.order)
         target, made = _image(result), _image(site.output)
         axes = tuple(Axis(number, extent) for number, extent in enumerate(target.shape))
         image, filter_, *point = map(Term, axes)
@@ -211,7 +215,7 @@ class TransposedCore(ConvolutionCore):
             loops = tuple(itertools.starmap(Axis, enumerate(counts, len(axes))))
             value = Reduce("add", loops, part([*map(Term, loops)]).expr, FLOAT32)
         formula = Formula("dealt", axes, axes, value)
-        site.workspace.run(formula, {"dealt": target, "phases": made}, "phases")
+        site.builder.run(formula, {"dealt": target, "phases": made}, "phases")
         return result
 
     def _phases(self) -> Shape:
@@ -226,12 +230,12 @@ class TransposedCore(ConvolutionCore):
         down, across = self._phases()
         return (down * across * filters, channels, rows // down, columns // across)
 
-    def _window(self, workspace: Workspace) -> Window:
-        found, kernel = super()._window(workspace), self._filters()[2:]
-        source = _planar(workspace.shape(self.inputs[0])[2:], 1)
+    def _window(self, builder: ProgramBuilder) -> Window:
+        found, kernel = super()._window(builder), self._filters()[2:]
+        source = _planar(builder.shape(self.inputs[0])[2:], 1)
         axes = zip(found.output, found.before, found.strides, source, self._phases(), strict=True)
         output = tuple(
-            max((n - 1 + pad) // stride + 1, dim) if phases == stride else dim
+            maximum((n - 1 + pad) // stride + 1, dim) if phases == stride else dim
             for n, pad, stride, dim, phases in axes
         )
         before = tuple(taps - 1 for taps in kernel)

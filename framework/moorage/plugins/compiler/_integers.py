@@ -14,9 +14,9 @@ from moorage.graph.operators.terms import FLOAT32, INT32, Term
 from moorage.graph.values import Array, Node, Tensor
 from moorage.plugins.compiler._chains import RESULT, Links
 from moorage.plugins.compiler._claims import Anchor
-from moorage.plugins.compiler._cores import Core, ProductCore, Site, dims
-from moorage.plugins.compiler._images import ConvolutionCore, is_sound
-from moorage.plugins.compiler._places import Place
+from moorage.plugins.compiler._images import ConvolutionPattern, is_sound
+from moorage.plugins.compiler._patterns import Pattern, ProductPattern, Site, dims
+from moorage.plugins.compiler._strides import StridedView
 
 _BYTES = (np.int8, np.uint8)
 _EXACT_SUM = 2**24 // 255
@@ -24,7 +24,7 @@ _EXACT_SUM = 2**24 // 255
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class _Centred(Core):
+class _Centred(Pattern):
     """Each factor less its zero point. That of the first, if there is one, is the third input."""
 
     zero: Array
@@ -38,25 +38,25 @@ class _Centred(Core):
     def rearrangement(self) -> object:
         return self.zero.tolist()
 
-    def source(self, site: Site) -> Place:
-        workspace, levels = site.workspace, super().source(site)
+    def source(self, site: Site) -> StridedView:
+        builder, levels = site.builder, super().source(site)
         places, value = {"levels": levels}, Term(Load("levels", (), levels.dtype)).to(FLOAT32)
-        for zero in map(workspace.place, self.inputs[2:]):
+        for zero in map(builder.place, self.inputs[2:]):
             places["zero"] = zero
             value -= Term(Load("zero", (), zero.dtype)).to(FLOAT32)
-        centred = workspace.spare(levels.buffer, FLOAT32, levels.shape, self.reads(site.claim))
-        workspace.map(centred, value.expr, places, "centre")
+        centred = builder.spare(levels.buffer, FLOAT32, levels.shape, self.reads(site.claim))
+        builder.map(centred, value.expr, places, "centre")
         return centred
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class _IntegerConvolution(_Centred, ConvolutionCore):
+class _IntegerConvolution(_Centred, ConvolutionPattern):
     def anchor(self) -> Anchor:
         return replace(super().anchor(), exact=True)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class _IntegerProduct(_Centred, ProductCore):
+class _IntegerProduct(_Centred, ProductPattern):
     pass
 
 
@@ -92,7 +92,7 @@ class _Operands(NamedTuple):
         )
 
 
-def integer_core(node: Node) -> Core | None:
+def integer_pattern(node: Node) -> Pattern | None:
     operands, output, convolves = _Operands.of(node), next(node.writes), "Conv" in node.op
     x, weights = operands.x, operands.weights
     if convolves:

@@ -10,17 +10,17 @@ import numpy as np
 from moorage.errors import PluginError
 from moorage.plugins._program import Step
 from moorage.plugins.compiler._claims import Launch
-from moorage.plugins.compiler._cores import Site
-from moorage.plugins.compiler._places import Place
+from moorage.plugins.compiler._patterns import Site
+from moorage.plugins.compiler._strides import StridedView
 
 _BYTE = np.dtype(np.uint8)
 
 
 def add_launches(site: Site, launches: Sequence[Launch]) -> None:
-    workspace, places = site.workspace, dict(site.roles)
+    builder, places = site.builder, dict(site.roles)
     for position, launch in enumerate(launches):
         for role, size in launch.temporaries.items():
-            places[role] = workspace.spare(f"{site.output.buffer}#{role}", _BYTE, (size,))
+            places[role] = builder.spare(f"{site.output.buffer}#{role}", _BYTE, (size,))
         _check(site, launch, places)
         later = {role for each in launches[position + 1 :] for role in each.buffers}
         scratch = [role for role in launch.temporaries if role not in later]
@@ -31,7 +31,7 @@ def add_launches(site: Site, launches: Sequence[Launch]) -> None:
         fresh = [*launch.temporaries, *["output"] * first]
         read = [r for r in launch.buffers if r not in fresh]
         used = [places[role] for role in launch.buffers]
-        workspace.add(
+        builder.add(
             Step(
                 label=launch.label,
                 reads=tuple(places[role].buffer for role in read),
@@ -47,17 +47,17 @@ def add_launches(site: Site, launches: Sequence[Launch]) -> None:
         )
 
 
-def _check(site: Site, launch: Launch, places: dict[str, Place]) -> None:
+def _check(site: Site, launch: Launch, places: dict[str, StridedView]) -> None:
     for role in launch.buffers:
         if role not in places:
             raise PluginError(
-                f"A launch for {site.workspace.nodes[0]} names the buffer {role!r}, which is "
+                f"A launch for {site.builder.nodes[0]} names the buffer {role!r}, which is "
                 f"neither the task's nor a temporary. Choices: {', '.join(places)}."
             )
 
 
 def _overlays(site: Site, launch: Launch) -> tuple[tuple[str, str], ...]:
-    """A buffer is given up only if the launch reaches it through no role but those on offer."""
+    """An input may be overwritten only if the kernel reads it through no other argument."""
     output = site.roles["output"]
     used = {role: site.roles[role] for role in launch.buffers if role in site.roles}
     offered = {
@@ -65,9 +65,9 @@ def _overlays(site: Site, launch: Launch) -> tuple[tuple[str, str], ...]:
     }
     astray = {place.buffer for role, place in used.items() if role not in offered}
     donors = [place for place in used.values() if place.buffer not in astray]
-    return site.workspace.overlays(site.output, donors)
+    return site.builder.overlays(site.output, donors)
 
 
-def _alike(place: Place, site: Site, output: Place) -> bool:
+def _alike(place: StridedView, site: Site, output: StridedView) -> bool:
     forms = (output, site.output)
-    return any((place.shape, place.strides) == (form.shape, form.strides) for form in forms)
+    return any(map(place.is_arranged_as, forms))

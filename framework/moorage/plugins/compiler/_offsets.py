@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import cast
 
 from moorage.graph.formula import Axis, Call, Checked, Const, Expr, Formula, Load, Reduce, Size
-from moorage.plugins.compiler._places import Place
+from moorage.plugins.compiler._strides import StridedView, is_unit, is_zero
+from moorage.symbolic import is_symbolic, known, typical
 
 
 @dataclass(slots=True)
@@ -18,30 +20,41 @@ class Offset:
     others: list[tuple[Expr, int]] = field(default_factory=list)
 
     @classmethod
-    def of(cls, place: Place, index: Sequence[Expr]) -> Offset:
+    def of(cls, place: StridedView, index: Sequence[Expr]) -> Offset:
         offset = cls(place.offset)
         for part, dim, stride in zip(index, place.shape, place.strides, strict=True):
             # Along an axis of size 1 an index can only be 0, but one from data is still checked.
-            if (dim > 1 and stride) or not isinstance(part, Axis):
+            if not (is_unit(dim) or is_zero(stride)) or not isinstance(part, Axis):
                 offset._add(part, stride)
         return offset
+
+    def is_same(self, other: Offset) -> bool:
+        """Whether both are affine, and sure to be equal at every point."""
+        if self.others or other.others or self.strides.keys() != other.strides.keys():
+            return False
+        strides = (known(step == other.strides[axis]) for axis, step in self.strides.items())
+        return known(self.base == other.base) and all(strides)
 
     def _add(self, expr: Expr, scale: int) -> None:
         match expr:
             case Axis(number, extent):
-                if extent > 1:
+                if not is_unit(extent):
                     self.strides[number] = self.strides.get(number, 0) + scale
             case Const(value) | Size(value):
-                self.base += int(value) * scale
+                self.base += _whole(value) * scale
             case Call("add" | "sub" as function, (left, right)):
                 self._add(left, scale)
                 self._add(right, scale if function == "add" else -scale)
             case Call(
                 "mul", (term, Const(value) | Size(value)) | (Const(value) | Size(value), term)
             ):
-                self._add(term, scale * int(value))
+                self._add(term, scale * _whole(value))
             case _:
                 self.others.append((expr, scale))
+
+
+def _whole(value: float) -> int:
+    return cast("int", value) if is_symbolic(value) else int(value)
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,7 +71,7 @@ class Survey:
     A load without an index reads its place, which has the output's shape, at the store's index.
     """
 
-    def __init__(self, formula: Formula, places: Mapping[str, Place]) -> None:
+    def __init__(self, formula: Formula, places: Mapping[str, StridedView]) -> None:
         self._formula, self._places = formula, places
         self._seen: set[int] = set()
         self._named: set[int] = set()
@@ -101,25 +114,25 @@ class Survey:
     def _outer_loops(self) -> list[Loop]:
         axes = list(self._formula.axes)
         if not self._formula.serial and not self.store.others:
-            axes.sort(key=lambda axis: -abs(self.store.strides.get(axis.number, 0)))
+            axes.sort(key=lambda axis: -abs(typical(self.store.strides.get(axis.number, 0))))
         return self._merged(axes) or [Loop(-1, 1)]
 
     def _fold_loops(self, reduction: Reduce) -> list[Loop]:
         def reach(axis: Axis) -> int:
-            return sum(abs(offset.strides.get(axis.number, 0)) for offset in self._offsets)
+            return sum(abs(typical(each.strides.get(axis.number, 0))) for each in self._offsets)
 
         return self._merged(sorted(reduction.axes, key=reach, reverse=True))
 
     def _merged(self, axes: Sequence[Axis]) -> list[Loop]:
         loops: list[Loop] = []
         for axis in axes:
-            if axis.extent > 1:
+            if not is_unit(axis.extent):
                 outside = loops.pop().extent if loops and self._joins(loops[-1].axis, axis) else 1
                 loops.append(Loop(axis.number, outside * axis.extent))
         return loops
 
     def _joins(self, outer: int, inner: Axis) -> bool:
         return self._named.isdisjoint((outer, inner.number)) and all(
-            offset.strides.get(outer, 0) == offset.strides.get(inner.number, 0) * inner.extent
-            for offset in self._offsets
+            known(each.strides.get(outer, 0) == each.strides.get(inner.number, 0) * inner.extent)
+            for each in self._offsets
         )

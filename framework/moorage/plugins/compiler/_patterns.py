@@ -1,233 +1,276 @@
-"""Finds cores: single nodes, and the forms in which exporters spell out larger ones."""
+"""A *pattern* is some nodes that a tuned kernel may do: how it is offered, and made a task."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Literal
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, cast
 
-import numpy as np
-
-from moorage.graph.operators.terms import FLOAT16, FLOAT32, Term
-from moorage.graph.values import Node, Tensor
-from moorage.plugins.compiler._chains import RESULT, Links, dtype_of
-from moorage.plugins.compiler._cores import (
-    AttentionCore,
-    Core,
-    NormCore,
-    ProductCore,
-    SoftmaxCore,
-    dims,
+from moorage.graph.operators.terms import FLOAT32
+from moorage.graph.values import Array, Dim, Node, Tensor
+from moorage.plugins.compiler._builder import ProgramBuilder
+from moorage.plugins.compiler._chains import Chain
+from moorage.plugins.compiler._claims import Anchor, Claim
+from moorage.plugins.compiler._strides import (
+    Order,
+    Shape,
+    StridedView,
+    dense_strides,
+    is_unit,
+    row_major,
 )
-from moorage.plugins.compiler._flow import Flow, scalar
-from moorage.plugins.compiler._images import ConvolutionCore, PoolCore, TransposedCore, is_sound
-from moorage.plugins.compiler._integers import integer_core
-from moorage.plugins.compiler._volumes import VolumeCore
+from moorage.plugins.compiler._tasks import (
+    Attention,
+    Epilogue,
+    LayerNorm,
+    MatMul,
+    Softmax,
+    Task,
+    View,
+)
+from moorage.symbolic import bounds, known
 
 
-def cores(node: Node, flow: Flow, *, compound: bool) -> Iterator[Core]:
-    """The cores that end in this node, the largest first."""
-    if node.domain or len(list(node.writes)) != 1 or not node.outputs[0]:
-        return
-    if node.op in _INTEGER and (core := integer_core(node)):
-        yield core
-    for table in (_COMPOUND, _SINGLE) if compound else (_SINGLE,):
-        core = table[node.op](node, flow) if node.op in table else None
-        if core and all(map(_is_plain, (*core.inputs, core.output))):
-            yield core
+@dataclass(slots=True)
+class Site:
+    """One pattern in one program. It notes which place each of the task's views stands for."""
+
+    builder: ProgramBuilder
+    claim: Claim
+    output: StridedView
+    epilogue: Epilogue
+    stored: str | None
+    """The constant that holds the weights, if they were rearranged or packed."""
+    roles: dict[str, StridedView] = field(default_factory=dict)
+
+    def view(self, role: str, place: StridedView | None) -> View:
+        assert place is not None
+        self.roles[role] = place
+        return View(role, place.shape, place.strides)
+
+    def dense(self, place: StridedView, order: Order | None = None) -> StridedView:
+        return self.builder.arranged(place, order, FLOAT32)
+
+    def common(self, output: StridedView | None) -> dict[str, Any]:
+        """The fields that every task has."""
+        note = self.claim.packing.note if self.claim.packing else None
+        return {"output": self.view("output", output), "epilogue": self.epilogue, "packing": note}
+
+    def packed(self, shape: Shape) -> View:
+        return self.view("weights", StridedView(cast("str", self.stored), FLOAT32, shape, ()))
 
 
-def _is_plain(tensor: Tensor) -> bool:
-    return tensor.dtype in (FLOAT32, FLOAT16) and tensor.shape is not None
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Pattern(ABC):
+    """Some nodes that one task can do, together with the chain `own` after it."""
 
+    nodes: tuple[Node, ...]
+    inputs: tuple[Tensor, ...]
+    """What the task reads. Weights come second."""
+    output: Tensor
+    own: Chain
 
-def _parts(
-    nodes: tuple[Node, ...], *inputs: Tensor, finish: Callable[[Links, Term], Term] | None = None
-) -> dict[str, Any]:
-    """The fields that every core has. `finish` is what the nodes do to the task's result."""
-    links, output = Links(), next(nodes[-1].writes)
-    value = finish(links, Term(RESULT)) if finish else Term(RESULT)
-    own = links.chain(value.to(dtype_of(output)))
-    return {"nodes": nodes, "inputs": inputs, "output": output, "own": own}
+    channel: ClassVar[int | None] = -1
+    """The output's axis along which extras run. None if the task can have no epilogue."""
+    rearranges: ClassVar[bool] = False
+    """Whether the weights must go through `weights`, even if they are not packed."""
 
+    @abstractmethod
+    def anchor(self) -> Anchor: ...
 
-def _convolution(node: Node, flow: Flow) -> Core | None:
-    image, weights, *bias = node.reads
-    rank = len(dims(image))
-    if rank not in (3, 4, 5) or not is_sound(node, image, weights):
+    @abstractmethod
+    def task(self, site: Site) -> Task | None:
+        """None if these shapes are not what a task can be."""
+
+    def weights(self, value: Array) -> Array:
+        """The constant weights, in the shape that the anchor states."""
+        return value
+
+    def rearrangement(self) -> object:
+        """What `weights` depends on, besides the class and the value."""
         return None
 
-    def biased(links: Links, value: Term) -> Term:
-        return value + links.read(bias[0], rank - 2).to(FLOAT32) if bias else value
+    def source(self, site: Site) -> StridedView:
+        """The task's first input, in any layout."""
+        return site.builder.place(self.inputs[0])
 
-    parts = _parts((node,), image, weights, finish=biased)
-    if node.op == "Conv":
-        return VolumeCore(**parts) if rank == 5 else ConvolutionCore(**parts)
-    if rank == 5 or not _has_phases(node, weights):
+    def reads(self, claim: Claim) -> Order | None:
+        """The layout in which the first input is best made."""
         return None
-    return TransposedCore(finite=bool(np.isfinite(weights.value()).all()), **parts)
+
+    def writes(self, claim: Claim) -> Order:
+        return row_major(len(dims(self.output)))
+
+    def raw_shape(self, builder: ProgramBuilder) -> Shape:
+        """The shape of `Site.output`."""
+        return builder.shape(self.output)
+
+    def result(self, site: Site) -> StridedView:
+        """What `own` reads, once the task has run."""
+        return site.output
 
 
-def _has_phases(node: Node, weights: Tensor) -> bool:
-    attributes = node.attributes
-    plain = attributes.get("group", 1) == 1 and set(attributes.get("dilations", ())) <= {1}
-    axes = zip(weights.dims[2:], attributes.get("strides", ()), strict=False)
-    return weights.constant and plain and all(taps >= stride for taps, stride in axes)
+def dims(tensor: Tensor) -> tuple[Dim, ...]:
+    return tensor.shape or ()
 
 
-def _pool(node: Node, flow: Flow) -> Core | None:
-    (image,) = node.reads
-    function: Literal["max", "mean", "padded_mean"] = "max"
-    if "Average" in node.op:
-        function = "padded_mean" if node.attributes.get("count_include_pad") else "mean"
-    planar = len(dims(image)) in (3, 4)
-    return PoolCore(function=function, **_parts((node,), image)) if planar else None
+@dataclass(frozen=True, kw_only=True, eq=False)
+class ProductPattern(Pattern):
+    turned: tuple[bool, bool] = (False, False)
+    """Which of the factors are transposed."""
+
+    def anchor(self) -> Anchor:
+        left, right = (dims(t)[:: -1 if turn else 1] for t, turn in self._factors())
+        constant = self.inputs[1].constant and len(right) == 2 and 0 not in right
+        shape = dims(self.output)
+        return Anchor(kind=MatMul, input=left, output=shape, weights=right, constant=constant)
+
+    def weights(self, value: Array) -> Array:
+        return value.T if self.turned[1] else value
+
+    def rearrangement(self) -> object:
+        return self.turned[1]
+
+    def task(self, site: Site) -> Task:
+        places = zip((self.source(site), self._weights(site)), self.turned, strict=True)
+        left, right = (place.permuted((1, 0)) if turn else place for place, turn in places)
+        *batch, rows, columns = site.output.shape
+        count, depth = math.prod(batch), left.shape[-1]
+        if is_unit(math.prod(right.shape[:-2])):
+            batch, count, rows = [], 1, count * rows
+            flat = left.reshaped((rows, depth)) or site.dense(left).reshaped((rows, depth))
+            left = cast("StridedView", flat)
+            right = cast("StridedView", right.reshaped((depth, columns)))
+        if site.claim.packing:
+            left, weights = site.dense(left), site.packed((1, depth, columns))
+        else:
+            weights = site.view("weights", _stack(site, right, batch))
+        return MatMul(
+            input=site.view("input", _stack(site, left, batch)),
+            weights=weights,
+            **site.common(site.output.reshaped((count, rows, columns))),
+        )
+
+    def _weights(self, site: Site) -> StridedView:
+        if not site.stored:
+            return site.builder.place(self.inputs[1])
+        shape = self.inputs[1].dims
+        return StridedView(site.stored, FLOAT32, shape, dense_strides(shape))
+
+    def _factors(self) -> zip[tuple[Tensor, bool]]:
+        return zip(self.inputs[:2], self.turned, strict=True)
 
 
-def _product(node: Node, flow: Flow) -> Core | None:
-    left, right, *added = node.reads
-    alpha, beta = (float(node.attributes.get(name, 1)) for name in ("alpha", "beta"))
-    turned = (bool(node.attributes.get("transA")), bool(node.attributes.get("transB")))
-
-    def scaled(links: Links, value: Term) -> Term:
-        if added and beta:
-            return value * alpha + links.read(added[0]).to(FLOAT32) * beta
-        return value * alpha
-
-    if min(len(dims(left)), len(dims(right))) < 2 or (turned[0] and len(dims(left)) > 2):
-        return None
-    return ProductCore(turned=turned, **_parts((node,), left, right, finish=scaled))
-
-
-def _softmax_axes(node: Node) -> tuple[int, ...]:
-    rank = len(dims(next(node.reads)))
-    axis = node.attributes.get("axis", -1 if node.opset >= 13 else 1)
-    if not -rank <= axis < rank:
-        return ()
-    return (axis % rank,) if node.opset >= 13 else tuple(range(axis % rank, rank))
+def _stack(site: Site, factor: StridedView, batch: Sequence[int]) -> StridedView:
+    """A factor as [B, rows, columns], with one stride of 1; a dense copy if it has no such form."""
+    rows, columns = factor.shape[-2:]
+    spread = factor.broadcast((*batch, rows, columns))
+    shape = (math.prod(batch), rows, columns)
+    if factor.dtype == FLOAT32 and (stack := spread.reshaped(shape)):
+        apart, down, across = stack.strides
+        for strides in ((apart, down, 1), (apart, 1, across)):
+            pitch, length = (strides[1], columns) if is_unit(strides[2]) else (strides[2], rows)
+            if known(pitch >= length) and known(apart >= 0) and stack.restrided(strides):
+                return stack._replace(strides=strides)
+    return cast("StridedView", site.dense(spread).reshaped(shape))
 
 
-def _softmax(node: Node, flow: Flow) -> Core | None:
-    # ONNX's definition rounds each step to float16, and so do the formulas.
-    axes = _softmax_axes(node) if next(node.reads).dtype == FLOAT32 else ()
-    return SoftmaxCore(axes=axes, **_parts((node,), *node.reads)) if axes else None
+@dataclass(frozen=True, kw_only=True, eq=False)
+class SoftmaxPattern(Pattern):
+    axes: tuple[int, ...]
+
+    channel = None
+
+    def anchor(self) -> Anchor:
+        shape = tuple(dims(self.output)[axis] for axis in self._order())
+        return Anchor(kind=Softmax, input=shape, output=shape)
+
+    def writes(self, claim: Claim) -> Order:
+        return self._order()
+
+    def task(self, site: Site) -> Task:
+        order, source = self._order(), site.builder.place(self.inputs[0])
+        columns = math.prod(source.shape[axis] for axis in self.axes)
+        shape = (source.size // columns, columns)
+        rows = site.dense(source, order).permuted(order).reshaped(shape)
+        output = site.output.permuted(order).reshaped(shape)
+        return Softmax(input=site.view("input", rows), **site.common(output))
+
+    def _order(self) -> Order:
+        others = (axis for axis in range(len(dims(self.output))) if axis not in self.axes)
+        return (*others, *self.axes)
 
 
-def _layer_norm(node: Node, flow: Flow) -> Core | None:
-    source, gain, *shift = node.reads
+@dataclass(frozen=True, kw_only=True, eq=False)
+class NormPattern(Pattern):
+    epsilon: float
 
-    def scaled(links: Links, value: Term) -> Term:
-        value *= links.read(gain).to(FLOAT32)
-        return value + links.read(shift[0]).to(FLOAT32) if shift else value
+    def anchor(self) -> Anchor:
+        return Anchor(kind=LayerNorm, input=dims(self.inputs[0]), output=dims(self.output))
 
-    if not dims(source) or node.attributes.get("axis", -1) not in (-1, len(dims(source)) - 1):
-        return None
-    epsilon = node.attributes.get("epsilon", 1e-5)
-    return NormCore(epsilon=epsilon, **_parts((node,), source, finish=scaled))
-
-
-def _row_mean(flow: Flow, tensor: Tensor | None) -> Node | None:
-    """The node that makes this tensor as the mean of each row of another."""
-    node = flow.maker(tensor, "ReduceMean")
-    if node is None or not node.attributes.get("keepdims", 1):
-        return None
-    source, *given = node.reads
-    axes = [scalar(given[0])] if given else list(node.attributes.get("axes", ()))
-    return node if dims(source) and axes in ([-1], [len(dims(source)) - 1]) else None
+    def task(self, site: Site) -> Task:
+        source = site.dense(site.builder.place(self.inputs[0]))
+        shape = (source.size // source.shape[-1], source.shape[-1])
+        rows = site.view("input", source.reshaped(shape))
+        return LayerNorm(
+            input=rows, epsilon=self.epsilon, **site.common(site.output.reshaped(shape))
+        )
 
 
-def _centring(flow: Flow, tensor: Tensor | None) -> tuple[Node, Node] | None:
-    """The mean and the subtraction of `x - mean(x)`."""
-    difference = flow.maker(tensor, "Sub")
-    mean = _row_mean(flow, difference.input(1)) if difference else None
-    if difference and mean and next(mean.reads).name == next(difference.reads).name:
-        return mean, difference
-    return None
+@dataclass(frozen=True, kw_only=True, eq=False)
+class AttentionPattern(Pattern):
+    """Its inputs are the query, the transposed key, the value, and perhaps a mask."""
+
+    scale: float
+
+    channel = None
+
+    def anchor(self) -> Anchor:
+        query, value, output = (_headed(dims(t)) for t in (*self.inputs[0:3:2], self.output))
+        return Anchor(kind=Attention, input=query, output=output, weights=value)
+
+    def writes(self, claim: Claim) -> Order:
+        # The heads are joined next, which is free if they already lie side by side.
+        return (0, 2, 1, 3) if len(dims(self.output)) == 4 else (0, 1, 2)
+
+    def task(self, site: Site) -> Task | None:
+        places = (*map(site.builder.place, self.inputs), site.output)
+        query, key, value, *masks, output = map(_four_axes, places)
+        batch, length = output.shape[:2], key.shape[3]
+        if query.shape[2] != output.shape[2] or value.shape[2] != length:
+            return None
+
+        def view(role: str, place: StridedView, last: Shape) -> View:
+            rows = place.broadcast((*place.shape[:3], last[1]))
+            lines = rows.restrided((*rows.strides[:3], 1))
+            backwards = any(bounds(step)[0] < 0 for step in rows.strides)
+            if lines is None or rows.dtype != FLOAT32 or backwards:
+                lines = site.dense(rows)
+            return site.view(role, lines._replace(shape=(*batch, *last), strides=_spread(lines)))
+
+        return Attention(
+            query=view("query", query, query.shape[2:]),
+            key=view("key", key.permuted((0, 1, 3, 2)), key.shape[:1:-1]),
+            value=view("value", value, value.shape[2:]),
+            mask=view("mask", masks[0], (output.shape[2], length)) if masks else None,
+            scale=self.scale,
+            **site.common(output),
+        )
 
 
-def _with_scalar(node: Node | None) -> tuple[Tensor, float] | None:
-    """The two sides of a node that has a lone constant, which adds no axis, on one of them."""
-    if node is None:
-        return None
-    left, right = node.reads
-    for other, number in ((left, right), (right, left))[: 2 if node.op in ("Add", "Mul") else 1]:
-        if (value := scalar(number)) is not None and len(number.dims) <= len(dims(other)):
-            return other, value
-    return None
+def _headed(shape: tuple[Dim, ...]) -> tuple[Dim, ...]:
+    return (1,) * (4 - len(shape)) + shape
 
 
-def _squared(node: Node) -> Tensor | None:
-    left, right = node.reads
-    if node.op == "Mul":
-        return left if left.name == right.name else None
-    sides = _with_scalar(node)
-    return left if sides and sides[1] == 2 else None
+def _four_axes(place: StridedView) -> StridedView:
+    while len(place.shape) < 4:
+        place = place.unsqueezed(0)
+    return place
 
 
-def _spelt_layer_norm(node: Node, flow: Flow) -> Core | None:
-    """`d / sqrt(mean(d ** 2) + epsilon)`, where `d` is `x - mean(x)`, made once or twice."""
-    root = flow.maker(node.input(1), "Sqrt")
-    total = flow.maker(root.input(0), "Add") if root else None
-    if not (root and total and (sides := _with_scalar(total))):
-        return None
-    variance = _row_mean(flow, sides[0])
-    square = flow.maker(variance.input(0), "Pow", "Mul") if variance else None
-    if not (variance and square):
-        return None
-    above, below = _centring(flow, node.input(0)), _centring(flow, _squared(square))
-    if not (above and below) or next(above[0].reads).name != next(below[0].reads).name:
-        return None
-    nodes = flow.in_order((*above, *below, square, variance, total, root, node))
-    if not flow.closed(nodes, next(node.writes)):
-        return None
-    return NormCore(epsilon=sides[1], **_parts(nodes, next(above[0].reads)))
-
-
-def _unscaled(flow: Flow, tensor: Tensor) -> tuple[Tensor, float, list[Node]]:
-    """What a tensor was before constants multiplied it, their product, and those nodes."""
-    scale, nodes = 1.0, []
-    while (node := flow.maker(tensor, "Mul", "Div")) and len(flow.readers[tensor.name]) == 1:
-        sides = _with_scalar(node)
-        if sides is None or not 1e-6 < sides[1] < 1e6 or tensor.name in flow.outputs:
-            break
-        tensor, scale = sides[0], scale * sides[1] ** (1 if node.op == "Mul" else -1)
-        nodes.append(node)
-    return tensor, scale, nodes
-
-
-def _attention(node: Node, flow: Flow) -> Core | None:
-    """`softmax(query @ key * scale + mask) @ value`, with the scale on any of the first three."""
-    weights, value = node.reads
-    softmax, rank = flow.maker(weights, "Softmax"), len(dims(weights))
-    if softmax is None or rank not in (3, 4) or _softmax_axes(softmax) != (rank - 1,):
-        return None
-    masking = flow.maker(softmax.input(0), "Add")
-    sides = list((masking or softmax).reads)
-    for scores, *mask in (sides, sides[::-1]):
-        scores, scale, scaling = _unscaled(flow, scores)
-        if product := flow.maker(scores, "MatMul"):
-            (query, early, left), (key, late, right) = (_unscaled(flow, t) for t in product.reads)
-            found = (*left, *right, product, *scaling, masking or softmax, softmax, node)
-            nodes, inputs = flow.in_order(found), (query, key, value, *mask)
-            made = {tensor.name for each in nodes for tensor in each.writes}
-            fed = all(t.name not in made for t in inputs)
-            ranked = all(len(dims(t)) == rank for t in (query, key, value))
-            if fed and ranked and flow.closed(nodes, next(node.writes)):
-                return AttentionCore(scale=scale * early * late, **_parts(nodes, *inputs))
-    return None
-
-
-_INTEGER = frozenset({"ConvInteger", "MatMulInteger", "QLinearConv", "QLinearMatMul"})
-_Matcher = Callable[[Node, Flow], Core | None]
-_COMPOUND: Mapping[str, _Matcher] = {"Div": _spelt_layer_norm, "MatMul": _attention}
-_SINGLE: Mapping[str, _Matcher] = {
-    "AveragePool": _pool,
-    "Conv": _convolution,
-    "ConvTranspose": _convolution,
-    "Gemm": _product,
-    "GlobalAveragePool": _pool,
-    "GlobalMaxPool": _pool,
-    "LayerNormalization": _layer_norm,
-    "MatMul": _product,
-    "MaxPool": _pool,
-    "Softmax": _softmax,
-}
+def _spread(place: StridedView) -> Shape:
+    """Strides that broadcast every axis of size 1 but the last."""
+    outer = zip(place.shape[:-1], place.strides, strict=False)
+    return (*(0 if is_unit(dim) else step for dim, step in outer), 1)

@@ -11,7 +11,7 @@ from moorage.plugins._program import Constant, Prepared
 from moorage.plugins.compiler._chains import dtype_of
 from moorage.plugins.compiler._claims import Anchor, Claim
 from moorage.plugins.compiler._fusion import Fuser
-from moorage.plugins.compiler._places import Order
+from moorage.plugins.compiler._strides import Order
 from moorage.plugins.compiler._units import Joined, Schedule, Tuned, Unit
 
 _DEEPEST_HOME = 100
@@ -44,7 +44,7 @@ def _as_it_came(tensor: Tensor, outputs: Collection[str]) -> Constant:
 
 def _wishes(units: Sequence[Unit]) -> dict[str, Order]:
     tuned = (unit for unit in reversed(units) if isinstance(unit, Tuned))
-    wishes = ((unit.core.inputs[0].name, unit.core.reads(unit.claim)) for unit in tuned)
+    wishes = ((unit.pattern.inputs[0].name, unit.pattern.reads(unit.claim)) for unit in tuned)
     return {name: order for name, order in wishes if order}
 
 

@@ -9,9 +9,9 @@ from typing import Any, TypeAlias
 from moorage.graph.values import Node, Tensor
 from moorage.plugins.compiler._chains import Chain
 from moorage.plugins.compiler._claims import Claim
-from moorage.plugins.compiler._cores import Core
 from moorage.plugins.compiler._flow import loaded
-from moorage.plugins.compiler._places import Order
+from moorage.plugins.compiler._patterns import Pattern
+from moorage.plugins.compiler._strides import Order
 from moorage.plugins.compiler._tasks import Epilogue
 
 
@@ -56,10 +56,10 @@ class Mapped:
 
 @dataclass(frozen=True, slots=True, eq=False, kw_only=True)
 class Tuned:
-    """A claimed core, and the pointwise nodes after it."""
+    """A claimed pattern, and the pointwise nodes after it."""
 
     nodes: tuple[Node, ...]
-    core: Core
+    pattern: Pattern
     claim: Claim
     chain: Chain
     epilogue: Epilogue | None
@@ -71,7 +71,7 @@ class Tuned:
 
     @property
     def reads(self) -> list[Tensor]:
-        inputs = [t for at, t in enumerate(self.core.inputs) if at != 1 or not self.stored]
+        inputs = [t for at, t in enumerate(self.pattern.inputs) if at != 1 or not self.stored]
         spare = (tensor for unit in self.fallback for tensor in unit.reads if tensor.constant)
         return [*inputs, *(operand.tensor for operand in self.chain.operands), *spare]
 

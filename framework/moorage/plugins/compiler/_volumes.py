@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass, replace
+import dataclasses
+from dataclasses import dataclass, replace
 
 from moorage.graph.formula import Axis, Formula, Load
 from moorage.graph.meaning import Window, window
 from moorage.graph.operators.terms import FLOAT32, Term, inside, nearest, size, where
 from moorage.graph.values import Dim
+from moorage.plugins.compiler._builder import ProgramBuilder
 from moorage.plugins.compiler._claims import Anchor, Claim
-from moorage.plugins.compiler._cores import Site, dims
-from moorage.plugins.compiler._images import ConvolutionCore
-from moorage.plugins.compiler._places import Order, Place, Shape
+from moorage.plugins.compiler._images import ConvolutionPattern
+from moorage.plugins.compiler._patterns import Site, dims
+from moorage.plugins.compiler._strides import Order, Shape, StridedView
 from moorage.plugins.compiler._tasks import View
-from moorage.plugins.compiler._workspace import Workspace
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class VolumeCore(ConvolutionCore):
+class VolumePattern(ConvolutionPattern):
     """Each plane of the output is an image of the batch.
 
     A nest first gathers the planes under the kernel, so that taps in depth become channels.
@@ -43,31 +44,32 @@ class VolumeCore(ConvolutionCore):
         filters, channels, taps, *plane = self.inputs[1].dims
         return (filters, channels * taps, *plane)
 
-    def _window(self, workspace: Workspace) -> Window:
-        fields = asdict(self._volume(workspace))
+    def _window(self, builder: ProgramBuilder) -> Window:
+        found = self._volume(builder)
+        fields = {each.name: getattr(found, each.name) for each in dataclasses.fields(found)}
         return Window(group=fields.pop("group"), **{key: row[1:] for key, row in fields.items()})
 
-    def _volume(self, workspace: Workspace) -> Window:
-        return window(self.nodes[0].with_tensors(workspace.tensors))
+    def _volume(self, builder: ProgramBuilder) -> Window:
+        return window(self.nodes[0].with_tensors(builder.tensors))
 
     def _input(self, site: Site) -> View:
-        volume, found = self.source(site), self._volume(site.workspace)
+        volume, found = self.source(site), self._volume(site.builder)
         images, channels, depth, *plane = volume.shape
         shape = (images, found.output[0], channels, found.kernel[0], *plane)
         order = None if site.claim.reads == "row_major" else (0, 1, 4, 5, 2, 3)
-        planes = site.workspace.spare(volume.buffer, FLOAT32, shape, order)
+        planes = site.builder.spare(volume.buffer, FLOAT32, shape, order)
         axes = tuple(Axis(number, extent) for number, extent in enumerate(shape))
         image, out, channel, tap, *point = map(Term, axes)
         level = out * found.strides[0] + tap * found.dilations[0] - size(found.before[0])
         index = tuple(part.expr for part in (image, channel, nearest(level, depth), *point))
         value = Term(Load("volume", index, volume.dtype)).to(FLOAT32)
         formula = Formula("planes", axes, axes, where(inside(level, depth), value, 0).expr)
-        site.workspace.run(formula, {"planes": planes, "volume": volume}, "planes")
+        site.builder.run(formula, {"planes": planes, "volume": volume}, "planes")
         merged = (images * shape[1], channels * shape[3], *plane)
         strides = tuple(planes.strides[axis] for axis in (1, 3, 4, 5))
         return site.view("input", planes._replace(shape=merged, strides=strides))
 
-    def _output(self, site: Site) -> Place:
+    def _output(self, site: Site) -> StridedView:
         images, filters, depth, *plane = site.output.shape
         strides = tuple(site.output.strides[axis] for axis in (2, 1, 3, 4))
         return site.output._replace(shape=(images * depth, filters, *plane), strides=strides)
@@ -75,5 +77,5 @@ class VolumeCore(ConvolutionCore):
     def _weights(self, site: Site) -> View:
         if site.claim.packing:
             return site.packed(self._filters())
-        place = site.dense(site.workspace.place(self.inputs[1]))
+        place = site.dense(site.builder.place(self.inputs[1]))
         return site.view("weights", place.reshaped(self._filters()))

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Protocol
 
-from moorage.plugins import progress
+from moorage.plugins import count_compiled, progress
 from moorage.plugins.compiler import CodeCache
 from moorage_cpu._jit.builder import Builder
 from moorage_cpu._jit.linker import Code
@@ -52,6 +52,7 @@ class Library:
             missing = [kernel for kernel in found if kernel not in codes]
             for done, kernel in enumerate(missing, 1):
                 codes[kernel] = self._compile(kernel)
+                count_compiled(1)
                 progress("Compiling kernels", done, len(missing))
             self._loaded.update(codes)
             while len(self._loaded) > _KEPT:

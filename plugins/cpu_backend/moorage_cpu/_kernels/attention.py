@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from moorage.plugins.compiler import Attention, Launch
+from moorage.plugins.sizes import maximum
 from moorage_cpu._jit import maths
 from moorage_cpu._jit.builder import Builder, Variable
 from moorage_cpu._jit.values import Pointer, Value
@@ -167,7 +168,9 @@ class Attend:
 def attention(task: Attention, machine: Machine) -> list[Launch]:
     (batch, heads, queries, depth), (_, _, keys, value_depth) = task.query.shape, task.value.shape
     tile = Tile.of(2, machine.target)
-    room = [round_up(rows, tile.lanes) * tile.columns for rows in (max(depth, value_depth), keys)]
+    room = [
+        round_up(rows, tile.lanes) * tile.columns for rows in (maximum(depth, value_depth), keys)
+    ]
     bundles, scale = ceil_div(queries, tile.columns), float_bits(task.scale)
     sizes = _Sizes._make((heads, bundles, queries, keys, depth, value_depth, *room, scale))
     cycles = batch * heads * tile.cycles(keys, queries, depth + value_depth + 24)

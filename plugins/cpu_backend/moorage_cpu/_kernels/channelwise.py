@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from moorage.plugins.compiler import Convolution, Epilogue, Launch, Pool
+from moorage.plugins.sizes import maximum, minimum
 from moorage_cpu._jit import functions
 from moorage_cpu._jit.builder import Builder, Variable
 from moorage_cpu._jit.targets import Target
@@ -17,7 +18,16 @@ from moorage_cpu._kernels.geometry import Geometry, output_pitch
 from moorage_cpu._kernels.output import Output, output_buffers
 from moorage_cpu._kernels.panels import PACKED, Panels, Source
 from moorage_cpu._kernels.sums import Totals
-from moorage_cpu._kernels.work import Machine, Spread, arguments, ceil_div, launch, round_up, share
+from moorage_cpu._kernels.work import (
+    Machine,
+    Spread,
+    arguments,
+    ceil_div,
+    launch,
+    only_if,
+    round_up,
+    share,
+)
 
 _VECTORS = 4
 """How many vectors of channels a `Sweep` takes at once, to hide the latency of its sums."""
@@ -194,11 +204,13 @@ def depthwise(task: Convolution, machine: Machine) -> list[Launch]:
         weights = PACKED
     record = _Channels(channels, output_pitch(task), panels.width)
     buffers = (task.input.buffer, weights, *output_buffers(task))
-    if not _suits_runs(g):
-        return [*launches, _sweep(Sweep("weighted", task.epilogue), task, record, buffers, machine)]
+    runs = _suits_runs(g, task.window.after[1])
+    sweep = _sweep(Sweep("weighted", task.epilogue), task, record, buffers, machine)
     work, spread = machine.spread(task.input.shape[0] * g.out_height, _cycles(task, machine))
-    kernel = Depthwise(g.taps_x, g.stride_x, task.epilogue)
-    return [*launches, launch(kernel, work, buffers, spread, g, record)]
+    in_runs = launch(
+        Depthwise(int(g.taps_x), g.stride_x, task.epilogue), work, buffers, spread, g, record
+    )
+    return [*launches, *only_if(runs == 0, sweep), *only_if(runs, in_runs)]
 
 
 def pool(task: Pool, machine: Machine) -> list[Launch]:
@@ -208,11 +220,11 @@ def pool(task: Pool, machine: Machine) -> list[Launch]:
     return [_sweep(Sweep(task.function, task.epilogue), task, record, buffers, machine)]
 
 
-def _suits_runs(g: Geometry) -> bool:
-    padding = max(g.left, g.reach_x - g.left - g.width)
+def _suits_runs(g: Geometry, right: int) -> bool:
+    padding = maximum(g.left, minimum(right, g.reach_x - g.left - g.width))
     narrow = g.taps_x <= 7 and g.stride_x <= 2 and g.dilation_x == 1
     short = g.taps_y <= 32  # `Depthwise` does not carry its sums.
-    return narrow and short and g.out_width >= _RUN and padding <= g.taps_x // 2
+    return narrow and short and (g.out_width >= _RUN) & (padding <= g.taps_x // 2)
 
 
 def _sweep(

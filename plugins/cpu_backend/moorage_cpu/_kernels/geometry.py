@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from moorage.plugins.compiler import Convolution, Pool
+from moorage.plugins.sizes import known
 
 
 class Geometry(NamedTuple):
@@ -51,8 +52,9 @@ class Geometry(NamedTuple):
 
     @property
     def padded(self) -> bool:
-        beyond = self.reach_y > self.height or self.reach_x > self.width
-        return beyond or self.top != 0 or self.left != 0
+        """Whether a window may meet any padding."""
+        within = (self.reach_y <= self.height) & (self.reach_x <= self.width)
+        return not known(within & (self.top == 0) & (self.left == 0))
 
 
 def output_pitch(task: Convolution | Pool) -> int:

@@ -1,6 +1,7 @@
 """Puts convolutions and matrix products to the `Product` kernel."""
 
 from moorage.plugins.compiler import Convolution, Launch, MatMul
+from moorage.plugins.sizes import known, typical
 from moorage_cpu._jit.targets import Target
 from moorage_cpu._kernels.factors import Factor, Matrix, Patches, Strides, Transposed, Windows
 from moorage_cpu._kernels.geometry import Geometry, output_pitch
@@ -15,20 +16,20 @@ FEW_CHANNELS = 16
 
 
 def panels_for(groups: int, columns: int, depth: int, target: Target) -> Panels:
-    return Panels(groups, columns, depth, Tile.covering(columns, target).columns)
+    return Panels(groups, columns, depth, Tile.covering(typical(columns), target).columns)
 
 
 def matmul(task: MatMul, machine: Machine) -> list[Launch]:
     (batch, rows, depth), columns = task.input.shape, task.output.shape[2]
     left_group, row_stride, step_stride = task.input.strides
-    factor = Matrix if step_stride == 1 or depth == 1 else Transposed
+    factor = Matrix if known(step_stride == 1) or known(depth == 1) else Transposed
     launches, right, right_group = [], task.weights.buffer, 0
     if isinstance(task.packing, Panels):
         panels = task.packing
     else:
         batch_stride, depth_stride, column_stride = task.weights.strides
         # Outside gradients, a run-time factor's width is often symbolic: it must not choose code.
-        tile = Tile.covering(columns if factor is Transposed else 32, machine.target)
+        tile = Tile.covering(typical(columns) if factor is Transposed else 32, machine.target)
         panels = Panels(batch if batch_stride else 1, columns, depth, tile.columns)
         source = Source(batch_stride, column_stride, depth_stride)
         launches.append(panels.launch(right, source, machine))
@@ -52,7 +53,7 @@ def convolution(task: Convolution, machine: Machine) -> list[Launch]:
         right = PACKED
     geometry = Geometry.of(task)
     factor = _factor(geometry, channels)
-    if factor is Patches and geometry.padded:
+    if factor is Patches and task.window.padded and geometry.padded:
         padding, geometry = pad(task.input, geometry, machine)
         launches.append(padding)
         left = PADDED
@@ -69,7 +70,8 @@ def _factor(geometry: Geometry, channels: int) -> type[Factor]:
         return Patches
     g = geometry
     pointwise = (g.taps_y, g.taps_x, g.stride_y, g.stride_x) == (1, 1, 1, 1)
-    same_pixels = (g.height, g.width, 0, 0) == (g.out_height, g.out_width, g.top, g.left)
+    pairs = zip((g.height, g.width, 0, 0), (g.out_height, g.out_width, g.top, g.left), strict=True)
+    same_pixels = all(known(a == b) for a, b in pairs)
     return Matrix if pointwise and same_pixels else Windows
 
 

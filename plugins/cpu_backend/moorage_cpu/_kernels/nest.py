@@ -21,6 +21,7 @@ from moorage.plugins.compiler import (
     Parameter,
     Read,
 )
+from moorage.plugins.sizes import SymInt, minimum
 from moorage_cpu._jit import functions, gathers, maths
 from moorage_cpu._jit.builder import Builder
 from moorage_cpu._jit.values import BOOL, BYTE, INT32, INT64, DType, Pointer, Value
@@ -52,7 +53,8 @@ class Loops:
             return cls(nest)
         reads = (line for line in nest.body if isinstance(line, Read) and line.dtype == BYTE)
         strides = {dict(read.address.strides).get(nest.rank - 1) for read in reads}
-        short = ((at, given[at]) for at in strides if at is not None and 2 <= given[at] <= 16)
+        plain = (at for at in strides if at is not None and not isinstance(given[at], SymInt))
+        short = ((at, given[at]) for at in plain if 2 <= given[at] <= 16)
         return cls(nest, tuple(sorted(short)))
 
     def emit(self, k: Builder) -> None:
@@ -77,9 +79,10 @@ class Loops:
         rows, columns = math.prod(given[: self.nest.rank - 1]), given[self.nest.rank - 1]
         lanes = machine.target.lanes * self._vectors
         trips = ceil_div(columns, lanes) if self._along_rows else columns
-        cycles = min(rows * (8 + trips * self._vectors * self._cost.cycles(given, lanes)), 1 << 48)
+        each = 8 + trips * self._vectors * self._cost.cycles(given, lanes)
+        cycles = minimum(rows * each, 1 << 48)
         wanted = 1 if self.nest.serial else machine.pieces(cycles)
-        parts = min(rows, wanted)
+        parts = minimum(rows, wanted)
         length = round_up(ceil_div(columns, wanted // parts), lanes if self._along_rows else 1)
         pieces = ceil_div(columns, length)
         return (*machine.work(parts * pieces, cycles), *given, rows, parts, length, pieces)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from moorage.plugins.compiler import Launch, View
+from moorage.plugins.sizes import known, maximum
 from moorage_cpu._jit import gathers
 from moorage_cpu._jit.builder import Builder
 from moorage_cpu._kernels.geometry import Geometry
@@ -51,9 +52,9 @@ class Pad:
 def pad(image: View, old: Geometry, machine: Machine) -> tuple[Launch, Geometry]:
     """The launch that pads an image, and the copy's geometry: channels-last if the image is."""
     images, channels = image.shape[:2]
-    height = max(old.reach_y, old.top + old.height)
-    width = max(old.reach_x, old.left + old.width)
-    interleaved = (old.channel_pitch, old.pixel_pitch) == (1, channels)
+    height = maximum(old.reach_y, old.top + old.height)
+    width = maximum(old.reach_x, old.left + old.width)
+    interleaved = known((old.channel_pitch == 1) & (old.pixel_pitch == channels))
     pixel, stride = (channels, 1) if interleaved else (1, old.pixel_pitch)
     new = old._replace(
         height=height,
@@ -71,6 +72,6 @@ def pad(image: View, old: Geometry, machine: Machine) -> tuple[Launch, Geometry]
         *(height, width * pixel, old.top, old.left * pixel),
     )
     size = images * new.image_pitch
-    work, spread = machine.spread(size // new.row_pitch, size // 3)
+    work, spread = machine.spread(images * planes.planes * height, size // 3)
     buffers, scratch = (image.buffer, PADDED), {PADDED: 4 * size}
-    return launch(Pad(stride == 1), work, buffers, spread, planes, temporaries=scratch), new
+    return launch(Pad(known(stride == 1)), work, buffers, spread, planes, temporaries=scratch), new

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moorage.plugins.compiler import Convolution, Launch
+from moorage.plugins.sizes import known
 from moorage_cpu._jit.builder import Builder
 from moorage_cpu._jit.values import INT64, Pointer, Value
 from moorage_cpu._kernels.transpose import load_columns
@@ -52,11 +53,12 @@ class Panels:
         target = _Target(panels, depth // taps, self.columns, width)
         size = groups * self.group_size
         kernel: PackRows | PackColumns
-        if source.channel_stride == 1 and source.column_stride != 1 and target.channels > 1:
+        adjacent = known(source.column_stride == 1)
+        if known(source.channel_stride == 1) and not adjacent and not known(target.channels == 1):
             squares = ceil_div(target.channels, machine.target.lanes)
             kernel, units = PackColumns(), groups * panels * taps * squares
         else:
-            kernel, units = PackRows(source.column_stride == 1), groups * depth
+            kernel, units = PackRows(adjacent), groups * depth
         work, spread = machine.spread(units, size // 2)
         buffers, scratch = (buffer, PACKED), {PACKED: 4 * size}
         return launch(kernel, work, buffers, spread, source, target, temporaries=scratch)

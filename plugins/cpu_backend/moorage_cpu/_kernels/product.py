@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from moorage.plugins.compiler import Convolution, Epilogue, Launch, MatMul
+from moorage.plugins.sizes import SymInt, maximum, minimum, where
 from moorage_cpu._jit.builder import Builder, Variable
 from moorage_cpu._jit.values import Pointer, Value
 from moorage_cpu._kernels.factors import MOST_BLOCK_ROWS, Factor
@@ -125,25 +126,38 @@ def multiply(
 ) -> Launch:
     """`factors` names the two buffers, and `record` describes the left one to the kernel."""
     cycles = problem.groups * kernel.tile.cycles(problem.rows, problem.columns, problem.depth)
-    cut = _cut(problem, kernel.tile, machine.pieces(cycles), machine.width(cycles))
+    cut = _cut(problem, kernel.tile, cycles, machine)
     work = machine.work(problem.groups * cut.blocks * cut.bundles, cycles)
     buffers = (*factors, *output_buffers(task))
     return launch(kernel, work, buffers, problem, cut, record, in_place=task.epilogue.residuals)
 
 
-def _cut(problem: Problem, tile: Tile, pieces: int, threads: int) -> _Cut:
+def _cut(problem: Problem, tile: Tile, cycles: int, machine: Machine) -> _Cut:
+    pieces, threads = machine.pieces(cycles), machine.width(cycles)
     panels = ceil_div(problem.columns, tile.columns)
-    blocks = ceil_div(problem.rows, MOST_BLOCK_ROWS)
+    fewest = ceil_div(problem.rows, MOST_BLOCK_ROWS)
     # The larger factor is dealt among the threads and read once; the smaller stays in cache.
-    by_panel = problem.columns > problem.rows and problem.rows * problem.depth <= _CACHED_FLOATS
-    bundles = panels if by_panel else min(panels, ceil_div(pieces, problem.groups * blocks))
+    by_panel = (problem.columns > problem.rows) & (problem.rows * problem.depth <= _CACHED_FLOATS)
+    bundles = where(by_panel, panels, minimum(panels, ceil_div(pieces, problem.groups * fewest)))
 
-    def time(blocks: int) -> float:
+    def time(blocks: int) -> int:
         """Each block pays about two rows for meeting its panels, and more if its tiles are low."""
         rows = ceil_div(problem.rows, blocks)
-        rounds = ceil_div(problem.groups * blocks * bundles, threads) + (threads > 1) / 4
-        return rounds * (rows + 2 + ceil_div(rows, tile.rows) / 2)
+        rounds = 4 * ceil_div(problem.groups * blocks * bundles, threads) + (threads > 1)
+        return rounds * (2 * rows + 4 + ceil_div(rows, tile.rows))
 
-    finest = max(blocks, min(blocks + 2 * threads, problem.rows // (2 * tile.rows)))
-    blocks = min(range(blocks, finest + 1), key=time)
-    return _Cut(blocks, panels, bundles, int(by_panel), tile.depth(problem.depth))
+    finest = maximum(fewest, minimum(fewest + 2 * threads, problem.rows // (2 * tile.rows)))
+    blocks, best = fewest, time(fewest)
+    for more in _more_blocks(fewest, finest, machine.threads):
+        other = minimum(fewest + more, finest)
+        blocks, best = where(time(other) < best, other, blocks), minimum(time(other), best)
+    return _Cut(blocks, panels, bundles, where(by_panel, 1, 0), tile.depth(problem.depth))
+
+
+def _more_blocks(fewest: int, finest: int, threads: int) -> Sequence[int]:
+    """How many more to try. An open size is evaluated for each new shape, so it gets only a few."""
+    if not isinstance(finest - fewest, SymInt):
+        return range(1, finest - fewest + 1)
+    if threads <= 2:
+        return range(1, 2 * threads + 1)
+    return (1, 2, -fewest % threads, -fewest % threads + threads)

@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moorage.plugins.compiler import Convolution, Epilogue, Launch
+from moorage.plugins.sizes import known, maximum, minimum, where
 from moorage_cpu._jit.builder import Builder
 from moorage_cpu._jit.values import Pointer, Value
 from moorage_cpu._kernels.geometry import Geometry, output_pitch
@@ -27,6 +28,7 @@ from moorage_cpu._kernels.work import (
     arguments,
     ceil_div,
     launch,
+    only_if,
     part,
     points,
     unravel,
@@ -101,6 +103,8 @@ class _Cut(NamedTuple):
     position_pitch: int
     """Between a block's sums for two positions."""
     pass_depth: int
+    shared: int
+    """1 if the input is already transformed. If 0, each item transforms its own block of it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -121,8 +125,6 @@ class Winograd:
 
     size: int
     tile: Tile
-    transforms: bool
-    """Whether each item transforms its own block of the input. If not, that is already done."""
     epilogue: Epilogue
 
     def emit(self, k: Builder) -> None:
@@ -130,9 +132,9 @@ class Winograd:
         bundle, number = unravel(k.item, a.blocks)
         first, end = part(a.patches, a.blocks, number)
         inputs = (
-            k.buffer(1) + (k.thread * a.block_size if self.transforms else first) * a.patch_pitch
+            k.buffer(1) + k.select(a.shared > 0, first, k.thread * a.block_size) * a.patch_pitch
         )
-        if self.transforms:
+        with k.when(a.shared.equals(0)):
             _transform_input(k, a, self.size, (first, end), inputs)
         sums, width = k.buffer(3) + k.thread * positions * a.position_pitch, self.tile.columns
         block = Block(k, self.tile, end - first)
@@ -265,51 +267,48 @@ def winograd(task: Convolution, weights: Filters, machine: Machine) -> list[Laun
     layout = _Layout(weights.channels, weights.filters, output_pitch(task), *grid, pitch)
     patches = task.output.shape[0] * math.prod(grid)
     cycles = weights.positions * tile.cycles(patches, weights.filters, weights.channels + 16)
-    room = max(_SCRATCH_FLOATS, math.prod(task.input.shape) + math.prod(task.output.shape))
-    cut, shared, width = _cut(weights, patches, pitch, machine.width(cycles), room)
+    room = maximum(_SCRATCH_FLOATS, math.prod(task.input.shape) + math.prod(task.output.shape))
+    cut, width = _cut(weights, patches, pitch, machine.width(cycles), room)
     work = machine.work(cut.blocks * cut.bundles, cycles)
-    work = work._replace(width=min(work.width, width))
+    work = work._replace(width=minimum(work.width, width))
 
-    scratch = {_INPUTS: 4 * pitch * (patches if shared else work.width * cut.block_size)}
-    launches = []
-    if shared:
-        first, spread = machine.spread(patches, patches * pitch // 4)
-        kernel, buffers = Transform(weights.size), (task.input.buffer, _INPUTS)
-        launches.append(launch(kernel, first, buffers, g, layout, spread, temporaries=scratch))
-        scratch = {}
-    scratch |= {_SUMS: 4 * work.width * weights.positions * cut.position_pitch}
+    held = where(cut.shared, minimum(patches, weights.filters), work.width * cut.block_size)
+    scratch = {_INPUTS: 4 * pitch * held}
+    first, spread = machine.spread(patches, patches * pitch // 4)
+    kernel, buffers = Transform(weights.size), (task.input.buffer, _INPUTS)
+    transform = launch(kernel, first, buffers, g, layout, spread, temporaries=scratch)
+    launches = only_if(cut.shared, transform)
+    sums = {_SUMS: 4 * work.width * weights.positions * cut.position_pitch}
     # Once the input is transformed, nothing reads it, so its memory is free for other uses.
-    source = _INPUTS if shared else task.input.buffer
+    source = _INPUTS if known(cut.shared) else task.input.buffer
     last = launch(
-        Winograd(weights.size, tile, not shared, task.epilogue),
+        Winograd(weights.size, tile, task.epilogue),
         work,
         (source, _INPUTS, task.weights.buffer, _SUMS, *output_buffers(task)),
         *(g, layout, cut),
-        temporaries=scratch,
+        temporaries=sums if launches else scratch | sums,
         in_place=task.epilogue.residuals,
     )
     return [*launches, last]
 
 
-def _cut(
-    weights: Filters, patches: int, pitch: int, width: int, room: int
-) -> tuple[_Cut, bool, int]:
-    """The cut, whether the input is transformed apart, and for how many threads there is room.
+def _cut(weights: Filters, patches: int, pitch: int, width: int, room: int) -> tuple[_Cut, int]:
+    """The cut, and for how many threads there is room.
 
     With few patches, threads share their transform, and each reads only some of the weights.
     With many, each thread takes blocks of patches from start to end.
     """
     tile, panels = weights.tile, weights.shape[0]
     sums = weights.positions * tile.columns
-    shared = patches < weights.filters and panels > 1 and 2 * patches * pitch <= room
-    room -= patches * pitch * shared
-    each = sums + (0 if shared else pitch)
-    most = max(min(_BLOCK_FLOATS, room // width) // each, 2 * tile.rows)
-    blocks = ceil_div(patches, most)
-    if not shared:
-        blocks = min(ceil_div(blocks, width) * width, ceil_div(patches, tile.rows))
-    size = ceil_div(patches, blocks)
-    bundles = panels if shared or blocks < width else 1
+    shared = where((patches < weights.filters) & (panels > 1) & (2 * patches * pitch <= room), 1, 0)
+    room = where(shared, room - patches * pitch, room)
+    each = where(shared, sums, sums + pitch)
+    most = maximum(minimum(_BLOCK_FLOATS, room // width) // each, 2 * tile.rows)
+    fewest = ceil_div(patches, most)
+    dealt = minimum(ceil_div(fewest, width) * width, ceil_div(patches, tile.rows))
+    blocks = maximum(where(shared, fewest, dealt), 1)
+    size = maximum(minimum(ceil_div(patches, blocks), most), 1)
+    bundles = where(shared | (blocks < width), panels, 1)
     depth = tile.depth(weights.channels)
-    cut = _Cut(patches, blocks, panels, bundles, size, size * tile.columns + LINE, depth)
-    return cut, shared, max(1, room // (size * each))
+    cut = _Cut(patches, blocks, panels, bundles, size, size * tile.columns + LINE, depth, shared)
+    return cut, maximum(1, room // (size * each))

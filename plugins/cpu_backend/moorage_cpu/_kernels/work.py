@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from moorage.plugins.compiler import Launch
+from moorage.plugins.sizes import known, maximum, minimum, where
 from moorage_cpu._jit.builder import Builder, Variable
 from moorage_cpu._jit.library import Kernel
 from moorage_cpu._jit.scheduler import MOST_ITEMS
@@ -37,19 +38,23 @@ class Machine:
     threads: int
 
     def width(self, cycles: int) -> int:
-        return max(1, min(self.threads, cycles // _THREAD_CYCLES))
+        return maximum(1, minimum(self.threads, cycles // _THREAD_CYCLES))
 
     def pieces(self, cycles: int) -> int:
         """How many items keep the threads evenly busy, without being too small to pay."""
         width = self.width(cycles)
-        return 1 if width == 1 else min(width * _ITEMS_PER_THREAD, cycles // _ITEM_CYCLES)
+        return where(
+            width == 1, 1, minimum(width * _ITEMS_PER_THREAD, maximum(cycles // _ITEM_CYCLES, 1))
+        )
 
     def work(self, items: int, cycles: int) -> Work:
-        return Work(items, min(self.width(cycles), items) if items <= MOST_ITEMS else 1, cycles)
+        return Work(
+            items, where(items <= MOST_ITEMS, minimum(self.width(cycles), items), 1), cycles
+        )
 
     def spread(self, units: int, cycles: int) -> tuple[Work, "Spread"]:
         """For a kernel whose work is `units` equal pieces, which it walks with `share`."""
-        items = min(units, self.pieces(cycles))
+        items = minimum(units, self.pieces(cycles))
         return self.work(items, cycles), Spread(units, items)
 
 
@@ -74,6 +79,14 @@ def launch(
         in_place=in_place,
         label=type(kernel).__name__,
     )
+
+
+def only_if(truth: object, launch: Launch) -> list[Launch]:
+    """A launch for some shapes. For the others it has no items, so that all share one program."""
+    if known(truth == 0):
+        return []
+    items, width, *rest = launch.arguments
+    return [replace(launch, arguments=(where(truth, items, 0), where(truth, width, 1), *rest))]
 
 
 def arguments(k: Builder, *records: type[NamedTuple]) -> Any:

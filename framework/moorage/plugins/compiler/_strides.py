@@ -1,4 +1,8 @@
-"""Where a tensor's elements lie. Reshapes, transposes and slices only make another place."""
+"""Where a tensor's elements lie: its *place*. Reshapes, transposes and slices only make another.
+
+A size may be symbolic. Shortcuts are then taken only where they are `known` to be right, so an
+open axis never counts as having size 1, and one program serves that size too.
+"""
 
 from __future__ import annotations
 
@@ -7,6 +11,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+
+from moorage.symbolic import known, same, typical
 
 Shape: TypeAlias = tuple[int, ...]
 Order: TypeAlias = tuple[int, ...]
@@ -21,6 +27,14 @@ def channels_last(rank: int) -> Order:
     return (0, *range(2, rank), 1) if rank > 2 else row_major(rank)
 
 
+def is_unit(size: int) -> bool:
+    return known(size == 1)
+
+
+def is_zero(stride: int) -> bool:
+    return known(stride == 0)
+
+
 def dense_strides(shape: Shape, order: Order | None = None) -> Shape:
     strides, step = [0] * len(shape), 1
     for axis in reversed(order or range(len(shape))):
@@ -29,7 +43,7 @@ def dense_strides(shape: Shape, order: Order | None = None) -> Shape:
     return tuple(strides)
 
 
-class Place(NamedTuple):
+class StridedView(NamedTuple):
     """Element `i` lies `offset + sum(i * strides)` elements into `buffer`."""
 
     buffer: str
@@ -45,39 +59,44 @@ class Place(NamedTuple):
     @property
     def footprint(self) -> int:
         """How many different elements it has."""
-        return math.prod(dim for dim, step in zip(self.shape, self.strides, strict=True) if step)
+        axes = zip(self.shape, self.strides, strict=True)
+        return math.prod(dim for dim, step in axes if not is_zero(step))
 
     @property
     def order(self) -> Order:
         """The layout that it is closest to. Axes of size 1, and broadcast ones, have no say."""
         rank = len(self.shape)
-        moving = [axis for axis in range(rank) if self.shape[axis] > 1 and self.strides[axis]]
-        moving.sort(key=lambda axis: -abs(self.strides[axis]))
+        steps = [abs(typical(step)) for step in self.strides]
+        moving = [axis for axis in range(rank) if not is_unit(self.shape[axis]) and steps[axis]]
+        moving.sort(key=lambda axis: -steps[axis])
         for usual in (row_major(rank), channels_last(rank)):
             if [axis for axis in usual if axis in moving] == moving:
                 return usual
         return (*(axis for axis in range(rank) if axis not in moving), *moving)
 
-    def restrided(self, strides: Shape) -> Place | None:
+    def restrided(self, strides: Shape) -> StridedView | None:
         """The same place with these strides, if they differ only where that cannot matter."""
-        if strides == self.strides:
+        if same(strides, self.strides):
             return self
         axes = zip(self.shape, self.strides, strides, strict=True)
-        same = all(dim == 1 or old == new for dim, old, new in axes)
-        return self._replace(strides=strides) if same else None
+        alike = all(is_unit(dim) or known(old == new) for dim, old, new in axes)
+        return self._replace(strides=strides) if alike else None
 
-    def dense(self, order: Order | None = None) -> Place | None:
+    def is_arranged_as(self, other: StridedView) -> bool:
+        return same(self.shape, other.shape) and same(self.strides, other.strides)
+
+    def dense(self, order: Order | None = None) -> StridedView | None:
         return self.restrided(dense_strides(self.shape, order))
 
-    def permuted(self, axes: Sequence[int]) -> Place:
+    def permuted(self, axes: Sequence[int]) -> StridedView:
         shape, strides = (tuple(row[axis] for axis in axes) for row in (self.shape, self.strides))
-        return Place(self.buffer, self.dtype, shape, strides, self.offset)
+        return StridedView(self.buffer, self.dtype, shape, strides, self.offset)
 
-    def sliced(self, axis: int, start: int, length: int) -> Place:
+    def sliced(self, axis: int, start: int, length: int) -> StridedView:
         shape = (*self.shape[:axis], length, *self.shape[axis + 1 :])
         return self._replace(shape=shape, offset=self.offset + start * self.strides[axis])
 
-    def unsqueezed(self, axis: int) -> Place:
+    def unsqueezed(self, axis: int) -> StridedView:
         """With a new axis of size 1, just outside the one that was number `axis`."""
         step = self.strides[axis] * self.shape[axis] if axis < len(self.shape) else 1
         shape = (*self.shape[:axis], 1, *self.shape[axis:])
@@ -85,33 +104,35 @@ class Place(NamedTuple):
             shape=shape, strides=(*self.strides[:axis], step, *self.strides[axis:])
         )
 
-    def broadcast(self, shape: Shape) -> Place:
-        if shape == self.shape:
+    def broadcast(self, shape: Shape) -> StridedView:
+        if same(shape, self.shape):
             return self
-        own = (0 if dim == 1 else step for dim, step in zip(self.shape, self.strides, strict=True))
+        axes = zip(self.shape, shape[len(shape) - len(self.shape) :], self.strides, strict=True)
+        own = (0 if is_unit(dim) or dim != full else step for dim, full, step in axes)
         strides = (0,) * (len(shape) - len(self.shape)) + tuple(own)
-        return Place(self.buffer, self.dtype, shape, strides, self.offset)
+        return StridedView(self.buffer, self.dtype, shape, strides, self.offset)
 
-    def reshaped(self, shape: Shape) -> Place | None:
+    def reshaped(self, shape: Shape) -> StridedView | None:
         """The same elements in row-major order under a new shape, if strides can say that."""
-        if 0 in shape:
+        if 0 in shape or same(self.strides, dense_strides(self.shape)):
             return self._replace(shape=shape, strides=dense_strides(shape))
         runs, strides = self._runs(), []
         left, step = 1, 1
         for dim in reversed(shape):
-            if left == 1 and dim > 1:
+            if is_unit(left) and not is_unit(dim) and runs:
                 left, step = runs.pop()
-            if left % dim:
+            if not is_zero(left % dim):
                 return None
             strides.append(step)
             left, step = left // dim, step * dim
-        return Place(self.buffer, self.dtype, shape, tuple(reversed(strides)), self.offset)
+        whole = is_unit(left) and not runs
+        return self._replace(shape=shape, strides=tuple(reversed(strides))) if whole else None
 
     def _runs(self) -> list[tuple[int, int]]:
         """The length and stride of each stretch of axes that could be one axis."""
         runs: list[tuple[int, int]] = []
         for dim, step in zip(self.shape, self.strides, strict=True):
-            if dim > 1:
-                joined = runs.pop()[0] if runs and runs[-1][1] == dim * step else 1
+            if not is_unit(dim):
+                joined = runs.pop()[0] if runs and known(runs[-1][1] == dim * step) else 1
                 runs.append((joined * dim, step))
         return runs

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,22 +17,23 @@ from moorage.plugins._program import Copy, Program, Step
 from moorage.plugins.compiler._chains import dtype_of
 from moorage.plugins.compiler._claims import Compiled, Launch, Status
 from moorage.plugins.compiler._flatten import STATUS, flatten
-from moorage.plugins.compiler._places import Order, Place, Shape, dense_strides
+from moorage.plugins.compiler._strides import Order, Shape, StridedView, dense_strides
+from moorage.symbolic import fingerprint, known
 
 _TARGET = "target"
 
 
-class Workspace:
-    """Steps are charged to `nodes`, which whoever adds them keeps up to date."""
+class ProgramBuilder:
+    """Collects buffers and steps. A step is charged to `nodes`, which the caller keeps current."""
 
     def __init__(self, tensors: Mapping[str, Tensor], constants: Mapping[str, str]) -> None:
         self.tensors = tensors
         self.nodes: Sequence[Node] = ()
-        self.places: dict[str, Place] = {}
+        self.places: dict[str, StridedView] = {}
         self._constants = constants
         self._buffers: dict[str, int] = {}
         self._steps: list[Step] = []
-        self._copies: dict[tuple[Place, Order | None, np.dtype[Any]], Place] = {}
+        self._copies: dict[Hashable, StridedView] = {}
         self._serials = itertools.count(1)
         self._faults: list[str] = []
         self._status = self.spare("status", STATUS, ())
@@ -40,43 +41,44 @@ class Workspace:
     def shape(self, tensor: Tensor) -> Shape:
         return self.tensors[tensor.name].dims
 
-    def place(self, tensor: Tensor) -> Place:
+    def place(self, tensor: Tensor) -> StridedView:
         """Where a tensor is. One that no step has made is an input or a constant."""
         if tensor.name not in self.places:
             shape = self.shape(tensor)
             if name := self._constants.get(tensor.name):
-                return Place(name, dtype_of(tensor), shape, dense_strides(shape))
+                return StridedView(name, dtype_of(tensor), shape, dense_strides(shape))
             self.places[tensor.name] = self.own(tensor)
         return self.places[tensor.name]
 
-    def own(self, tensor: Tensor, order: Order | None = None) -> Place:
+    def own(self, tensor: Tensor, order: Order | None = None) -> StridedView:
         """A buffer that has the tensor's name."""
         sized = self.tensors[tensor.name]
         return self._buffer(sized.name, dtype_of(sized), sized.dims, order)
 
     def spare(
         self, hint: str, dtype: np.dtype[Any], shape: Shape, order: Order | None = None
-    ) -> Place:
+    ) -> StridedView:
         """A buffer that has no tensor's name."""
         while (name := f"{hint}#{next(self._serials)}") in self.tensors:
             pass
         return self._buffer(name, dtype, shape, order)
 
     def arranged(
-        self, place: Place, order: Order | None = None, dtype: np.dtype[Any] | None = None
-    ) -> Place:
+        self, place: StridedView, order: Order | None = None, dtype: np.dtype[Any] | None = None
+    ) -> StridedView:
         """The same values, dense in this layout and of this dtype; a copy only if need be."""
         dtype = place.dtype if dtype is None else dtype
         if dtype == place.dtype and (dense := place.dense(order)):
             return dense
-        key = (place, order, dtype)
+        key = fingerprint((place, order, dtype))
         if key not in self._copies:
             self._copies[key] = self.spare(place.buffer, dtype, place.shape, order)
             self.move(place, self._copies[key], "reorder" if dtype == place.dtype else "cast")
         return self._copies[key]
 
-    def move(self, source: Place, target: Place, label: str = "") -> None:
-        if not target.size or source.restrided(target.strides) == target:
+    def move(self, source: StridedView, target: StridedView, label: str = "") -> None:
+        there = source[:2] == target[:2] and known(source.offset == target.offset)
+        if not target.size or (there and source.restrided(target.strides)):
             return
         value = Term(Load("source", (), source.dtype)).to(target.dtype).expr
         self.map(target, value, {"source": source}, label)
@@ -92,20 +94,22 @@ class Workspace:
             )
             self._steps[-1] = replace(self._steps[-1], copy=copy, in_place=())
 
-    def map(self, target: Place, value: Expr, places: Mapping[str, Place], label: str = "") -> None:
+    def map(
+        self, target: StridedView, value: Expr, places: Mapping[str, StridedView], label: str = ""
+    ) -> None:
         """Fill `target` with a value whose loads have no index, and are broadcast."""
         if target.size:
             axes = tuple(itertools.starmap(Axis, enumerate(target.shape)))
             spread = {key: place.broadcast(target.shape) for key, place in places.items()}
             self.run(Formula(_TARGET, axes, axes, value), {**spread, _TARGET: target}, label)
 
-    def run(self, formula: Formula, places: Mapping[str, Place], label: str = "") -> None:
+    def run(self, formula: Formula, places: Mapping[str, StridedView], label: str = "") -> None:
         flat = flatten(formula, places, self._fault)
         target, *sources = (places[tensor] for tensor in flat.tensors)
         status = (self._status.buffer,) * (len(flat.nest.operands) - len(flat.tensors))
         buffers = (target.buffer, *(source.buffer for source in sources), *status)
         astray = {places[t].buffer for t in flat.tensors[1:] if t not in flat.aligned}
-        whole = math.prod(axis.extent for axis in formula.axes) == target.size
+        whole = known(math.prod(axis.extent for axis in formula.axes) == target.size)
         donors = [source for source in sources if whole and source.buffer not in astray]
         offsets = (0,) * len(buffers)
         launch = Launch(
@@ -121,7 +125,9 @@ class Workspace:
             )
         )
 
-    def overlays(self, target: Place, donors: Sequence[Place]) -> tuple[tuple[str, str], ...]:
+    def overlays(
+        self, target: StridedView, donors: Sequence[StridedView]
+    ) -> tuple[tuple[str, str], ...]:
         """The pairs for `Step.in_place`: those in which both places fill their buffers alike."""
         if not self._fills(target):
             return ()
@@ -166,12 +172,14 @@ class Workspace:
         ]
         return [self._steps[-1], *steps[:last], *ending]
 
-    def _buffer(self, name: str, dtype: np.dtype[Any], shape: Shape, order: Order | None) -> Place:
+    def _buffer(
+        self, name: str, dtype: np.dtype[Any], shape: Shape, order: Order | None
+    ) -> StridedView:
         self._buffers[name] = math.prod(shape) * dtype.itemsize
-        return Place(name, dtype, shape, dense_strides(shape, order))
+        return StridedView(name, dtype, shape, dense_strides(shape, order))
 
-    def _fills(self, place: Place) -> bool:
-        return self._buffers.get(place.buffer) == place.footprint * place.dtype.itemsize
+    def _fills(self, place: StridedView) -> bool:
+        return known(self._buffers.get(place.buffer) == place.footprint * place.dtype.itemsize)
 
     def _fault(self) -> int:
         fault = f"{self.nodes[-1]} was given an index that is out of range. Check the inputs."

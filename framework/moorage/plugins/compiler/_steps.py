@@ -1,10 +1,9 @@
-"""`specialise`: turns a schedule's units into steps, for one set of shapes."""
+"""`specialise`: turns a schedule's units into steps, for sizes that may be symbolic."""
 
 from __future__ import annotations
 
-import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import cast
 
 from moorage.errors import PluginError
@@ -13,20 +12,23 @@ from moorage.graph.meaning import lower
 from moorage.graph.operators.terms import FLOAT32
 from moorage.graph.values import Node, Tensor
 from moorage.plugins._program import Program
+from moorage.plugins.compiler._builder import ProgramBuilder
 from moorage.plugins.compiler._chains import NOTHING, RESULT, Chain, Operand, dtype_of
 from moorage.plugins.compiler._claims import Launch
-from moorage.plugins.compiler._cores import Site
 from moorage.plugins.compiler._flow import loaded
 from moorage.plugins.compiler._launching import add_launches
 from moorage.plugins.compiler._layouts import Layouts, following
-from moorage.plugins.compiler._places import Place
+from moorage.plugins.compiler._patterns import Site
+from moorage.plugins.compiler._strides import StridedView
 from moorage.plugins.compiler._tasks import Extra, Task
 from moorage.plugins.compiler._units import Joined, Mapped, Schedule, Single, Tuned, Unit
 from moorage.plugins.compiler._views import viewed
-from moorage.plugins.compiler._workspace import Workspace
+from moorage.symbolic import fingerprint, same
 
 
-class Specialiser:
+class StepWriter:
+    """Writes one program, a unit at a time."""
+
     def __init__(
         self,
         schedule: Schedule,
@@ -34,10 +36,10 @@ class Specialiser:
         launches: Callable[[Task], Sequence[Launch] | None],
     ) -> None:
         self._schedule = schedule
-        self._launches = functools.cache(launches)
-        self._workspace = Workspace(tensors, schedule.constants)
-        self._layouts = Layouts(schedule, self._workspace)
-        self._places = self._workspace.places
+        self._launches, self._asked = launches, dict[Hashable, Sequence[Launch] | None]()
+        self._builder = ProgramBuilder(tensors, schedule.constants)
+        self._layouts = Layouts(schedule, self._builder)
+        self._places = self._builder.places
 
     def program(self) -> Program:
         waiting = dict(self._schedule.outputs)
@@ -46,19 +48,19 @@ class Specialiser:
             for tensor in unit.nodes[-1].writes:
                 if waiting.pop(tensor.name, None):
                     self._deliver(tensor)
-        self._workspace.nodes = ()
+        self._builder.nodes = ()
         for tensor in waiting.values():
             self._deliver(tensor)
-        return self._workspace.program(self._schedule.outputs, self._schedule.options)
+        return self._builder.program(self._schedule.outputs, self._schedule.options)
 
     def _deliver(self, tensor: Tensor) -> None:
-        self._workspace.move(self._workspace.place(tensor), self._workspace.own(tensor), "output")
+        self._builder.move(self._builder.place(tensor), self._builder.own(tensor), "output")
 
     def _add(self, unit: Unit) -> None:
-        self._workspace.nodes = unit.nodes
+        self._builder.nodes = unit.nodes
         results = list(unit.nodes[-1].writes)
-        if not any(math.prod(self._workspace.shape(tensor)) for tensor in results):
-            self._places.update((tensor.name, self._workspace.own(tensor)) for tensor in results)
+        if not any(math.prod(self._builder.shape(tensor)) for tensor in results):
+            self._places.update((tensor.name, self._builder.own(tensor)) for tensor in results)
             return
         match unit:
             case Single():
@@ -71,51 +73,51 @@ class Specialiser:
                 self._tune(unit, results[0])
 
     def _single(self, node: Node) -> None:
-        if (views := viewed(node, self._workspace)) is None:
+        if (views := viewed(node, self._builder)) is None:
             self._lower(node)
         else:
             self._places.update(views)
 
     def _lower(self, node: Node) -> None:
-        workspace = self._workspace
-        lowered = lower(node.with_tensors(workspace.tensors))
-        places = {tensor.name: workspace.place(tensor) for tensor in loaded(node)}
+        builder = self._builder
+        lowered = lower(node.with_tensors(builder.tensors))
+        places = {tensor.name: builder.place(tensor) for tensor in loaded(node)}
         sources = list(places.values())
         results = {tensor.name: self._layouts.for_nest(tensor, sources) for tensor in node.writes}
         self._places.update(results)
         places.update(results)
         for tensor in lowered.temporaries:
             order = following(tensor.dims, sources)
-            places[tensor.name] = workspace.spare(tensor.name, dtype_of(tensor), tensor.dims, order)
+            places[tensor.name] = builder.spare(tensor.name, dtype_of(tensor), tensor.dims, order)
         for formula in lowered.formulas:
-            workspace.run(formula, places)
+            builder.run(formula, places)
 
     def _join(self, join: Joined) -> None:
-        sources = [self._workspace.place(tensor) for tensor in join.reads]
-        order = following(self._workspace.shape(join.output), sources)
+        sources = [self._builder.place(tensor) for tensor in join.reads]
+        order = following(self._builder.shape(join.output), sources)
         self._places[join.output.name], parts = self._layouts.parts(join, order)
         for source, part in zip(sources, parts, strict=True):
-            self._workspace.move(source, part)
+            self._builder.move(source, part)
 
-    def _map(self, chain: Chain, result: Tensor, given: Mapping[str, Place]) -> None:
+    def _map(self, chain: Chain, result: Tensor, given: Mapping[str, StridedView]) -> None:
         places = {**given, **{operand.key: self._operand(operand) for operand in chain.operands}}
         target = self._places[result.name] = self._layouts.for_nest(result, places.values())
-        self._workspace.map(target, chain.value, places)
+        self._builder.map(target, chain.value, places)
 
-    def _operand(self, operand: Operand) -> Place:
-        place = self._workspace.place(operand.tensor)
+    def _operand(self, operand: Operand) -> StridedView:
+        place = self._builder.place(operand.tensor)
         for _ in range(operand.trailing):
             place = place.unsqueezed(len(place.shape))
         return place
 
     def _tune(self, unit: Tuned, result: Tensor) -> None:
-        workspace, core = self._workspace, unit.core
-        if any(0 in workspace.shape(tensor) for tensor in core.inputs):
+        builder, pattern = self._builder, unit.pattern
+        if any(0 in builder.shape(tensor) for tensor in pattern.inputs):
             self._without_input(unit, result)
             return
         site, finished = self._site(unit, result)
-        task = core.task(site)
-        launches = self._launches(task) if task else None
+        task = pattern.task(site)
+        launches = self._launches_for(task) if task else None
         if launches is None:
             self._fall_back(unit)
             return
@@ -123,31 +125,36 @@ class Specialiser:
         if finished:
             self._places[result.name] = site.output
         else:
-            self._map(unit.chain, result, {RESULT.tensor: core.result(site)})
+            self._map(unit.chain, result, {RESULT.tensor: pattern.result(site)})
+
+    def _launches_for(self, task: Task) -> Sequence[Launch] | None:
+        if (key := fingerprint(task)) not in self._asked:
+            self._asked[key] = self._launches(task)
+        return self._asked[key]
 
     def _site(self, unit: Tuned, result: Tensor) -> tuple[Site, bool]:
         """Where the task runs, and whether it leaves the unit's result there."""
-        workspace, core, claim = self._workspace, unit.core, unit.claim
-        shape, order = core.raw_shape(workspace), core.writes(claim)
+        builder, pattern, claim = self._builder, unit.pattern, unit.claim
+        shape, order = pattern.raw_shape(builder), pattern.writes(claim)
         epilogue = NOTHING if unit.chain.value is RESULT else unit.epilogue
-        if epilogue is None or core.rearranges or shape != workspace.shape(result):
-            raw = workspace.spare(core.output.name, FLOAT32, shape, order)
-            return Site(workspace, claim, raw, NOTHING, unit.stored), False
-        wide = claim.wide_output and core.channel == 1 and not epilogue.residuals
+        if epilogue is None or pattern.rearranges or not same(shape, builder.shape(result)):
+            raw = builder.spare(pattern.output.name, FLOAT32, shape, order)
+            return Site(builder, claim, raw, NOTHING, unit.stored), False
+        wide = claim.wide_output and pattern.channel == 1 and not epilogue.residuals
         output = self._layouts.for_task(result, order, wide=wide)
-        site = Site(workspace, claim, output, epilogue, unit.stored)
+        site = Site(builder, claim, output, epilogue, unit.stored)
         extras = zip(epilogue.buffers, epilogue.extras, unit.chain.operands, strict=False)
         for role, kind, operand in extras:
             site.view(role, self._extra(unit, site, kind, self._operand(operand)))
         return site, True
 
-    def _extra(self, unit: Tuned, site: Site, kind: Extra, place: Place) -> Place:
+    def _extra(self, unit: Tuned, site: Site, kind: Extra, place: StridedView) -> StridedView:
         """An operand in the form that was promised, even if its symbolic sizes turned out as 1."""
         spread = place.broadcast(site.output.shape)
         if kind == "full":
-            return site.dense(spread, unit.core.writes(unit.claim))
+            return site.dense(spread, unit.pattern.writes(unit.claim))
         if kind == "channel":
-            return site.dense(spread.permuted([cast("int", unit.core.channel)]))
+            return site.dense(spread.permuted([cast("int", unit.pattern.channel)]))
         return place
 
     def _without_input(self, unit: Tuned, result: Tensor) -> None:
@@ -155,8 +162,8 @@ class Specialiser:
         if unit.fallback:
             self._fall_back(unit)
             return
-        zero = self._workspace.spare("zero", FLOAT32, ())
-        self._workspace.map(zero, Const(0.0, FLOAT32), {})
+        zero = self._builder.spare("zero", FLOAT32, ())
+        self._builder.map(zero, Const(0.0, FLOAT32), {})
         self._map(unit.chain, result, {RESULT.tensor: zero})
 
     def _fall_back(self, unit: Tuned) -> None:
