@@ -6,6 +6,7 @@ tests/cl/memory/layered runs these again on the profiles of other devices.
 import gc
 import mmap
 import os
+from functools import partial
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from moorage.memory import (
     Block,
     DmaHeapAllocator,
     Guard,
+    HostRegion,
     MemfdAllocator,
     MemorySource,
     Track,
@@ -23,6 +25,8 @@ from moorage.memory import (
 )
 from tests.support import require
 from tests.support.fds import behind_the_back, block_of, held, memfd, real_only
+from tests.support.frames import opencv_rgb, random_planes
+from tests.support.models import Builder
 from tests.support.zero_copy import (
     NBYTES,
     OUT_NBYTES,
@@ -115,6 +119,81 @@ def test_one_fd_holds_both_ends_at_any_offset(runtime, backend, network, dma_buf
     assert not whole.view()[offset + NBYTES + OUT_NBYTES :].any()
     by_the_cpu = ["begin r", "begin rw", "end rw", "end r"] * 2
     assert dma_bufs.syncs == (by_the_cpu if on_cpu and source is DMA_BUF else [])
+
+
+ODD = (3, 337)
+"""Its bytes end within a cache line."""
+
+
+def odd_floats(memory):
+    return np.frombuffer(memory, np.float32, np.prod(ODD)).reshape(ODD)
+
+
+def inside_a_larger_array(size, alignment):
+    room = np.zeros(size + 2 * alignment, np.uint8)
+    part = room[-room.ctypes.data % alignment :][:size]
+    return part, part
+
+
+def in_a_memfd(size, used):
+    block = block_of(memfd(size), size, HOST)
+    return Block.from_fd(block.fd, used, HOST), block.view()
+
+
+def of_an_mmap(wrap):
+    return lambda size, _: (wrap(pages := mmap.mmap(-1, size)), pages)
+
+
+PADDED = {
+    "mmap": of_an_mmap(lambda pages: pages),
+    "memoryview": of_an_mmap(memoryview),
+    "block": of_an_mmap(Block.from_buffer),
+    "typed view": of_an_mmap(odd_floats),
+    "bytes of an array": inside_a_larger_array,
+    "longer mmap": lambda size, _: (pages := mmap.mmap(-1, size + 5), pages),
+    "memfd": lambda size, _: in_a_memfd(size, size),
+    "longer memfd": lambda size, _: in_a_memfd(size + 5, size + 5),
+    "tensor's bytes of a memfd": lambda size, _: in_a_memfd(size, 4 * np.prod(ODD)),
+}
+
+
+@pytest.mark.usefixtures("host_is_shared")
+def test_memory_of_the_required_size_is_used_in_place_however_it_is_given(runtime, backend):
+    graph = Builder()
+    network = runtime.load(graph.model(y=graph.Neg(graph.input("x", ODD))), backends=[backend])
+    needs = runtime.tensor_requirements(backend, ODD, "float32")
+    for kind, make in PADDED.items():
+        (x, under_x), (y, under_y) = make(*needs), make(*needs)
+        x, y = (runtime.import_tensor(backend, end, shape=ODD, dtype="f4") for end in (x, y))
+        binding = network.bind({"x": x}, {"y": y}, copy=False)
+        odd_floats(under_x)[...] = values = np.arange(np.prod(ODD)).reshape(ODD)
+        binding.run()
+        np.testing.assert_array_equal(odd_floats(under_y), -values, kind)
+
+
+@pytest.mark.parametrize("separate", [False, True])
+@pytest.mark.parametrize("source", [HOST, DMA_BUF])
+def test_a_cameras_ring_is_read_in_place(runtime, backend, dma_bufs, source, separate):
+    skip_unless_shared(runtime, backend, source)
+    graph, frame = Builder(), moorage.Frame("nv12", 18, 10, separate=separate)
+    negate = graph.model(y=graph.Neg(graph.input("x", (1, 10, 18, 3))))
+    network = runtime.load(negate, backends=[backend], frames={"x": frame})
+    sizes = [runtime.tensor_requirements(backend, [n], "uint8").size for n in frame.buffer_sizes]
+    alignment = runtime.backends[backend].capabilities.alignment
+    on_host = [partial(mmap.mmap, -1), lambda size: inside_a_larger_array(size, alignment)[0]]
+    makers = [dma_bufs.block] * 2 if source is DMA_BUF else on_host
+    ring = [tuple(map(make, sizes)) for make in makers]
+    bindings = [network.bind({"x": one if separate else one[0]}, copy=False) for one in ring]
+    for turn in range(4):
+        planes = [np.roll(plane, turn) for plane in random_planes("nv12", 18, 10)]
+        parts = planes if separate else [np.concatenate(planes)]
+        for buffer, part in zip(ring[turn % 2], parts, strict=True):
+            block = buffer if source is DMA_BUF else Block.from_buffer(buffer)
+            HostRegion(block).write(0, part.ravel())
+        bindings[turn % 2].run()
+        picture = -np.asarray(bindings[turn % 2].outputs["y"])[0]
+        np.testing.assert_allclose(picture, opencv_rgb("nv12", 18, planes), atol=1)
+    assert network.report().copies == ()
 
 
 def misaligned(shape):

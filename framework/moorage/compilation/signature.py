@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from numbers import Integral
 from typing import Any, TypeAlias
 
@@ -68,6 +69,8 @@ class Signature:
     ranges: Ranges
     frames: frozenset[str]
     """Inputs that are a camera's raw bytes, and so take any buffer that is large enough."""
+    planes: Mapping[str, tuple[str, ...]]
+    """For each frame whose planes are separate, the inputs that take them."""
 
     @classmethod
     def of(
@@ -75,9 +78,12 @@ class Signature:
         graph: Subgraph,
         shapes: Ranges | None = None,
         dims: Mapping[str, range | None] | None = None,
-        frames: Iterable[str] = (),
+        frames: Mapping[str, tuple[str, ...]] | None = None,
     ) -> Signature:
-        """Where both `shapes` and `dims` speak of an axis, `shapes` holds."""
+        """Where both `shapes` and `dims` speak of an axis, `shapes` holds.
+
+        `frames` has, for each frame, the inputs that take its buffers.
+        """
         for tensor in (*graph.inputs, *graph.outputs):
             if tensor.dtype is None:
                 makers = (f", from {node}," for node in graph.nodes if tensor in node.outputs)
@@ -87,13 +93,14 @@ class Signature:
                     "and the file must state the output types of an operator that ONNX lacks."
                 )
         inputs, outputs = ({t.name: t for t in ends} for ends in (graph.inputs, graph.outputs))
-        raw, ranges = frozenset(frames), {}
+        raw, ranges = frozenset(chain(*(frames or {}).values())), {}
+        planes = {name: buffers for name, buffers in (frames or {}).items() if len(buffers) > 1}
         for name, tensor in inputs.items():
             if tensor.shape is not None and name not in raw:
                 given = (shapes or {}).get(name) or (None,) * len(tensor.shape)
                 named = ((dims or {}).get(d) if isinstance(d, str) else None for d in tensor.shape)
                 ranges[name] = tuple(a or b for a, b in zip(given, named, strict=True))
-        return cls(inputs, outputs, ranges, raw)
+        return cls(inputs, outputs, ranges, raw, planes)
 
     def open_axes(self) -> list[tuple[str | None, range]] | None:
         """The name and the sizes of each axis that is not fixed; None if one has no bound."""
@@ -107,6 +114,14 @@ class Signature:
                 elif type(dim) is not int:
                     return None
         return axes
+
+    def spread(self, given: Mapping[str, Any]) -> Mapping[str, Any]:
+        """A caller's inputs, with each of a frame's separate planes under its own name."""
+        if not self.planes or not isinstance(given, Mapping):
+            return given
+        from moorage.graph.frames import spread_planes
+
+        return spread_planes(given, self.planes)
 
     def check_names(self, given: Mapping[str, Any]) -> None:
         if type(given) is not dict and not isinstance(given, Mapping):

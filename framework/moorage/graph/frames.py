@@ -209,6 +209,22 @@ def buffer_names(name: str, frame: Frame) -> tuple[str, ...]:
     return (name,) if count == 1 else tuple(f"{name}[{plane}]" for plane in range(count))
 
 
+def spread_planes(given: Mapping[str, Any], planes: Mapping[str, Sequence[str]]) -> dict[str, Any]:
+    """A caller's inputs, with each tuple of a frame's buffers under the names in `planes`."""
+    spread = dict(given)
+    for name in planes.keys() & given.keys():
+        buffers = spread.pop(name)
+        if not isinstance(buffers, tuple | list) or len(buffers) != len(planes[name]):
+            raise InputError(
+                f"Frame {name!r} has separate planes, so it takes a tuple of "
+                f"{len(planes[name])} buffers, not {buffers!r:.60}."
+            )
+        if twice := given.keys() & planes[name]:
+            raise InputError(f"{min(twice)!r} is given twice: alone, and as a plane of {name!r}.")
+        spread.update(zip(planes[name], buffers, strict=True))
+    return spread
+
+
 def with_frames(graph: Subgraph, frames: Mapping[str, Frame]) -> Subgraph:
     """The graph with each named input replaced by a frame's bytes, and a node that reads them."""
     if not isinstance(frames, Mapping) or not all(isinstance(f, Frame) for f in frames.values()):

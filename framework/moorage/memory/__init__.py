@@ -13,7 +13,7 @@ from moorage.memory._handle import TensorHandle
 from moorage.memory._host import HostFactory, HostRegion
 from moorage.memory._manager import MemoryManager
 from moorage.memory._region import HandleFactory, Region, Span
-from moorage.memory._turns import in_use
+from moorage.memory._turns import bracket
 
 __all__ = [
     "Allocator",
@@ -34,5 +34,5 @@ __all__ = [
     "TensorHandle",
     "Track",
     "UdmabufAllocator",
-    "in_use",
+    "bracket",
 ]

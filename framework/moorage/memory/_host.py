@@ -2,11 +2,11 @@
 
 import mmap
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import numpy as np
 
-from moorage.errors import UnsupportedError
+from moorage.errors import FileError, UnsupportedError
 from moorage.memory import _dmabuf
 from moorage.memory._block import HOST_ADDRESSABLE, Block, MemorySource
 from moorage.memory._region import Bytes, Mode, Region, at_address
@@ -23,7 +23,7 @@ class HostRegion(Region):
         else:
             self._bytes = at_address(block.address, block.size, block, readonly=block.readonly)
         self.bracketed = block.source is MemorySource.DMA_BUF
-        self._maps: dict[int, Turn] = {}
+        self._maps: dict[int, tuple[Turn, Mode]] = {}
 
     def read(self, offset: int, out: Bytes) -> None:
         with self._access("r"):
@@ -43,15 +43,15 @@ class HostRegion(Region):
             turn.end()
             raise
         if turn.uses:
-            self._maps[id(mapped)] = turn
+            self._maps[id(mapped)] = turn, mode
         return mapped
 
     def unmap(self, offset: int, mapped: Bytes, mode: Mode) -> None:
         try:
             self.end(mode)
         finally:
-            if turn := self._maps.pop(id(mapped), None):
-                turn.end()
+            if open_map := self._maps.pop(id(mapped), None):
+                open_map[0].end()
 
     def begin(self, mode: Mode) -> None:
         self._sync(mode, end=False)
@@ -61,7 +61,10 @@ class HostRegion(Region):
 
     def close(self) -> None:
         self._bytes = np.empty(0, np.uint8)
-        self._maps.clear()
+        while self._maps:  # of a handle that was collected while mapped; their turns drop out
+            _turn, mode = self._maps.popitem()[1]
+            with suppress(FileError):
+                self.end(mode)
 
     def _turn(self, mode: Mode, *, is_map: bool = False) -> Turn:
         use = Use.of(self, mode)

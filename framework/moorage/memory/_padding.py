@@ -1,11 +1,22 @@
 """The padding behind a tensor, which drivers that import only whole cache lines need."""
 
 import mmap
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from moorage.memory import _dmabuf
 from moorage.memory._block import Block, MemorySource
+from moorage.memory._sizes import round_up
+
+
+def with_padding(tensor: NDArray[Any], given: NDArray[Any], alignment: int) -> Block:
+    """The block of a dense tensor at the start of what a caller gave, with its padding if given."""
+    padded = round_up(tensor.nbytes, alignment)
+    if given.nbytes < padded or padded == tensor.nbytes:
+        return Block.from_buffer(tensor)
+    return Block.from_buffer(given.reshape(-1)[:padded])  # only raw bytes may be longer
 
 
 def resized(block: Block, size: int) -> Block | None:

@@ -6,7 +6,14 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from moorage._interrupts import uninterrupted
-from moorage.errors import AllocatorError, BackendError, MoorageError, PluginError, UnsupportedError
+from moorage.errors import (
+    AllocatorError,
+    BackendError,
+    MoorageError,
+    OutOfMemoryError,
+    PluginError,
+    UnsupportedError,
+)
 from moorage.memory._block import HOST_ADDRESSABLE, Block, MemorySource
 from moorage.memory._lease import Lease
 from moorage.memory._ledger import Giver, Ledger
@@ -23,6 +30,8 @@ class Opener:
 
     backend: str
     factories: Sequence[HandleFactory]
+    alignment: int = 1
+    """Host memory that is padded to a multiple of it suits the factories."""
 
     def open(self, block: Block, *, imported: bool, shadow: bool = True) -> Region:
         """The first region that uses the block in place; failing that, the first shadow copy."""
@@ -54,19 +63,17 @@ class Opener:
         in_place = partial(self.open, imported=True, shadow=False)
         return Lease.open(lease.region.block, in_place, lease.share().release)
 
-    def adopt(
-        self, block: Block, *, shadow: bool, used: int | None = None, alignment: int = 1
-    ) -> Lease:
-        """A caller's memory, for a tensor of `used` bytes on a backend with this `alignment`.
+    def adopt(self, block: Block, *, shadow: bool, used: int | None = None) -> Lease:
+        """A caller's memory, for a tensor of `used` bytes.
 
         A shadow copy ends at `used`, as the rest may be another tensor's.
         """
         if used is None or block.source not in HOST_ADDRESSABLE:
             return self._adopt(block, shadow=shadow)
-        padded = resized(block, round_up(used, alignment))
+        padded = resized(block, round_up(used, self.alignment))
         if padded is not None or (shadow and used < block.size):
             for candidate in filter(None, (block, padded)):
-                with suppress(UnsupportedError):
+                with suppress(UnsupportedError, OutOfMemoryError):
                     return self._adopt(candidate, shadow=False)
         return self._adopt(block._part(0, used) if shadow and used < block.size else block, shadow)
 

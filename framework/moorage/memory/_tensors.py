@@ -17,6 +17,7 @@ from moorage.memory._dlpack import from_dlpack
 from moorage.memory._handle import TensorHandle, bytes_of
 from moorage.memory._host import HostFactory
 from moorage.memory._lease import Lease
+from moorage.memory._padding import with_padding
 from moorage.memory._region import Bytes, Region, at_address
 from moorage.memory._supply import Opener, Supply
 from moorage.memory._transfers import Array, put
@@ -138,9 +139,10 @@ def adopt(
     array = as_array(source, what, None if dtype is None else tensor_type((), dtype)[1])
     if copy is False and not has_memory(source):
         raise _needs_copy(backend, what, f"a {type(source).__name__} does not lend its memory")
-    array = _viewed(array, shape, dtype, what)
+    given, array = array, _viewed(array, shape, dtype, what)
     if (obstacle := _obstacle(array)) is None:
-        return _adopt_block(backend, Block.from_buffer(array), array.shape, array.dtype, copy, what)
+        block = with_padding(array, given, backend.opener.alignment)
+        return _adopt_block(backend, block, array.shape, array.dtype, copy, what)
     if copy is False:
         raise _needs_copy(backend, what, obstacle)
     return _StagedHandle(

@@ -14,18 +14,17 @@ from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 from moorage._fork import watch_forks
+from moorage._interrupts import POLL_SECONDS, allow_interrupt
 from moorage.errors import StateError
 from moorage.memory._block import DMA_BUFS
 from moorage.memory._region import Mode, Region, Tolerance
 
 PATIENCE = 10.0
 """Seconds to wait for another thread's map, whose end may be waiting for us."""
-_POLL = 0.05
-"""A turn that is collected, and not ended, wakes nobody."""
 
 
 @contextmanager
-def in_use(modes: Mapping[Region, Mode]) -> Iterator[None]:
+def bracket(modes: Mapping[Region, Mode]) -> Iterator[None]:
     """Wait until the regions may be used in these modes, and hold them between `begin` and `end`.
 
     The runtime does this around each run. A backend needs it only for commands of its own.
@@ -68,6 +67,8 @@ class Turn:
         """Whether it is up to a user when it ends."""
         self.thread = threading.get_ident()
         self.granted = False
+        self.since = 0.0
+        """When it began to wait, and then when it was granted."""
 
     def conflicts(self, other: Turn) -> bool:
         return any(ours.conflicts(theirs) for ours in self.uses for theirs in other.uses)
@@ -98,10 +99,11 @@ class _Queue:
         try:
             with self._changed:
                 self._turns[id(turn)] = turn
-                deadline = time.monotonic() + PATIENCE
-                while self._must_wait(turn, deadline):
-                    self._changed.wait(_POLL)
-                turn.granted = True
+                turn.since = time.monotonic()
+                while self._must_wait(turn):
+                    self._changed.wait(POLL_SECONDS)  # a turn that is collected wakes nobody
+                    allow_interrupt()
+                turn.granted, turn.since = True, time.monotonic()
         except BaseException:
             self.leave(turn)
             raise
@@ -111,11 +113,12 @@ class _Queue:
             self._turns.pop(id(turn), None)
             self._changed.notify_all()
 
-    def _must_wait(self, turn: Turn, deadline: float) -> bool:
+    def _must_wait(self, turn: Turn) -> bool:
         rivals = self._rivals(turn)
         for rival in rivals:
             ours = rival.thread == turn.thread
-            if rival.is_map and rival.granted and (ours or time.monotonic() > deadline):
+            waited = time.monotonic() - max(turn.since, rival.since)
+            if rival.is_map and rival.granted and (ours or waited > PATIENCE):
                 where = "in this thread" if ours else f"in another thread, after {PATIENCE:g} s"
                 raise StateError(
                     f"A tensor in the same dma-buf is still mapped {where}, and the driver forbids "

@@ -131,7 +131,7 @@ class Connector:
     ) -> Binding:
         """The binding keeps `network`, since one that nothing holds is collected, and forgotten."""
         executor, signature = self._executor, self._signature
-        signature.check_names(inputs)
+        signature.check_names(inputs := signature.spread(inputs))
         if not isinstance(outputs, Mapping):
             raise InputError(f"Outputs go in a dict by name, not in a {type(outputs).__name__}.")
         for name in outputs.keys() - signature.outputs.keys():
@@ -157,7 +157,8 @@ class Connector:
     def _input(self, name: str, value: Any) -> TensorHandle:
         declared = self._signature.inputs[name]
         if name in self._signature.frames and not isinstance(value, TensorHandle | Block):
-            value = self._signature.array(name, value)
+            value = _tensors.as_array(value, f"Frame {name!r}", None)  # whole, with its padding
+            self._signature.sized(name, value)
         handle = self._handle(declared, value, f"Input {name!r}")
         check_protection(self._executor, name, handle, output=False)
         self._connect(self._signature.sized(name, handle), handle, output=False)
@@ -200,6 +201,8 @@ class Connector:
             dtype = tensor.dtype
         elif isinstance(value, Block) or _is_raw(value):
             shape, dtype = tensor.shape if tensor.sized else None, tensor.dtype
+        elif tensor.name in self._signature.frames and value.flags.c_contiguous:
+            shape = tensor.shape
         backend = self._users[tensor.name][0]
         return self._undo.enter_context(
             _tensors.adopt(backend.importer, value, shape, dtype, self._copy, what)

@@ -25,7 +25,7 @@ from moorage.compilation.compiled import (
 )
 from moorage.errors import InputError, MoorageError, PluginError
 from moorage.graph.values import Array, Tensor
-from moorage.memory import Region, Span
+from moorage.memory import Region, Span, bracket
 from moorage.memory._lease import Lease
 from moorage.memory._region import Bytes, Mode
 from moorage.memory._supply import Supply
@@ -382,7 +382,6 @@ def _in_turn(
     with ExitStack() as stack:
         if turn is not None:
             stack.enter_context(turn)
-        for region, mode in brackets.items():
-            region.begin(mode)
-            stack.callback(region.end, mode)
+        if brackets:
+            stack.enter_context(bracket(brackets))
         return interruptibly(run)

@@ -148,7 +148,7 @@ class Network:
                 f"Network {self.name!r} is protected, so no result can come back as an array. "
                 "Use bind(), and pass the outputs on with export_fd()."
             )
-        signature.check_names(inputs)
+        signature.check_names(inputs := signature.spread(inputs))
         sized: dict[str, Tensor] = {}
         values: dict[str, Any] = {}
         handles = []

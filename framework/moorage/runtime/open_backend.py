@@ -154,7 +154,8 @@ class OpenBackend:
         closer.atexit = False
         try:
             self.capabilities = self._registry.capabilities(self.backend)
-            self.opener = Opener(self.id, self._registry.factories(self.backend))
+            factories = self._registry.factories(self.backend)
+            self.opener = Opener(self.id, factories, self.capabilities.alignment)
             self.supply = self.supply_of(None)
             self._renew_turn()
             self._closer = closer

@@ -114,13 +114,15 @@ class Runtime:
         by_name = parse_dims({} if dims is None else dims)
         fixed = {name: tuple(map(only_size, shape)) for name, shape in by_input.items()}
         graph = load(model, fixed, dims={name: only_size(sizes) for name, sizes in by_name.items()})
+        buffers = {}
         if frames := mapping_of("frames", frames):
-            from moorage.graph.frames import with_frames
+            from moorage.graph.frames import buffer_names, with_frames
 
             graph = with_frames(graph, frames)
+            buffers = {key: buffer_names(key, frame) for key, frame in frames.items()}
         request = LoadRequest(
             name=_name_of(model, name),
-            signature=Signature.of(graph, by_input, by_name, frames or ()),
+            signature=Signature.of(graph, by_input, by_name, buffers),
             planners={"": planner},
             backends=backends,
             allocators=allocators,

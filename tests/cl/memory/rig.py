@@ -6,7 +6,7 @@ from contextlib import ExitStack
 import numpy as np
 
 from moorage.errors import BackendError
-from moorage.memory import MemoryManager, in_use
+from moorage.memory import MemoryManager, bracket
 from moorage.memory._ledger import Ledger
 from moorage.memory._supply import Opener, Supply
 from moorage.plugins import Capabilities
@@ -49,7 +49,7 @@ class Rig(ExitStack):
 
     def run(self, source, target, size):
         """Copy with a kernel, between the brackets that a network's run would put around it."""
-        with in_use({source: "r", target: "w"}):
+        with bracket({source: "r", target: "w"}):
             source._transfers.copy_by_kernel(source.place(0), target.place(0), size)
 
     def check_coherent(self, region, outside):

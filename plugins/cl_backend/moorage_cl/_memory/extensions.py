@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+from contextlib import suppress
 from ctypes import POINTER, byref, c_int32, c_size_t, c_ssize_t, c_uint32, c_uint64, c_void_p
 from typing import Any, cast
 
@@ -41,6 +42,12 @@ _HAND_OVER = ctypes.CFUNCTYPE(c_int32, c_void_p, c_uint32, c_void_p, c_uint32, c
 
 def access_flags(block: Block) -> int:
     return cl.mem_flags.READ_ONLY if block.readonly else cl.mem_flags.READ_WRITE
+
+
+def has_arm_import(device: Device) -> bool:
+    with suppress(UnsupportedError):
+        return bool(_find(device, "clImportMemoryARM"))
+    return False
 
 
 def import_arm(device: Device, block: Block) -> cl.Buffer:

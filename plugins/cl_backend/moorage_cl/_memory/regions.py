@@ -10,7 +10,7 @@ from typing import Literal, NoReturn, TypeAlias
 import pyopencl as cl
 
 from moorage.errors import ProtectedError, StateError, UnsupportedError
-from moorage.memory import Block, HostRegion, MemorySource, Region, Span, in_use
+from moorage.memory import Block, HostRegion, MemorySource, Region, Span, bracket
 from moorage_cl._memory.buffers import Bytes
 from moorage_cl._memory.extensions import Ownership
 from moorage_cl._memory.imports import Import
@@ -29,7 +29,7 @@ def locate(span: Span) -> Place:
 
 def _commands(modes: Mapping[Region, Mode]) -> AbstractContextManager[None]:
     """Around the driver's commands on these regions, outside a run."""
-    return in_use(modes) if any(region.bracketed for region in modes) else nullcontext()
+    return bracket(modes) if any(region.bracketed for region in modes) else nullcontext()
 
 
 class BufferRegion(Region):
@@ -148,7 +148,8 @@ class ExternalRegion(DeviceRegion):
 
     def close(self) -> None:
         super().close()
-        self._host = None
+        if self._host is not None:
+            self._host.close()
 
 
 class SharedRegion(BufferRegion):

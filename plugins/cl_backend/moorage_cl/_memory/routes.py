@@ -40,6 +40,8 @@ class Route(ABC):
     def open(self, block: Block, *, imported: bool) -> Region:
         if block.source not in self.sources:
             raise UnsupportedError(f"it does not take {block.source.name} memory")
+        if self.in_place and block.size > self._device.largest_buffer:
+            raise UnsupportedError(f"a buffer holds {self._device.largest_buffer} bytes at most")
         with self._buffers.calling(f"open {block!r}"):
             if block.size == 0:  # OpenCL has no empty buffer
                 return regions.DeviceRegion(block, self._transfers, self._buffers.create(0))
@@ -104,17 +106,19 @@ class ArmRoute(Route):
     def _survey(self) -> None:
         # Never without a string: some drivers report success for imports that they ignore.
         kinds = {HOST: f"{self.name}_host", DMA_BUF: f"{self.name}_dma_buf"}
-        if self._device.extensions.intersection(kinds.values()):
+        if not self._device.extensions & {self.name, *kinds.values()}:
+            self._lack("the driver does not list it")
+        elif not extensions.has_arm_import(self._device):
+            self._lack("the driver lists it, but has no clImportMemoryARM")
+        elif self._device.extensions.intersection(kinds.values()):
             for source, extension in kinds.items():
                 self._offer_if_listed(extension, source)
-        elif self.name in self._device.extensions:  # older drivers do not say which kinds
+        else:  # older drivers do not say which kinds
             self._offer_if_shared(trials.host_block())
             if block := trials.dma_buf_block():
                 self._offer_if_shared(block)
             else:
                 self._offer(f"presumed from {self.name}, as {_NO_TRIAL}", DMA_BUF)
-        else:
-            self._lack("the driver does not list it")
         if DMA_BUF in self.sources:
             self._offer_if_listed(f"{self.name}_protected", PROTECTED)
         if HOST in self.sources:

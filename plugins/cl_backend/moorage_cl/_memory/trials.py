@@ -7,7 +7,7 @@ from contextlib import closing, suppress
 import numpy as np
 
 from moorage.errors import MoorageError, UnsupportedError
-from moorage.memory import Block, DmaHeapAllocator, HostRegion, UdmabufAllocator, in_use
+from moorage.memory import Block, DmaHeapAllocator, HostRegion, UdmabufAllocator, bracket
 from moorage_cl._memory.extensions import fd_of
 from moorage_cl._memory.regions import BufferRegion
 from moorage_cl._memory.sharing import fresh_pages
@@ -36,7 +36,7 @@ def check_shared(block: Block, opener: Callable[[Block], BufferRegion], copies: 
     with closing(HostRegion(block)) as host, closing(opener(block)) as region:
         for value in (1, 2):
             host.write(0, np.full(_BYTES, value, np.uint8))
-            with in_use({region: "rw"}):
+            with bracket({region: "rw"}):
                 copies.copy_by_kernel(region.place(0), region.place(_BYTES), _BYTES)
             host.read(_BYTES, seen)
             if (seen != value).any():

@@ -65,7 +65,7 @@ void imitate(int wanted)
 static void unlock(int *unused) { (void)unused, pthread_mutex_unlock(&lock); }
 #define LOCKED int held __attribute__((cleanup(unlock))) = pthread_mutex_lock(&lock)
 
-static cl_int broken(const char *rule) { return violation = rule, CL_INVALID_OPERATION; }
+static cl_int broken(const char *rule) { return violation = violation ?: rule, CL_INVALID_OPERATION; }
 
 static void *fail(cl_int *status, cl_int code)
 {
