@@ -1,7 +1,5 @@
 """The manual's `py` blocks, run against stand-ins for what they need."""
 
-import os
-import struct
 from contextlib import nullcontext
 from types import SimpleNamespace
 from unittest import mock
@@ -19,23 +17,8 @@ from tests.support.models import assert_close, oracle, single
 
 def test_no_sketch_is_left_without_a_test():
     counts = {page.name: len(blocks(page, "py")) for page in (ROOT / "docs").glob("*.md")}
-    tested = {"cameras.md": 2, "operators.md": 1, "zero-copy.md": 1}  # the last, under the layer
+    tested = {"cameras.md": 1, "operators.md": 1, "zero-copy.md": 1}  # the last, under the layer
     assert {name: count for name, count in counts.items() if count} == tested
-
-
-def test_the_v4l2_sketch_exports_a_buffer(dma_bufs):
-    frame = moorage.Frame("nv12", 64, 32)
-    buffer = dma_bufs.block(frame.nbytes)
-
-    def ioctl(video, number, request):
-        assert number >> 16 & 0x3FFF == len(request)  # a request's number holds its size
-        assert struct.unpack_from("3I", request) == (1, 3, 0)  # capture, the index, the plane
-        struct.pack_into("i", request, 16, os.dup(buffer.fd))
-
-    driver = SimpleNamespace(ioctl=ioctl)
-    names = run_sketch("cameras.md", 0, os=os, struct=struct, fcntl=driver, frame=frame)
-    assert os.path.sameopenfile((block := names["exported"](None, 3)).fd, buffer.fd)
-    assert block.size == frame.nbytes
 
 
 def test_the_picamera2_sketch_binds_each_buffer_once(dma_bufs):
@@ -49,7 +32,7 @@ def test_the_picamera2_sketch_binds_each_buffer_once(dma_bufs):
     camera.stream_configuration.return_value = {"stride": 1280}
     camera.captured_request.side_effect = [*map(request, ring * 3), EOFError]
     with moorage.Runtime(plugins=["cpu"]) as runtime, pytest.raises(EOFError):
-        run_sketch("cameras.md", 1, camera=camera, runtime=runtime, model=DIGITS)
+        run_sketch("cameras.md", camera=camera, runtime=runtime, model=DIGITS)
     assert dma_bufs.syncs.count("begin r") == 6
 
 

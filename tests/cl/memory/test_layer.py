@@ -23,7 +23,7 @@ def test_imports_keep_to_the_specifications(tmp_path):
     if not any(route.name == "host pointer" for route in Rig().memory.routes):
         pytest.skip("the layer imitates other hardware on a driver that shares host pointers")
     layer = tmp_path / "layer.so"
-    build = ["gcc", "-shared", "-fPIC", "-Wall", "-Werror", "-O2", "-o", layer]
+    build = ["gcc", "-shared", "-fPIC", "-Wall", "-Werror", "-o", layer]
     subprocess.run([*build, HERE / "layer" / "layer.c"], check=True)
     tests = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", HERE / "layered"]
     result = subprocess.run(

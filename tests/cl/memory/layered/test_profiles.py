@@ -2,6 +2,9 @@
 
 import json
 import os
+import runpy
+import socket
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
@@ -13,9 +16,10 @@ from moorage.memory import Block, MemfdAllocator, MemorySource
 from moorage_cl._memory import extensions, trials
 from tests.cl.memory.layered.profiles import CLOVER, PROFILES, profile_of
 from tests.cl.memory.rig import contents
-from tests.support import DIGITS
-from tests.support.fds import block_of, held, memfd
-from tests.support.models import assert_close, oracle
+from tests.memory.test_camera import EXAMPLE, MULTI_PLANAR, check_faces, check_v4l2
+from tests.support import DIGITS, shared_file
+from tests.support.fds import block_of, held, memfd, real_only
+from tests.support.models import Builder, assert_close, oracle
 from tests.support.zero_copy import check, floats, model, sample
 
 HOST, DMA_BUF, PROTECTED, OPAQUE_FD, DEVICE = MemorySource
@@ -101,6 +105,11 @@ def test_each_fd_is_closed_once_whoever_closes_it(rig_like, dma_bufs, layer, hab
     assert held() <= before
 
 
+def test_a_tensor_at_the_start_of_a_block_larger_than_a_buffer_is_in_place(runtime_like):
+    block = block_of(memfd(1 << 30), 1 << 30, HOST)
+    assert runtime_like("mali-g52").import_tensor("cl", block, shape=(9,), dtype="f4").zero_copy
+
+
 def test_an_import_leaves_qualcomms_padding_free(rig_like, dma_bufs):
     rig, whole = rig_like(replace(PROFILES["adreno"], padding=256)), dma_bufs.block(4096)
     rig.check_coherent(rig.adopt(Block.from_fd(whole.fd, 3840, DMA_BUF)), whole.view()[:3840])
@@ -153,3 +162,53 @@ def test_a_trained_model_runs_in_each_kind_of_memory(runtime_like, dma_bufs, nam
         binding.run()
         expected = oracle(DIGITS.read_bytes(), {"input": np.array(images)})
         assert_close({"logits": np.asarray(binding.outputs["logits"])}, expected)
+
+
+def test_nearest_resize_picks_the_same_pixels_without_exact_division(runtime_like):
+    graph = Builder()
+    sizes = graph.constant(np.array([1, 1, 1, 416]))
+    x = graph.input("x", (1, 1, 1, 640))
+    rule = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+    resize = graph.model(y=graph.Resize(x, "", "", sizes, mode="nearest", **rule))
+    network = runtime_like("mali-g610").load(resize, backends=["cl"])
+    picked = network.run({"x": np.arange(640, dtype=np.float32).reshape(1, 1, 1, 640)})["y"]
+    np.testing.assert_array_equal(picked.ravel(), np.arange(416) * 640 // 416)
+
+
+def test_the_layer_divides_inexactly(runtime_like):
+    graph = Builder()
+    quotient = graph.model(y=graph.Div(graph.input("a", (999,)), graph.input("b", (999,))))
+    a, b = np.random.default_rng(0).uniform(1, 2, (2, 999)).astype(np.float32)
+    y = runtime_like("mali-g610").load(quotient, backends=["cl"]).run({"a": a, "b": b})["y"]
+    assert np.testing.assert_array_max_ulp(y, a / b, 2).max() > 0
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", PROFILES)
+def test_the_camera_example_finds_a_face_with_no_copy(layer, dma_bufs, tmp_path, capsys, name):
+    layer.imitate(name)
+    serve = runpy.run_path(EXAMPLE / "producer.py")["serve"]
+    serve.__globals__["ring_allocator"] = dma_bufs.allocator
+    detect = runpy.run_path(EXAMPLE / "detect.py")["main"]
+
+    def produce():
+        with listener.accept()[0] as consumer:
+            serve(consumer, 5)
+
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
+        listener.bind(path := str(tmp_path / "socket"))
+        listener.settimeout(60)
+        listener.listen()
+        with ThreadPoolExecutor(1) as pool:
+            producer = pool.submit(produce)
+            detect(path, shared_file("models/yunet.onnx"), "cl")
+        producer.result()
+    printed = capsys.readouterr()
+    check_faces(printed.out, printed.err, 5)
+    assert "The frames were DMA_BUF memory" in printed.err
+
+
+@real_only
+@pytest.mark.dmabuf
+def test_a_mali_reads_a_multi_planar_cameras_buffers_in_place(runtime_like):
+    check_v4l2(runtime_like("mali-g52"), "cl", MULTI_PLANAR, "NM12")

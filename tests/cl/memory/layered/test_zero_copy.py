@@ -4,6 +4,7 @@ import pytest
 
 from tests.cl.memory.layered.profiles import PROFILES
 from tests.memory.test_zero_copy import *  # noqa: F403
+from tests.support.fds import REAL
 from tests.support.zero_copy import model
 
 
@@ -12,7 +13,7 @@ def backend():
     return "cl"
 
 
-@pytest.fixture(params=PROFILES)
+@pytest.fixture(params=["mali-g610"] if REAL else PROFILES)  # emulation compiles slowly
 def runtime(request, runtime_like):
     return runtime_like(request.param)
 
