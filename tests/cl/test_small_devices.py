@@ -12,6 +12,7 @@ from moorage.errors import UnsupportedError
 from moorage_cl import _driver
 from tests.cl.cases import case
 from tests.cl.devices import POSES, agree, cl_runtime
+from tests.cl.test_device import output_of
 from tests.support.models import single
 
 PLUGIN = Path(moorage_cl.__file__).parent
@@ -75,3 +76,35 @@ def test_more_buffers_than_a_kernel_can_take_are_refused(limited_to):
     limited_to(32)
     with cl_runtime("limited") as runtime, pytest.raises(UnsupportedError, match="3 at most"):
         agree(runtime, *sum_of(5))
+
+
+SPLIT = """
+import numpy as np, moorage
+from tests.support.models import Builder
+
+graph = Builder()
+x = graph.input("x", (5120, 1), np.int32)
+grid = graph.Add(x, graph.Transpose(x))  # 100 MiB, as are the next two, and all are alive at once
+across = graph.CumSum(grid, graph.constant(np.array(1)))
+down = graph.CumSum(graph.Mul(across, grid), graph.constant(np.array(0)))
+model = graph.model(y=graph.ReduceMax(graph.Max(graph.Sub(down, across), grid), axes=[0]))
+
+values = np.random.default_rng(0).integers(-2, 3, (5120, 1), np.int32)
+with moorage.Runtime(plugins=["cl"]) as runtime:
+    network = runtime.load(model, backends=["cl"])
+    y = network.run({"x": values})["y"]
+    print(runtime.backends["cl"].capabilities.max_buffer_bytes)
+    print(network.report().memory["cl"].working_bytes)
+grid = values + values.T
+across = grid.cumsum(1, np.int32)
+expected = np.maximum((across * grid).cumsum(0, np.int32) - across, grid).max(0, keepdims=True)
+np.testing.assert_array_equal(y, expected)
+"""
+
+
+def test_a_network_runs_although_its_arena_is_larger_than_any_buffer():
+    with cl_runtime() as runtime:
+        if "PoCL" not in runtime.backends["cl"].capabilities.extras["driver"]:
+            pytest.skip("only PoCL can be told to have little memory")
+    largest, working = map(int, output_of(SPLIT, POCL_MEMORY_LIMIT="1").split())
+    assert largest == 256 << 20 < working
