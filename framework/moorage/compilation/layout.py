@@ -26,6 +26,9 @@ from moorage.compilation.signature import LARGEST_SIZE
 from moorage.planning import Buffer, Plan
 from moorage.symbolic import Evaluator, Trace, bounds, is_symbolic
 
+_SLIGHT_WASTE = 0.04
+"""Where sizes are open, a search for a better plan at one shape is not worth a run's wait."""
+
 
 def lay_out(
     variant: Variant,
@@ -99,9 +102,13 @@ class _Planner:
         """One arena, unless that would be more than the backend can open as one buffer."""
         limit = self._target.max_buffer_bytes
         sizes = self._solid(buffers, Evaluator(each.size for each in buffers)(self._example))
-        plan = self._search(buffers, sizes)
+        tight = self._target.is_tight(self._pool)
+        hasty = tight and any(is_symbolic(buffer.size) for buffer in buffers)
+        plan = self._search(buffers, sizes, quick=hasty)
+        if hasty and plan.waste > _SLIGHT_WASTE:
+            plan = self._search(buffers, sizes)
         if limit is None or plan.size <= limit:
-            arena = self._arena(buffers, sizes, plan, tight=self._target.is_tight(self._pool))
+            arena = self._arena(buffers, sizes, plan, tight=tight)
             if limit is None or arena.largest <= limit or not self._bounded:
                 yield arena
                 return
@@ -112,7 +119,7 @@ class _Planner:
     def _split(self, rest: list[tuple[Lifetime, int]], limit: int) -> Iterator[Arena]:
         """What a plan puts below the limit stays, and the rest is planned again."""
         while rest:
-            plan = self._search(*zip(*rest, strict=True))
+            plan = self._search([buffer for buffer, _ in rest], [size for _, size in rest])
             ends = [plan.offsets[buffer.id] + size for buffer, size in rest]
             top = max([end for end in ends if end <= limit] or [min(ends)])
             buffers, sizes = zip(
@@ -126,10 +133,12 @@ class _Planner:
         pairs = zip(buffers, sizes, strict=True)
         return [max(size, self._unit * is_symbolic(buffer.size)) for buffer, size in pairs]
 
-    def _search(self, buffers: Sequence[Lifetime], sizes: Sequence[int]) -> Plan:
+    def _search(
+        self, buffers: Sequence[Lifetime], sizes: Sequence[int], quick: bool = False
+    ) -> Plan:
         pairs = zip(buffers, self._solid(buffers, sizes), strict=True)
         problem = [Buffer(b.id, b.lower, b.upper, size, self._unit) for b, size in pairs]
-        return self._target.plan(problem, self._pool)
+        return self._target.plan(problem, self._pool, quick=quick)
 
     def _arena(
         self, buffers: Sequence[Lifetime], sizes: Sequence[int], plan: Plan, *, tight: bool
@@ -140,7 +149,7 @@ class _Planner:
         if not tight:
             stacking = offsets.as_planned(buffers, sizes, plan, self._unit)
         elif self._general:
-            search = partial(self._search, buffers)
+            search = partial(self._search, buffers, quick=True)
             stacking = offsets.tightest(buffers, plan, search, self._unit, self._example)
         else:
             stacking = offsets.compacted(buffers, plan, self._unit)

@@ -106,7 +106,8 @@ def compacted(buffers: Sequence[Lifetime], plan: Plan, unit: int) -> Stacking:
 
 def _highest(heights: Sequence[int]) -> int:
     distinct = dict(zip(map(id, heights), heights, strict=True)).values()
-    return maximum(*sorted(distinct, key=repr))
+    by_name = {repr(height): height for height in distinct}
+    return maximum(*(by_name[name] for name in sorted(by_name)))
 
 
 class _Trial(NamedTuple):

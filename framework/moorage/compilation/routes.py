@@ -33,8 +33,8 @@ class MemoryTarget(Protocol):
     alignment: int
     max_buffer_bytes: int | None
 
-    def plan(self, buffers: Sequence[Buffer], pool: str) -> Plan:
-        """A checked plan, by the planner that was chosen for this pool."""
+    def plan(self, buffers: Sequence[Buffer], pool: str, *, quick: bool) -> Plan:
+        """A checked plan, by the planner that was chosen for this pool, or by a `quick` one."""
 
     def is_tight(self, pool: str) -> bool:
         """Whether that planner only wants a small plan, so that its gaps may be closed."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
+from functools import cached_property
 from numbers import Integral
 from typing import Any, TypeAlias
 
@@ -173,10 +174,22 @@ class Signature:
     def _fits(self, tensor: Tensor, shape: tuple[int, ...]) -> bool:
         if tensor.shape is None:
             return True
-        return len(shape) == len(tensor.shape) and all(
-            size in dim if isinstance(dim, range) else size == dim or type(dim) is not int
-            for size, dim in zip(shape, self._allowed(tensor), strict=True)
-        )
+        if len(shape) != len(tensor.shape):
+            return False
+        return all(shape[axis] in sizes for axis, sizes in self._limits[tensor.name])
+
+    @cached_property
+    def _limits(self) -> dict[str, list[tuple[int, Any]]]:
+        """For each input, the axes that cannot have any size, with those that they can have."""
+        return {
+            name: [
+                (axis, (dim,) if type(dim) is int else dim)
+                for axis, dim in enumerate(self._allowed(tensor))
+                if isinstance(dim, int | range)
+            ]
+            for name, tensor in self.inputs.items()
+            if tensor.shape is not None
+        }
 
     def _wanted(self, tensor: Tensor) -> str:
         def spelled(dim: Any) -> str:

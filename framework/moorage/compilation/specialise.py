@@ -151,7 +151,9 @@ class _Walk:
     def variant(self, form: Hashable, domain: Domain, outputs: Sequence[str]) -> Variant:
         following = self._following() if self._rest else None
         wanted = {self._origins.get(name, name) for name in outputs}
-        wanted.update(name for call in self._calls for name in call.inputs.values())
+        for call in self._calls:
+            read = {name for step in call.program.steps for name in step.reads}
+            wanted.update(name for local, name in call.inputs.items() if local in read)
         wanted.update(following.valued if following else ())
         wanted.difference_update(tensor.name for tensor in self._stage.inputs)
         return Variant(

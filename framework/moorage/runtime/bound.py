@@ -32,7 +32,7 @@ from moorage.memory._supply import Supply
 from moorage.memory._transfers import Value, direct_bytes, fetch, put
 from moorage.plugins import Backend, Run
 from moorage.runtime.arenas import Workspace
-from moorage.runtime.memory import NetworkMemory
+from moorage.runtime.memory import ArenaPlans, NetworkMemory, Placed
 from moorage.runtime.open_backend import OpenBackend
 from moorage.runtime.profile import Profiler
 from moorage.runtime.report import Unplanned
@@ -109,9 +109,9 @@ class BoundVariant:
         """At the end of a run, the outputs that no task delivers, each with the tensor it is."""
         self._makers, self._sizes = makers, Evaluator(sizes)
 
-    def resize(self, symbols: tuple[int, ...]) -> None:
-        self.symbols, numbers = None, self._sizes(symbols)
-        self.tasks = tuple(filter(None, [make(numbers, symbols) for make in self._makers]))
+    def resize(self, symbols: tuple[int, ...], placed: Placed) -> None:
+        self.symbols, numbers = None, self._sizes(placed.symbols)
+        self.tasks = tuple(filter(None, [make(numbers, placed.symbols) for make in self._makers]))
         self.symbols = symbols
 
 
@@ -121,21 +121,17 @@ class Binder:
     def __init__(
         self,
         variant: Variant,
-        layout: Layout,
+        plans: ArenaPlans,
         memory: NetworkMemory,
         workspace: Workspace,
         ports: Mapping[str, Port],
         profiler: Profiler | None = None,
     ) -> None:
-        self._variant, self._layout, self._memory = variant, layout, memory
+        self._variant, self._layout, self._memory = variant, plans.layout, memory
         self._workspace, self._profiler = workspace, profiler
         self._ports = {variant.origin(name): port for name, port in ports.items()}
         self._outputs = {variant.origin(name): name for name in memory.compiled.signature.outputs}
-        self._homes = {
-            root.id: (key, offset)
-            for key, arena in layout.arenas.items()
-            for root, offset in zip(arena.buffers, arena.offsets, strict=True)
-        }
+        self._homes = plans.homes
         self._makers: list[_Maker] = []
         self._sizes: list[int] = []
 

@@ -15,7 +15,7 @@ from moorage.graph.values import Tensor
 from moorage.memory._transfers import Value, fetch, put
 from moorage.runtime.arenas import ArenaGroup, Workspace, release_all
 from moorage.runtime.bound import Binder, BoundVariant, Port, RunState
-from moorage.runtime.memory import NetworkMemory
+from moorage.runtime.memory import NetworkMemory, Placed
 from moorage.runtime.open_backend import OpenBackend
 from moorage.runtime.profile import Profiler
 from moorage.runtime.queue import RunQueue
@@ -143,16 +143,17 @@ class Executor:
         memory = self.loaded()
         for backend in self.backends.values():
             backend.require()
-        memory.split_again(*match)
-        self._grow(workspace, memory, match, state)
+        placed = memory.place(*match)
+        self._grow(workspace, memory, placed, state)
         before = kernels_compiled()
-        bound = self.bind(match, memory, workspace, ports, profiler)
+        bound = self.bind(match, placed, memory, workspace, ports, profiler)
         state.compiled += kernels_compiled() - before
         return bound
 
     def bind(
         self,
         match: Match,
+        placed: Placed,
         memory: NetworkMemory,
         workspace: Workspace,
         ports: Ports,
@@ -160,24 +161,24 @@ class Executor:
     ) -> BoundVariant:
         """The result stays in the workspace until a swap, an unload or a new arena empties that."""
         variant, symbols = match
-        key, layout = ports.keys.setdefault(variant, _Key()), memory.layout(variant)
+        key = ports.keys.get(variant) or ports.keys.setdefault(variant, _Key())
         bound: BoundVariant | None = None if profiler else workspace.bound.get(key)
-        if bound is None or bound.layout() is not layout:
+        if bound is None or bound.layout() is not placed.plan.layout:
             if self.protected:
                 _refuse_read_back(variant)
-            bound = Binder(variant, layout, memory, workspace, ports.by_name, profiler).bind()
+            bound = Binder(variant, placed.plan, memory, workspace, ports.by_name, profiler).bind()
             if profiler is None:
                 workspace.bound[key] = bound
-        bound.resize(symbols)
+        bound.resize(symbols, placed)
         return bound
 
     def _grow(
-        self, workspace: Workspace, memory: NetworkMemory, match: Match, state: RunState
+        self, workspace: Workspace, memory: NetworkMemory, placed: Placed, state: RunState
     ) -> None:
-        alignment = memory.layout(match.variant).alignment
+        alignment = placed.plan.layout.alignment
         sizes = {
             key: max(size, memory.reserved.get(key, 0))
-            for key, size in memory.arena_sizes(*match).items()
+            for key, size in placed.arenas.items()
             if not workspace.fits(key, size, alignment)
         }
         if sizes:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -13,7 +13,14 @@ import numpy as np
 
 from moorage._interrupts import interruptibly
 from moorage._progress import progress
-from moorage.compilation.compiled import ArenaKey, CompiledNetwork, Layout, Variant, WeightLayout
+from moorage.compilation.compiled import (
+    ArenaKey,
+    BufferId,
+    CompiledNetwork,
+    Layout,
+    Variant,
+    WeightLayout,
+)
 from moorage.compilation.layout import lay_out
 from moorage.errors import PluginError
 from moorage.graph.values import Array, Tensor
@@ -24,7 +31,7 @@ from moorage.memory._supply import Supply
 from moorage.planning import STRATEGIES, Buffer, Plan, Strategy
 from moorage.plugins import Capabilities, Constant
 from moorage.runtime.open_backend import OpenBackend
-from moorage.symbolic import Evaluator
+from moorage.symbolic import Evaluator, fingerprint, is_symbolic, symbol
 
 _TIGHT_PLANNERS = [STRATEGIES[name] for name in ("auto", "search", "greedy")]
 
@@ -42,8 +49,8 @@ class ArenaSupply:
         self.factory: type = type(supply.opener.factories[0])
         self._supply, self._planners = supply, planners
 
-    def plan(self, buffers: Sequence[Buffer], pool: str) -> Plan:
-        return self._supply.plan(buffers, self._planner(pool))
+    def plan(self, buffers: Sequence[Buffer], pool: str, *, quick: bool) -> Plan:
+        return self._supply.plan(buffers, STRATEGIES["greedy"] if quick else self._planner(pool))
 
     def is_tight(self, pool: str) -> bool:
         return self._supply.plans_plainly and self._planner(pool) in _TIGHT_PLANNERS
@@ -102,9 +109,43 @@ def _checked(backend: OpenBackend, constant: Constant, packed: Array) -> Array:
     return np.ascontiguousarray(packed)
 
 
-class _Planned(NamedTuple):
-    layout: Layout
-    arena_sizes: Evaluator
+class Placed(NamedTuple):
+    """A layout with the numbers of one shape."""
+
+    plan: ArenaPlans
+    arenas: Mapping[ArenaKey, int]
+    """The bytes that each needs."""
+    symbols: Sequence[int]
+    """The variant's own, and then those that stand for offsets."""
+
+
+class ArenaPlans:
+    """A layout, ready to be evaluated.
+
+    Offsets are the deepest expressions of a variant. So they are evaluated once, here, and
+    backends get each as a further symbol.
+    """
+
+    def __init__(self, layout: Layout, symbols: int) -> None:
+        self.layout = layout
+        self.homes: dict[BufferId, tuple[ArenaKey, int]] = {}
+        """The arena and offset of each buffer that lies inside no other."""
+        unit, numbers, offsets = layout.buffer_alignment, dict[Hashable, int](), list[int]()
+        for key, arena in layout.arenas.items():
+            for root, offset in zip(arena.buffers, arena.offsets, strict=True):
+                if is_symbolic(offset):
+                    if (name := fingerprint(offset)) not in numbers:
+                        numbers[name] = unit * symbol(symbols + len(offsets))
+                        offsets.append(offset // unit)
+                    offset = numbers[name]
+                self.homes[root.id] = key, offset
+        self._evaluate = Evaluator([*(arena.size for arena in layout.arenas.values()), *offsets])
+
+    def at(self, symbols: Sequence[int]) -> Placed:
+        keys, numbers = self.layout.arenas, self._evaluate(symbols)
+        return Placed(
+            self, dict(zip(keys, numbers, strict=False)), (*symbols, *numbers[len(keys) :])
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,7 +157,7 @@ class NetworkMemory:
     planners: Mapping[str, Strategy]
     supplies: Mapping[str, Supply]
     weights: Mapping[str, Weights]
-    _layouts: weakref.WeakKeyDictionary[Variant, _Planned] = field(
+    _layouts: weakref.WeakKeyDictionary[Variant, ArenaPlans] = field(
         default_factory=weakref.WeakKeyDictionary, init=False
     )
 
@@ -160,30 +201,25 @@ class NetworkMemory:
         return moved
 
     def layout(self, variant: Variant) -> Layout:
-        return self._planned(variant).layout
+        return self._plans(variant).layout
 
-    def arena_sizes(self, variant: Variant, symbols: Sequence[int]) -> dict[ArenaKey, int]:
-        """What one shape needs."""
-        layout, sizes = self._planned(variant)
-        return dict(zip(layout.arenas, sizes(symbols), strict=True))
-
-    def split_again(self, variant: Variant, symbols: Sequence[int]) -> bool:
-        """Plan for this shape, if an arena has outgrown what its backend can open as one buffer."""
-        sizes = self.arena_sizes(variant, symbols).items()
-        if not variant.symbolic or all(size <= self.limit(key) for key, size in sizes):
-            return False
-        self._keep(variant, interruptibly(lay_out, variant, self.compiled, self.targets, symbols))
-        return True
+    def place(self, variant: Variant, symbols: Sequence[int]) -> Placed:
+        """It plans again only if an arena outgrows what its backend can open as one buffer."""
+        placed = self._plans(variant).at(symbols)
+        if variant.symbolic and any(size > self.limit(key) for key, size in placed.arenas.items()):
+            return self._plan(variant, symbols).at(symbols)
+        return placed
 
     def limit(self, key: ArenaKey) -> int:
         return self.backends[key.backend].capabilities.max_buffer_bytes or 1 << 63
 
-    def _planned(self, variant: Variant) -> _Planned:
-        return self._layouts.get(variant) or self._keep(
-            variant, interruptibly(lay_out, variant, self.compiled, self.targets)
-        )
+    def _plans(self, variant: Variant) -> ArenaPlans:
+        return self._layouts.get(variant) or self._plan(variant, None)
 
-    def _keep(self, variant: Variant, layout: Layout) -> _Planned:
-        sizes = Evaluator(arena.size for arena in layout.arenas.values())
-        planned = self._layouts[variant] = _Planned(layout, sizes)
-        return planned
+    def _plan(self, variant: Variant, symbols: Sequence[int] | None) -> ArenaPlans:
+        layout = interruptibly(lay_out, variant, self.compiled, self.targets, symbols)
+        return self._keep(variant, layout)
+
+    def _keep(self, variant: Variant, layout: Layout) -> ArenaPlans:
+        plans = self._layouts[variant] = ArenaPlans(layout, len(variant.domain.example))
+        return plans

@@ -130,14 +130,15 @@ def _drafts(
 ) -> list[tuple[Workspace, Workspace]]:
     """For each workspace, its successor, with these variants of each network bound in it."""
     memories = [memory for memory, _ in networks.values()]
-    wanted = [(each, memory, m) for each, (memory, matches) in networks.items() for m in matches]
-    for _, memory, match in wanted:
-        memory.split_again(*match)
-    needs = [memory.reserved for memory in memories]
-    needs += [memory.arena_sizes(*match) for _, memory, match in wanted]
+    wanted = [
+        (executor, memory, match, memory.place(*match))
+        for executor, (memory, matches) in networks.items()
+        for match in matches
+    ]
+    needs = [memory.reserved for memory in memories] + [placed.arenas for *_, placed in wanted]
     sizes = {key: max(need.get(key, 0) for need in needs) for each in needs for key in each}
     supplies = {name: supply for memory in memories for name, supply in memory.supplies.items()}
-    alignment = max((memory.layout(m.variant).alignment for _, memory, m in wanted), default=1)
+    alignment = max((placed.plan.layout.alignment for *_, placed in wanted), default=1)
     pairs = []
     for workspace in workspaces:
         if renew and not workspace.arenas:  # released memory stays released
@@ -146,8 +147,8 @@ def _drafts(
         draft = workspace.draft(
             sizes, supplies, alignment, next(iter(networks)).name, retire, renew
         )
-        for executor, memory, match in wanted:
+        for executor, memory, match, placed in wanted:
             if not executor.compiled.arrangement.variables:
-                executor.bind(match, memory, draft, executor.unbound)
+                executor.bind(match, placed, memory, draft, executor.unbound)
         pairs.append((workspace, draft))
     return pairs

@@ -31,12 +31,13 @@ def _trace() -> Trace:
 
 
 def _apply(name: str, *values: Any) -> Any:
-    operands = [value.expr if type(value) is SymInt else operator.index(value) for value in values]
-    if (trace := current.get()) is None:
-        return _wrapped(getattr(_UNTRACED, name)(*operands))
-    key = (name, *[each.digest if type(each) is Expr else each for each in operands])
-    if (result := trace.results.get(key)) is None:
-        result = trace.results[key] = _wrapped(getattr(trace.algebra, name)(*operands))
+    trace = current.get()
+    key = (name, *[value.expr.digest if type(value) is SymInt else value for value in values])
+    if trace is None or (result := trace.results.get(key)) is None:
+        operands = [each.expr if type(each) is SymInt else operator.index(each) for each in values]
+        result = _wrapped(getattr(trace.algebra if trace else _UNTRACED, name)(*operands))
+        if trace is not None:
+            trace.results[key] = result
     return result
 
 
@@ -55,6 +56,14 @@ def _binary(name: str, compute: Callable[[Any, Any], Any]) -> Callable[[SymInt, 
         return NotImplemented
 
     return method
+
+
+def _product(size: SymInt, factor: Any) -> Any:
+    return size if type(factor) is int and factor == 1 else _apply("mul", size, factor)
+
+
+def _sum(size: SymInt, term: Any) -> Any:
+    return size if type(term) is int and not term else _apply("add", size, term)
 
 
 def _divided(name: str, dividend: Any, divisor: Any) -> Any:
@@ -96,14 +105,14 @@ class SymInt:
     def __init__(self, expr: Expr) -> None:
         self.expr = expr
 
-    __add__ = __radd__ = _binary("__add__", lambda a, b: _apply("add", a, b))
+    __add__ = __radd__ = _binary("__add__", _sum)
     __sub__ = _binary("__sub__", lambda a, b: _apply("sub", a, b))
     __rsub__ = _binary("__rsub__", lambda a, b: _apply("sub", b, a))
     __floordiv__ = _binary("__floordiv__", lambda a, b: _divided("floordiv", a, b))
     __rfloordiv__ = _binary("__rfloordiv__", lambda a, b: _divided("floordiv", b, a))
     __mod__ = _binary("__mod__", lambda a, b: _divided("mod", a, b))
     __rmod__ = _binary("__rmod__", lambda a, b: _divided("mod", b, a))
-    __mul__ = __rmul__ = _binary("__mul__", lambda a, b: _apply("mul", a, b))
+    __mul__ = __rmul__ = _binary("__mul__", _product)
     __truediv__ = _binary("__truediv__", lambda a, b: int(a) / int(b))
     __rtruediv__ = _binary("__rtruediv__", lambda a, b: int(b) / int(a))
     __ge__ = _binary("__ge__", lambda a, b: _truth(_apply("ge", a, b)))
@@ -189,6 +198,12 @@ def symbols() -> list[int]:
     return [_wrapped(trace.algebra.atom("symbol", n)) for n in range(len(trace.domain.ranges))]
 
 
+def symbol(number: int) -> int:
+    """A symbol by its number, outside any trace."""
+    result: int = _wrapped(Expr("symbol", (number,)))
+    return result
+
+
 def is_symbolic(value: object) -> bool:
     return type(value) in (SymInt, SymFloat)
 
@@ -208,7 +223,9 @@ def known(truth: object) -> bool:
 
 def same(left: Sequence[int], right: Sequence[int]) -> bool:
     """Whether two shapes are `known` to be equal."""
-    return len(left) == len(right) and all(map(known, map(operator.eq, left, right)))
+    return len(left) == len(right) and all(
+        a is b or known(a == b) for a, b in zip(left, right, strict=True)
+    )
 
 
 def where(truth: object, yes: int, no: int) -> int:

@@ -56,6 +56,7 @@ class Trace:
         self._conditions: dict[Expr, bool] = {}
         self._pinned = False
         self._values: dict[Expr, Any] = {}
+        self._large = tuple(min(max(_TYPICAL, least), most) for least, most in self._ranges)
         self._typical: dict[Expr, Any] = {}
         self.results: dict[tuple[object, ...], Any] = {}
         """What each operation gave. A model's layers repeat, and so does their arithmetic."""
@@ -111,9 +112,8 @@ class Trace:
 
     def typical(self, value: Expr) -> Any:
         """The value where all symbols are large. It is the same whichever example is traced."""
-        large = tuple(min(max(_TYPICAL, least), most) for least, most in self._ranges)
         try:
-            return self._at(value, large, self._typical)
+            return self._at(value, self._large, self._typical)
         except (ArithmeticError, ValueError):
             return 0
 

@@ -77,8 +77,9 @@ class ProgramBuilder:
         return self._copies[key]
 
     def move(self, source: StridedView, target: StridedView, label: str = "") -> None:
+        """An open size may be 0 here, so that an empty cache needs no program of its own."""
         there = source[:2] == target[:2] and known(source.offset == target.offset)
-        if not target.size or (there and source.restrided(target.strides)):
+        if known(target.size == 0) or (there and source.restrided(target.strides)):
             return
         value = Term(Load("source", (), source.dtype)).to(target.dtype).expr
         self.map(target, value, {"source": source}, label)
@@ -98,7 +99,7 @@ class ProgramBuilder:
         self, target: StridedView, value: Expr, places: Mapping[str, StridedView], label: str = ""
     ) -> None:
         """Fill `target` with a value whose loads have no index, and are broadcast."""
-        if target.size:
+        if not known(target.size == 0):
             axes = tuple(itertools.starmap(Axis, enumerate(target.shape)))
             spread = {key: place.broadcast(target.shape) for key, place in places.items()}
             self.run(Formula(_TARGET, axes, axes, value), {**spread, _TARGET: target}, label)

@@ -147,7 +147,8 @@ class Nest(Digested):
     """At each point of loops 0 to `rank - 1`: run `body`, and store `result` in buffer 0.
 
     Every loop `k`, a fold's too, counts from 0 up to `arguments[k]`. There is at least one outer
-    loop, none of them is empty, and the last is the one along which the store moves least.
+    loop, and the last is the one along which the store moves least. None of them is empty, unless
+    its extent is a `SymInt`: that may turn out as 0, and the launch must then do nothing.
 
     Buffer 0 may lie exactly on another buffer. Then each point reads there only the element that
     it stores, so buffers must not be declared free of aliases, and no point may run twice.

@@ -21,7 +21,7 @@ from moorage.plugins.compiler import (
     Parameter,
     Read,
 )
-from moorage.plugins.sizes import SymInt, minimum
+from moorage.plugins.sizes import SymInt, maximum, minimum
 from moorage_cpu._jit import functions, gathers, maths
 from moorage_cpu._jit.builder import Builder
 from moorage_cpu._jit.values import BOOL, BYTE, INT32, INT64, DType, Pointer, Value
@@ -82,10 +82,18 @@ class Loops:
         each = 8 + trips * self._vectors * self._cost.cycles(given, lanes)
         cycles = minimum(rows * each, 1 << 48)
         wanted = 1 if self.nest.serial else machine.pieces(cycles)
-        parts = minimum(rows, wanted)
-        length = round_up(ceil_div(columns, wanted // parts), lanes if self._along_rows else 1)
+        parts = maximum(minimum(rows, wanted), 1)
+        share = maximum(ceil_div(columns, maximum(wanted // parts, 1)), 1)
+        length = round_up(share, lanes if self._along_rows else 1)
         pieces = ceil_div(columns, length)
-        return (*machine.work(parts * pieces, cycles), *given, rows, parts, length, pieces)
+        return (
+            *machine.work(minimum(rows, parts) * pieces, cycles),
+            *given,
+            rows,
+            parts,
+            length,
+            pieces,
+        )
 
     @cached_property
     def _along_rows(self) -> bool:

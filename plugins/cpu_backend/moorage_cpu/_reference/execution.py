@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
-import onnx
 
 from moorage.errors import InputError, MoorageError, OutOfMemoryError
 from moorage.plugins import Node, Subgraph, Tensor
@@ -197,6 +196,8 @@ def _placeholders(node: Node, values: Values) -> Values:
     small = {name: Tensor.of(name, array) for name, array in given.items() if array.size <= 64}
     inputs = tuple(tensor for name, tensor in fed.items() if name not in small)
     model = Subgraph((node.with_tensors(fed | small),), inputs, ()).to_onnx()
+    import onnx  # not for every runtime
+
     found = onnx.shape_inference.infer_shapes(model).graph.value_info
     shapes = {v.name: [dim.dim_value for dim in v.type.tensor_type.shape.dim] for v in found}
     return {t.name: _blank(shapes.get(t.name) or _least(t), t.dtype) for t in node.writes}
