@@ -6,6 +6,7 @@ All the functions take plain integers too. They are typed for `int`, as is the c
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable, Hashable, Sequence
@@ -157,7 +158,8 @@ class SymInt:
         return repr(self.expr)
 
     def bit_length(self) -> int:
-        return int(self).bit_length()
+        """It holds for the sizes between the same two powers of two."""
+        return next(bits for bits in itertools.count() if abs(self) < 1 << bits)
 
 
 class SymFloat:

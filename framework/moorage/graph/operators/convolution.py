@@ -8,6 +8,7 @@ from moorage.graph.operators.builder import Builder, Operand, Reader, Shape
 from moorage.graph.operators.definition import operator
 from moorage.graph.operators.terms import Index, Term, every, inside, nearest, ravel, size, where
 from moorage.graph.operators.windows import AUTO_PADS, Window, sliding, window_of
+from moorage.symbolic import known
 
 
 def convolved(
@@ -36,8 +37,8 @@ def _first_channel(filter_: Term, group: int, filters: int, depth: int) -> Term 
     """The first input channel of a filter, where each group has `filters` and `depth` channels."""
     if group == 1:
         return 0
-    own = filter_ if filters == 1 else filter_ // size(filters)
-    return own if depth == 1 else own * size(depth)
+    own = filter_ if known(filters == 1) else filter_ // size(filters)
+    return own if known(depth == 1) else own * size(depth)
 
 
 def _biased(op: Builder, shape: Shape, element: Reader) -> None:

@@ -26,6 +26,7 @@ from moorage.graph.operators.terms import (
 )
 from moorage.graph.operators.windows import AUTO_PADS, window_of
 from moorage.graph.values import Node
+from moorage.symbolic import known
 
 
 class _Pool:
@@ -50,7 +51,8 @@ class _Pool:
     def count(self, index: Index, with_padding: bool) -> Term:
         """How many taps of the window at `index` an average counts."""
         window = self.window
-        if not any(window.overhang) and (with_padding or not window.padded):
+        flush = all(known(part == 0) for part in window.overhang)
+        if flush and (with_padding or not window.padded):
             return size(math.prod(window.kernel))
         count: Term | int = 1
         for axis, dim in enumerate(self.x.shape[2:]):

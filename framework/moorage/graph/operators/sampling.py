@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
+from moorage import symbolic
 from moorage.graph.formula import INDEX
 from moorage.graph.operators.builder import Builder, Operand
 from moorage.graph.operators.definition import operator
@@ -73,7 +74,7 @@ def _interpolated(
 
 def _reflected(position: Term, length: int, corners: int) -> Term:
     """Mirrored about the centres of the outer pixels if `corners`, else about their edges."""
-    period = size(max(2 * length - 2, 1) if corners else 2 * length)
+    period = size(symbolic.maximum(2 * length - 2, 1) if corners else 2 * length)
     phase = (position % period + period) % period
     return nearest(minimum(phase, period - phase - (0 if corners else 1)), length)
 
