@@ -21,7 +21,7 @@ def opened(model, dice):
     copy, sizes = onnx.ModelProto(), {}
     copy.CopyFrom(model)
     closed = {size for size in range(40) if dice.random() < 0.25}
-    for value in copy.graph.input:
+    for value in (each for each in copy.graph.input if each.name.startswith("x")):
         for dim in value.type.tensor_type.shape.dim:
             if dim.HasField("dim_value") and dim.dim_value not in closed:
                 size = dim.dim_value
@@ -75,18 +75,17 @@ class Stream:
 
     def edges(self, sizes, name):
         """The sizes on both sides of each place where the latest variant stops holding."""
-        executor = self.network._executor
-        if not executor.last.matches:
+        matches, start = self.network._executor.last.matches, self.network._executor.compiled.start
+        if not matches:
             return []
-        holds, start = (
-            Evaluator.of_domain(executor.last.matches[0].variant.domain),
-            executor.compiled.start,
-        )
-        verdicts = []
+        variant, verdicts = matches[0].variant, []
+        holds = Evaluator.of_domain(variant.domain)
         for size in range(_FURTHEST_EDGE):
             feeds = self.resized(sizes | {name: size})
-            given = {key: Tensor.of(key, array) for key, array in feeds.items()}
-            verdicts.append(holds(start.symbols(given)[1]))
+            form, symbols = start.symbols(
+                {key: Tensor.of(key, each) for key, each in feeds.items()}
+            )
+            verdicts.append(form == variant.form and holds(symbols))
         flips = [at for at in range(1, _FURTHEST_EDGE) if verdicts[at] != verdicts[at - 1]]
         return [size for at in flips[:4] for size in (at - 1, at)]
 
@@ -96,8 +95,8 @@ class Stream:
         try:
             with self.runtime.load(self.model, backends=[self.backend], shapes=shapes) as fixed:
                 expected = fixed.run(feeds)
-        except (InputError, ModelError):
-            expected = None
+        except (InputError, ModelError) as error:
+            expected, refusal = None, str(error)
         try:
             try:
                 found = self.network.run(feeds)
@@ -105,7 +104,10 @@ class Stream:
                 assert expected is None, error
                 assert "<size" not in str(error)
                 return False
-            assert expected is not None, "only the fixed load refused"
+            if expected is None:  # a fixed load also checks dead nodes, and asks onnx about some
+                live = (repr(placed.node) for placed in self.network.report().placement)
+                assert "does not fit its inputs" in refusal or not any(n in refusal for n in live)
+                return False
             assert_close(found, expected)
         except Exception as error:
             error.add_note(f"The shapes were {shapes}.")

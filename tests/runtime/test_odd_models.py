@@ -2,13 +2,17 @@
 
 import cProfile
 import pstats
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 
-from moorage.errors import InputError
+from moorage.errors import InputError, UnsupportedError
+from tests.support import ROOT
 from tests.support.backends import host_plugin
 from tests.support.models import Builder, assert_close, oracle, random_feeds
+from tests.support.networks import Case
 
 
 def no_nodes(graph):
@@ -144,3 +148,54 @@ def test_outputs_that_overlap_are_found_among_many(runtime):
         else:
             with pytest.raises(InputError, match="overlaps"):
                 network.bind(*ends)
+
+
+def test_no_room_for_a_fresh_output_is_an_out_of_memory_error():
+    script = """if True:
+        import resource, numpy as np, moorage
+        from tests.support.models import Builder
+        graph = Builder()
+        model = graph.model(y=graph.Expand(graph.input("x", (1,)), [1 << 26]))
+        network = moorage.Runtime(plugins=["cpu"]).load(model)
+        feeds = {"x": np.ones(1, np.float32)}
+        network.run(feeds)
+        used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (used + (1 << 27), -1))
+        try:
+            network.run(feeds)
+        except moorage.errors.OutOfMemoryError as error:
+            print(error)
+        resource.setrlimit(resource.RLIMIT_AS, (-1, -1))
+        print(network.run(feeds)["y"][-1])
+    """
+    done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
+    assert done.stdout.startswith("The host has no room for the arrays of a run"), done.stderr
+    assert done.stdout.endswith("1.0\n")
+
+
+def test_each_missing_operator_is_named_once(runtime):
+    graph = Builder()
+    x = graph.input("x", (4,))
+    for op in ("Frobnicate", "Relu", "Twiddle", "Frobnicate"):
+        x = graph.node(op, x, domain="" if op == "Relu" else "acme")
+    model = graph.model(y=x)
+    model.graph.output[0].type.CopyFrom(model.graph.input[0].type)
+    with pytest.raises(UnsupportedError) as caught:
+        runtime.load(model)
+    message = str(caught.value)
+    assert [message.count(word) for word in ("Frobnicate", "Twiddle", "Relu", "stay")] == [
+        1,
+        1,
+        0,
+        0,
+    ]
+
+
+@pytest.mark.filterwarnings("ignore::moorage.errors.FallbackWarning")
+def test_two_parts_on_one_backend_share_a_weight(runtime, backend):
+    graph = Builder()
+    weight = graph.weight(8, 8)
+    first = graph.MatMul(graph.input("x", (8, 8)), weight)
+    between = graph.Mul(first, graph.Det(graph.Slice(first, [0, 0], [2, 2])))
+    case = Case(graph.model(y=graph.MatMul(between, weight)))
+    case.check(runtime.load(case.model, backends=[backend, "reference"]))
