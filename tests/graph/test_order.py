@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from moorage.graph.order import lower_peak
+from moorage.graph.passes.order import lower_peak
 from moorage.graph.values import Node, Subgraph, Tensor
 
 

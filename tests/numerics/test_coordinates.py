@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from moorage.formats.load import load
 from moorage.graph import interpreter, meaning
-from moorage.graph.load import load
 from tests.support.models import assert_close, oracle, single
 
 HALF = Fraction(1, 2)

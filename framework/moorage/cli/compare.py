@@ -11,7 +11,7 @@ import numpy as np
 from moorage import Runtime
 from moorage.compilation.signature import Signature
 from moorage.errors import FallbackWarning
-from moorage.graph.load import load
+from moorage.formats.load import load
 from moorage.graph.values import Array
 from moorage.runtime.lifecycle import LoadRequest
 

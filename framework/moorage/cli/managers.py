@@ -6,7 +6,7 @@ from moorage.cli import files, flags
 from moorage.cli.console import complain
 from moorage.cli.sizes import Sizes
 from moorage.errors import unknown
-from moorage.graph.load import load
+from moorage.formats.load import load
 from moorage.runtime.report import ArenaPlan
 from moorage.runtime.runtime import Runtime
 from moorage.training import SGD, Adam, Trainer

@@ -137,6 +137,6 @@ class Placer:
 
 def _is_foreign(node: Node) -> bool:
     """Whether neither ONNX nor Moorage defines the operator."""
-    from moorage.graph import schemas  # needs onnx
+    from moorage.formats import schemas  # needs onnx
 
     return not meaning.has_operator(node) and schemas.of(node) is None

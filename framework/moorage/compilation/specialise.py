@@ -230,7 +230,7 @@ class _Walk:
             return meaning.infer(sized)
         if all(t.sized for t in node.writes) or not all(t.sized for t in sized.reads):
             return node.outputs
-        from moorage.graph.shapes import infer_unknown  # needs onnx
+        from moorage.formats.shapes import infer_unknown  # needs onnx
 
         return infer_unknown(sized.with_tensors({t.name: _plain(t) for t in sized.reads}))
 

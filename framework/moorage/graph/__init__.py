@@ -1,1 +1,1 @@
-"""ONNX loading, shapes, simplification and the meaning of operators. Private as a whole."""
+"""A model as frozen values, what each operator means, and rewrites of it. Private as a whole."""

@@ -79,7 +79,7 @@ class Runtime:
 
     def survey(self, model: Model, *, backends: Sequence[str] | None = None) -> list[PlacedNode]:
         """Which backend would take each node, if any, and why each of the others cannot."""
-        from moorage.graph.load import load
+        from moorage.formats.load import load
 
         graph = load(model)
         targets = self._backends.candidates(backends)
@@ -107,7 +107,7 @@ class Runtime:
         that the file has for its open sizes, for all inputs. If that bounds every size, the load
         compiles and reserves all that a run can need.
         """
-        from moorage.graph.load import load
+        from moorage.formats.load import load
 
         self._backends.all()
         by_input = parse_shapes({} if shapes is None else shapes)

@@ -14,7 +14,7 @@ from onnx import numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 from moorage.errors import ModelError, UnsupportedError
-from moorage.graph.load import load
+from moorage.formats.load import load
 from moorage.graph.values import Array, Subgraph
 from moorage.testing._verdict import ConformanceError, expect
 

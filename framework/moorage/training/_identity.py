@@ -14,10 +14,10 @@ import numpy as np
 import onnx
 from onnx import AttributeProto, GraphProto, NodeProto
 
-from moorage.graph import load as loader
-from moorage.graph import weights
-from moorage.graph.reader import domain_of
-from moorage.graph.sources import SideFiles
+from moorage.formats import load as loader
+from moorage.formats import weights
+from moorage.formats.reader import domain_of
+from moorage.formats.sources import SideFiles
 from moorage.graph.values import Subgraph, Tensor
 
 

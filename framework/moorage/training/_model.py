@@ -15,7 +15,7 @@ import onnx
 from moorage._files import atomic_write
 from moorage.compilation.signature import Signature
 from moorage.errors import InputError, StateError, UnsupportedError, unknown
-from moorage.graph import load as loader
+from moorage.formats import load as loader
 from moorage.graph.edit import without_dead_code
 from moorage.graph.limits import MAX_STRUCTURE_BYTES
 from moorage.graph.values import Array, Node, Subgraph, Tensor

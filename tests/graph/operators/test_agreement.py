@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
+from moorage.formats.load import load
 from moorage.graph import meaning
-from moorage.graph.load import load
 from tests.support.dice import Dice
 from tests.support.formulas import run_formulas
 from tests.support.models import assert_close, oracle, single

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from moorage.errors import InputError, ModelError
+from moorage.formats.load import load
 from moorage.graph import meaning
 from moorage.graph.frames import FORMATS, Frame, with_frames
-from moorage.graph.load import load
 from tests.support.formulas import run_formulas
 from tests.support.frames import opencv_rgb, padded_frame, random_planes
 from tests.support.models import Builder

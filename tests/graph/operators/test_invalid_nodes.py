@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from moorage.errors import InputError, ModelError
+from moorage.formats.load import load
 from moorage.graph import meaning
 from moorage.graph.interpreter import interpret
-from moorage.graph.load import load
 from moorage.graph.values import Tensor
 from tests.support.dice import Dice
 from tests.support.formulas import run_formulas

@@ -7,10 +7,10 @@ import numpy as np
 import onnx
 import pytest
 
+from moorage.formats.load import load
 from moorage.graph import meaning
 from moorage.graph.formula import Axis, Formula, Load, Size
 from moorage.graph.interpreter import interpret
-from moorage.graph.load import load
 from moorage.graph.operators import OPERATORS
 from moorage.graph.values import Node, Tensor
 from tests.support.formulas import run_formulas, sized

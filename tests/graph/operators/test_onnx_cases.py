@@ -7,8 +7,8 @@ import onnx
 import pytest
 from onnx.backend.test.loader import load_model_tests
 
+from moorage.formats.load import load
 from moorage.graph import meaning
-from moorage.graph.load import load
 from tests.support.formulas import run_formulas
 
 

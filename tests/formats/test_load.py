@@ -13,9 +13,9 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 from moorage.errors import FileError, InputError, UnsupportedError
+from moorage.formats.load import initializers, load
+from moorage.formats.shapes import infer_unknown
 from moorage.graph.edit import bodies, walk
-from moorage.graph.load import initializers, load
-from moorage.graph.shapes import infer_unknown
 from moorage.graph.values import Tensor
 from tests.support.models import Builder, assert_close, oracle, random_feeds, session, single
 
@@ -121,7 +121,7 @@ def test_a_file_that_shrinks_during_the_load_is_an_error_and_no_crash(tmp_path):
 
 def test_a_plain_model_imports_neither_sympy_nor_the_evaluator(tmp_path):
     code = (
-        "import sys; from moorage.graph.load import load; load(sys.argv[1]);"
+        "import sys; from moorage.formats.load import load; load(sys.argv[1]);"
         "print(sorted({'sympy', 'onnx.reference'} & set(sys.modules)))"
     )
     command = [sys.executable, "-c", code, saved(dense_layer(), tmp_path / "m.onnx")]

@@ -9,12 +9,12 @@ from dataclasses import replace
 import onnx
 
 from moorage.errors import ModelError
-from moorage.graph import schemas
+from moorage.formats import schemas
+from moorage.formats.export import node_proto, type_proto
+from moorage.formats.weights import dtype_of
 from moorage.graph.edit import bodies
-from moorage.graph.export import node_proto, type_proto
 from moorage.graph.limits import check_shape
 from moorage.graph.values import Dim, Node, Tensor
-from moorage.graph.weights import dtype_of
 
 _SMALL = 256
 """Constants of up to this many elements are shown to onnx, since they may decide a shape."""

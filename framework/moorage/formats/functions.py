@@ -10,11 +10,11 @@ from typing import Any
 import onnx
 
 from moorage.errors import ModelError
-from moorage.graph import schemas, weights
+from moorage.formats import schemas, weights
+from moorage.formats.export import node_proto, type_proto
+from moorage.formats.sources import SideFiles
 from moorage.graph.edit import bodies
-from moorage.graph.export import node_proto, type_proto
 from moorage.graph.limits import MAX_NESTING, MAX_NODES, MAX_STRUCTURE_BYTES, too_deep
-from moorage.graph.sources import SideFiles
 from moorage.graph.values import Node
 
 

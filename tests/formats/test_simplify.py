@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from onnx import TensorProto, numpy_helper
 
-from moorage.graph.load import load
+from moorage.formats.load import load
 from tests.support.models import Builder, assert_close, oracle, random_feeds
 
 

@@ -10,7 +10,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 import moorage
 from moorage.errors import ModelError
-from tests.graph.wire import LIBERTIES, Writer
+from tests.formats.wire import LIBERTIES, Writer
 from tests.support.models import Builder, assert_close, oracle, random_feeds
 
 pytestmark = pytest.mark.filterwarnings("ignore::moorage.errors.FallbackWarning")

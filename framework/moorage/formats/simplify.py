@@ -11,15 +11,16 @@ import numpy as np
 import onnx
 
 from moorage.errors import MoorageError
-from moorage.graph import meaning, schemas
-from moorage.graph.absorb import absorb
+from moorage.formats import schemas
+from moorage.formats.functions import definition
+from moorage.formats.inference import Inference, is_settled
+from moorage.formats.reader import Reader
+from moorage.graph import meaning
 from moorage.graph.edit import bodies, map_bodies, walk
-from moorage.graph.folding import Folder
-from moorage.graph.functions import definition
-from moorage.graph.inference import Inference, is_settled
-from moorage.graph.order import lower_peak
-from moorage.graph.reader import Reader
-from moorage.graph.stabilise import stabilised
+from moorage.graph.passes.absorb import absorb
+from moorage.graph.passes.folding import Folder
+from moorage.graph.passes.order import lower_peak
+from moorage.graph.passes.stabilise import stabilised
 from moorage.graph.values import Node, Subgraph, Tensor
 
 _RANDOM = frozenset({"Bernoulli", "Dropout", "Multinomial"})

@@ -11,7 +11,7 @@ import onnx
 from onnx.defs import OpSchema
 
 from moorage.errors import ModelError, UnsupportedError
-from moorage.graph import dialects
+from moorage.formats import dialects
 from moorage.graph.values import Node, Tensor
 
 _OPTIONAL = OpSchema.FormalParameterOption.Optional

@@ -11,8 +11,8 @@ import numpy as np
 import onnx
 
 from moorage.errors import ModelError
+from moorage.formats.sources import SideFiles, Source
 from moorage.graph.limits import check_shape
-from moorage.graph.sources import SideFiles, Source
 from moorage.graph.values import Array, Data, Tensor
 
 _MAX_SPARSE_ELEMENTS = 2**28

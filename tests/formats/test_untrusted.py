@@ -15,7 +15,7 @@ from onnx import TensorProto, helper
 from safetensors.numpy import save_file
 
 from moorage.errors import FileError, InputError, ModelError
-from moorage.graph.load import load
+from moorage.formats.load import load
 from tests.support import shared_file
 from tests.support.models import Builder, single
 

@@ -11,13 +11,14 @@ import onnx
 from numpy.typing import DTypeLike
 
 from moorage.errors import ModelError
-from moorage.graph import dialects, meaning, schemas
+from moorage.formats import dialects, schemas
+from moorage.formats.export import type_proto
+from moorage.formats.reader import Reader
+from moorage.formats.shapes import ask_onnx, described
+from moorage.formats.symbols import Symbols
+from moorage.graph import meaning
 from moorage.graph.edit import bodies, substitute, with_bodies, without_dead_code
-from moorage.graph.export import type_proto
 from moorage.graph.limits import check_shape
-from moorage.graph.reader import Reader
-from moorage.graph.shapes import ask_onnx, described
-from moorage.graph.symbols import Symbols
 from moorage.graph.values import Dim, Node, Subgraph, Tensor
 
 Outputs: TypeAlias = Sequence[Tensor | None]

@@ -16,10 +16,10 @@ import onnx
 from onnx import AttributeProto, GraphProto, NodeProto
 
 from moorage.errors import ModelError, UnsupportedError
-from moorage.graph import schemas, weights
+from moorage.formats import schemas, weights
+from moorage.formats.sources import SideFiles
 from moorage.graph.edit import Names, bodies, with_bodies
 from moorage.graph.limits import MAX_NESTING, MAX_NODES, OLDEST_OPSET, too_deep
-from moorage.graph.sources import SideFiles
 from moorage.graph.values import PRIVATE_DOMAIN, Node, Subgraph, Tensor
 
 Scope: TypeAlias = ChainMap[str, Tensor]

@@ -12,15 +12,15 @@ from typing import TypeAlias
 import onnx
 
 from moorage.errors import InputError, unknown
-from moorage.graph import weights
+from moorage.formats import weights
+from moorage.formats.functions import inline
+from moorage.formats.inference import Inference
+from moorage.formats.parse import check_complete, parse
+from moorage.formats.reader import Reader, text
+from moorage.formats.shapes import described
+from moorage.formats.simplify import simplified
+from moorage.formats.sources import Bytes, File, SideFiles
 from moorage.graph.edit import Names, map_bodies, seal
-from moorage.graph.functions import inline
-from moorage.graph.inference import Inference
-from moorage.graph.parse import check_complete, parse
-from moorage.graph.reader import Reader, text
-from moorage.graph.shapes import described
-from moorage.graph.simplify import simplified
-from moorage.graph.sources import Bytes, File, SideFiles
 from moorage.graph.values import Dim, Subgraph, Tensor
 
 Model: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto

@@ -9,7 +9,7 @@ import onnx
 from onnx import AttributeProto, helper, numpy_helper
 
 from moorage.errors import UnsupportedError
-from moorage.graph import schemas
+from moorage.formats import schemas
 from moorage.graph.edit import walk
 from moorage.graph.limits import MAX_STRUCTURE_BYTES
 from moorage.graph.values import Node, Subgraph, Tensor

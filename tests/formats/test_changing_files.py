@@ -13,7 +13,7 @@ import pytest
 
 import moorage
 from moorage.errors import FileError
-from moorage.graph.load import load
+from moorage.formats.load import load
 from tests.support.models import Builder
 
 ZEROS = {"x": np.zeros(2048, np.float32)}

@@ -18,9 +18,9 @@ from google.protobuf.message import DecodeError
 from onnx import TensorProto
 
 from moorage.errors import ModelError
-from moorage.graph import lookalikes
+from moorage.formats import lookalikes
+from moorage.formats.sources import THIS_FILE, Source
 from moorage.graph.limits import MAX_NESTING, MAX_STRUCTURE_BYTES, too_deep
-from moorage.graph.sources import THIS_FILE, Source
 
 _LARGE = 4096
 _MAX_FIELDS = 1_000_000

@@ -10,8 +10,8 @@ import numpy as np
 import onnx
 
 from moorage.graph.edit import Names, without_dead_code
+from moorage.graph.passes.widening import with_wide_norms
 from moorage.graph.values import Node, Subgraph, Tensor
-from moorage.graph.widening import with_wide_norms
 
 
 def stabilised(graph: Subgraph, names: Names, node_names: Names) -> Subgraph:

@@ -1,0 +1,4 @@
+"""Reading and writing ONNX, and what needs its library: type inference, and simplifying with that.
+
+Private. `load` is the way in.
+"""

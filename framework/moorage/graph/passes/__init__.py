@@ -1,0 +1,1 @@
+"""Rewrites of a typed graph. Each takes a graph or a node, and gives a better one."""
