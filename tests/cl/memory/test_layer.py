@@ -15,9 +15,15 @@ from tests.support.fds import REAL
 HERE = Path(__file__).parent
 
 
-@pytest.mark.dmabuf
 @pytest.mark.timeout(1200)
-def test_imports_keep_to_the_specifications(tmp_path):
+@pytest.mark.parametrize(
+    "marks",
+    [
+        pytest.param("dmabuf" if REAL else "not full", marks=pytest.mark.dmabuf),
+        pytest.param("full", marks=pytest.mark.full),
+    ],
+)
+def test_imports_keep_to_the_specifications(tmp_path, marks):
     require(shutil.which("gcc"), "gcc")
     require(Path("/usr/include/CL/cl_layer.h").exists(), "the package opencl-headers")
     if not any(route.name == "host pointer" for route in Rig().memory.routes):
@@ -27,7 +33,7 @@ def test_imports_keep_to_the_specifications(tmp_path):
     subprocess.run([*build, HERE / "layer" / "layer.c"], check=True)
     tests = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", HERE / "layered"]
     result = subprocess.run(
-        [*tests, *(["-m", "dmabuf"] if REAL else [])],
+        [*tests, "-m", marks],
         env=os.environ | {"OPENCL_LAYERS": str(layer), "MOORAGE_TEST_LAYER": str(layer)},
         cwd=ROOT,
         capture_output=True,
