@@ -104,9 +104,14 @@ class Stream:
                 assert expected is None, error
                 assert "<size" not in str(error)
                 return False
-            if expected is None:  # a fixed load also checks dead nodes, and asks onnx about some
+            if expected is None:
+                # A fixed load also checks dead nodes, and asks onnx about some. And a batch
+                # normalisation that became a Mul lets a single channel broadcast.
+                lenient = (
+                    "does not fit its inputs" in refusal or "BatchNormalization node" in refusal
+                )
                 live = (repr(placed.node) for placed in self.network.report().placement)
-                assert "does not fit its inputs" in refusal or not any(n in refusal for n in live)
+                assert lenient or not any(n in refusal for n in live), refusal
                 return False
             assert_close(found, expected)
         except Exception as error:

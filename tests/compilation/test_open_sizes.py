@@ -238,3 +238,33 @@ def test_an_arena_that_is_more_than_one_buffer_is_split(dims):
             Case(model, n=count).check(network)
             assert max(block.size for block in allocator.live.values()) <= 1 << 16
         assert len(network.report().arenas) == 4
+
+
+def test_ranges_cover_both_sides_of_a_switch(runtime):
+    graph = Builder()
+    x, then, otherwise = graph.input("x", ("n",)), graph.branch(), graph.branch()
+    sides = {
+        "then_branch": then.graph(then.Tanh(x)),
+        "else_branch": otherwise.graph(otherwise.Neg(x)),
+    }
+    model = graph.model(y=graph.If(graph.input("flag", (1,), bool), **sides))
+    network = runtime.load(model, backends=["cpu"], dims={"n": (1, 9)})
+    for flag in (True, False):
+        Case(model, random_feeds(model, n=4) | {"flag": np.array([flag])}).check(network)
+    assert network.report().delayed_runs == 0
+
+
+def test_a_large_input_is_read_where_it_lies_and_any_other_is_copied(runtime):
+    network = runtime.load(decoder(), backends=["cpu"])
+    first, second = (random_feeds(decoder(), seed, old=20_000) for seed in range(2))
+    frozen = second["past"].copy()
+    frozen.flags.writeable = False
+    shifted = np.ndarray(frozen.shape, np.float32, bytearray(frozen.nbytes + 1), 1)
+    shifted[...] = frozen
+    handle = runtime.import_tensor("cpu", first["past"])
+    for past in (first["past"], frozen, first["past"][:, ::-1], shifted, handle, frozen[:, :9]):
+        expected = oracle(decoder(), first | {"past": np.ascontiguousarray(past).copy()})
+        assert_close(network.run(first | {"past": past}), expected)
+    network.release_memory()
+    assert_close(network.run(first), oracle(decoder(), first))
+    assert np.array_equal(frozen, second["past"])

@@ -100,6 +100,8 @@ class Variant:
 
     form: Hashable
     domain: Domain
+    names: tuple[str | None, ...]
+    """The file's name for each symbol, where it has one."""
     symbolic: bool
     """If not, all its sizes are integers, and it holds only for the domain's example."""
     calls: tuple[ProgramCall, ...]

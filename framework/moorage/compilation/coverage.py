@@ -6,10 +6,13 @@ it walks along every axis in turn, and specialises any size that nothing known s
 
 from __future__ import annotations
 
+import itertools
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeAlias
+
+import numpy as np
 
 from moorage.compilation.compiled import Stage, Variant
 from moorage.compilation.signature import Signature
@@ -22,6 +25,7 @@ MOST_VARIANTS = 64
 _MOST_FAILURES = 256
 _MOST_SIZES = 8192
 """Of a longer range, only this many sizes are tried: its ends, and some between."""
+_MOST_SWITCHES = 2
 _MOST_TIED_AXES = 4
 """Up to this many axes that share names are also tried with sizes that differ."""
 
@@ -30,24 +34,41 @@ Point: TypeAlias = tuple[int, ...]
 
 
 def covering(specialiser: Specialiser, start: Stage, signature: Signature) -> list[Variant]:
-    """The variant of the largest shape comes first. There are none if a size has no bound."""
-    axes = signature.open_axes()
-    if start.valued or axes is None:
+    """The variant of the largest shape comes first. None does if a size or a value is unbounded."""
+    axes, switches = signature.open_axes(), [signature.inputs[name] for name in start.valued]
+    if axes is None or len(switches) > _MOST_SWITCHES or not all(map(_is_switch, switches)):
         return []
-    search = _Search(specialiser, start, [sizes for _, sizes in axes])
     groups: dict[Hashable, list[int]] = {}
     for number, (name, sizes) in enumerate(axes):
         groups.setdefault((name, sizes) if name else number, []).append(number)
-    search.explore(list(groups.values()))
-    if 0 < sum(len(group) for group in groups.values() if len(group) > 1) <= _MOST_TIED_AXES:
-        search.explore([[number] for number in range(len(axes))])
-    if not search.variants:
-        raise search.failures[0]
-    return search.variants
+    searches = []
+    for truths in itertools.product((False, True), repeat=len(switches)):
+        pairs = zip(switches, truths, strict=True)
+        settings = {t.name: Tensor.of(t.name, np.full(t.dims, truth)) for t, truth in pairs}
+        searches.append(search := _Search(specialiser, start, [s for _, s in axes], settings))
+        search.explore(list(groups.values()))
+        if 0 < sum(len(group) for group in groups.values() if len(group) > 1) <= _MOST_TIED_AXES:
+            search.explore([[number] for number in range(len(axes))])
+    variants = [variant for search in searches for variant in search.variants]
+    if not variants:
+        raise searches[0].failures[0]
+    return variants
+
+
+def _is_switch(tensor: Tensor) -> bool:
+    """Whether an input that decides shapes is one truth, such as a decoder's `use_cache_branch`."""
+    return tensor.dtype == np.bool_ and tensor.sized and tensor.nbytes == 1
 
 
 class _Search:
-    def __init__(self, specialiser: Specialiser, start: Stage, ranges: Sequence[range]) -> None:
+    def __init__(
+        self,
+        specialiser: Specialiser,
+        start: Stage,
+        ranges: Sequence[range],
+        settings: Mapping[str, Tensor],
+    ) -> None:
+        self._settings = settings
         self._specialiser, self._start, self._ranges = specialiser, start, ranges
         self.variants: list[Variant] = []
         self.failures: list[InputError] = []
@@ -60,14 +81,14 @@ class _Search:
     def explore(self, groups: Sequence[Sequence[int]]) -> None:
         """The axes of a group move together."""
         waiting = deque(self._origins)
-        while waiting:
+        while waiting and not self._is_hopeless():
             for point in self._around(waiting.popleft(), groups):
                 if len(self.variants) >= MOST_VARIANTS or len(self.failures) >= _MOST_FAILURES:
                     return
                 if self._visit(point):
                     waiting.append(point)
-                if self._is_hopeless():
-                    return
+                    if self._is_hopeless():
+                        return
 
     def _is_hopeless(self) -> bool:
         """Whether each size needs a variant of its own. The ends must then do."""
@@ -101,7 +122,7 @@ class _Search:
         return {
             t.name: replace(t, shape=tuple(n if type(n) is int else next(sizes) for n in t.dims))
             for t in self._start.inputs
-        }
+        } | dict(self._settings)
 
 
 def _thinned(sizes: range) -> Sequence[int]:

@@ -95,6 +95,7 @@ class _Planner:
         example: Sequence[int],
     ) -> None:
         self._target, self._pool, self._unit, self._example = target, pool, alignment, example
+        self._names = variant.names
         self._general = not variant.domain.pinned
         self._bounded = all(0 <= low <= high < LARGEST_SIZE for low, high in variant.domain.ranges)
 
@@ -150,7 +151,9 @@ class _Planner:
             stacking = offsets.as_planned(buffers, sizes, plan, self._unit)
         elif self._general:
             search = partial(self._search, buffers, quick=True)
-            stacking = offsets.tightest(buffers, plan, search, self._unit, self._example)
+            stacking = offsets.tightest(
+                buffers, plan, search, self._unit, self._example, self._names
+            )
         else:
             stacking = offsets.compacted(buffers, plan, self._unit)
         starts, size = tuple(self._unit * n for n in stacking.offsets), self._unit * stacking.size

@@ -22,7 +22,6 @@ from moorage.symbolic import (
     Evaluator,
     bounds,
     fingerprint,
-    is_symbolic,
     maximum,
     minimum,
     symbols,
@@ -37,6 +36,7 @@ _LADDER = (1, 3, 8, 24, 64, 192, 512, 2048)
 _MOST_TRIALS = 256
 _LARGEST_TRIAL = 1 << 33
 
+Names: TypeAlias = Sequence[str | None]
 Search: TypeAlias = Callable[[Sequence[int]], Plan]
 """Plans the buffers, given a plain size for each."""
 
@@ -70,11 +70,16 @@ def as_planned(
 
 
 def tightest(
-    buffers: Sequence[Lifetime], first: Plan, search: Search, unit: int, example: Sequence[int]
+    buffers: Sequence[Lifetime],
+    first: Plan,
+    search: Search,
+    unit: int,
+    example: Sequence[int],
+    names: Names,
 ) -> Stacking:
     """The least of several stackings, for each shape. One of them is that of `first`."""
     stackings = [compacted(buffers, first, unit)]
-    trials = list(_trials(buffers, example))
+    trials = list(_trials(buffers, example, names))
     wastes = [math.inf] * len(trials)
     while trials and len(stackings) < _MOST_PLANS:
         size = Evaluator([stackings[-1].size])
@@ -116,7 +121,7 @@ class _Trial(NamedTuple):
     bound: int
 
 
-def _trials(buffers: Sequence[Lifetime], example: Sequence[int]) -> Iterator[_Trial]:
+def _trials(buffers: Sequence[Lifetime], example: Sequence[int], names: Names) -> Iterator[_Trial]:
     """Shapes all over the domain. They need not be valid, as only their proportions count."""
     distinct = {fingerprint(buffer.size): buffer.size for buffer in buffers}
     numbers = {key: number for number, key in enumerate(distinct)}
@@ -127,7 +132,7 @@ def _trials(buffers: Sequence[Lifetime], example: Sequence[int]) -> Iterator[_Tr
         changes[buffer.upper, kind] -= 1
     in_use = changes.cumsum(axis=0)
     evaluate = Evaluator(distinct.values())
-    for point in _grid(evaluate.symbols, example):
+    for point in _grid(evaluate.symbols, example, names):
         try:
             sizes = evaluate(point)
         except ArithmeticError:
@@ -136,13 +141,16 @@ def _trials(buffers: Sequence[Lifetime], example: Sequence[int]) -> Iterator[_Tr
             yield _Trial(point, [sizes[kind] for kind in kinds], int((in_use @ sizes).max()))
 
 
-def _grid(moving: frozenset[int], example: Sequence[int]) -> Iterator[Sequence[int]]:
-    ladders = [[value] for value in example]
-    for number, symbol in enumerate(symbols()):
-        if number in moving and is_symbolic(symbol):
-            least, most = bounds(symbol)
-            ladders[number] = sorted({min(max(rung, least), most) for rung in _LADDER})
-    if math.prod(map(len, ladders)) <= _MOST_TRIALS:
-        return itertools.product(*ladders)
-    dice = random.Random(0)
-    return ([dice.choice(ladder) for ladder in ladders] for _ in range(_MOST_TRIALS))
+def _grid(moving: frozenset[int], example: Sequence[int], names: Names) -> Iterator[list[int]]:
+    """Symbols of one name move together, as they do in real inputs."""
+    groups: dict[str | int, list[int]] = {}
+    for number in sorted(moving):
+        groups.setdefault(names[number] or number, []).append(number)
+    every, dice = symbols(), random.Random(0)
+    limits = (bounds(every[first]) for first, *_ in groups.values())
+    ladders = [sorted({min(max(rung, low), high) for rung in _LADDER}) for low, high in limits]
+    drawn = ([dice.choice(ladder) for ladder in ladders] for _ in range(_MOST_TRIALS))
+    few = math.prod(map(len, ladders)) <= _MOST_TRIALS
+    for values in itertools.product(*ladders) if few else drawn:
+        chosen = {n: v for numbers, v in zip(groups.values(), values, strict=True) for n in numbers}
+        yield [chosen.get(number, value) for number, value in enumerate(example)]

@@ -8,6 +8,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -46,6 +47,11 @@ class _Join:
         return tuple(inner for _, inner in self.names)
 
 
+class _Symbol(NamedTuple):
+    name: str | None
+    range: tuple[int, int]
+
+
 class Specialiser:
     """Makes the variants of one network. One thread calls it at a time."""
 
@@ -59,15 +65,16 @@ class Specialiser:
     def variant(self, stage: Stage, given: Mapping[str, Tensor]) -> Variant:
         """For these sized inputs, and for as many others as the same programs suit."""
         form, example = stage.symbols(given)
-        traced = None
+        described, traced = list(self._described(stage, given)), None
+        names, ranges = tuple(each.name for each in described), [each.range for each in described]
         if example and stage.position not in self._needing_integers:
-            traced = Trace(example, ranges := list(self._symbol_ranges(stage, given)))
+            traced = Trace(example, ranges)
             try:
                 # A first pass finds which sizes the model makes equal, so that the second can tell.
                 traced.run(self._walk, stage, given, False)
                 traced = Trace(example, ranges, traced.equalities())
                 walk = traced.run(self._walk, stage, given, True)
-                return walk.variant(form, traced.domain, self._outputs)
+                return walk.variant(form, traced.domain, names, self._outputs)
             except _NeedsIntegersError:
                 self._needing_integers.add(stage.position)
                 traced = None
@@ -78,26 +85,24 @@ class Specialiser:
         except MisfitError as error:
             error.domain = traced.domain if traced else None
             raise
-        return walk.variant(form, Domain(example=example), self._outputs)
+        return walk.variant(form, Domain(example=example), names, self._outputs)
 
     def _walk(self, stage: Stage, given: Mapping[str, Tensor], calling: bool) -> _Walk:
         tensors = _with_symbols(stage, given, iter(symbols()))
         return _Walk(self._schedule, self._shapes, stage, tensors, calling, traced=True).finish()
 
-    def _symbol_ranges(
-        self, stage: Stage, given: Mapping[str, Tensor]
-    ) -> Iterator[tuple[int, int]]:
+    def _described(self, stage: Stage, given: Mapping[str, Tensor]) -> Iterator[_Symbol]:
         """In the order of `Stage.symbols`."""
         for declared in stage.inputs:
             dims = declared.shape or (None,) * len(given[declared.name].dims)
             ranges = self._ranges.get(declared.name) or (None,) * len(dims)
             for dim, sizes in zip(dims, ranges, strict=True):
-                if type(dim) is not int:
-                    yield (sizes[0], sizes[-1]) if sizes else (0, LARGEST_SIZE)
+                if not isinstance(dim, int):
+                    yield _Symbol(dim, (sizes[0], sizes[-1]) if sizes else (0, LARGEST_SIZE))
         for value in (given[name].value() for name in stage.valued):
             if has_symbolic_elements(value):
                 limits = np.iinfo(value.dtype)
-                yield from [(limits.min, limits.max)] * value.size
+                yield from [_Symbol(None, (limits.min, limits.max))] * value.size
 
 
 def _with_symbols(
@@ -148,7 +153,9 @@ class _Walk:
             self._advance(self._condition)
         return self
 
-    def variant(self, form: Hashable, domain: Domain, outputs: Sequence[str]) -> Variant:
+    def variant(
+        self, form: Hashable, domain: Domain, names: tuple[str | None, ...], outputs: Sequence[str]
+    ) -> Variant:
         following = self._following() if self._rest else None
         wanted = {self._origins.get(name, name) for name in outputs}
         for call in self._calls:
@@ -159,6 +166,7 @@ class _Walk:
         return Variant(
             form=form,
             domain=domain,
+            names=names,
             symbolic=self._traced,
             calls=tuple(self._calls),
             tensors={n: replace(t, data=None) if t.data else t for n, t in self._tensors.items()},

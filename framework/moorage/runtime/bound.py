@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field
 from functools import partial
+from types import MappingProxyType
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -27,7 +28,7 @@ from moorage.errors import InputError, MoorageError, PluginError
 from moorage.graph.values import Array, Tensor
 from moorage.memory import Region, Span, bracket
 from moorage.memory._lease import Lease
-from moorage.memory._region import Bytes, Mode
+from moorage.memory._region import Mode
 from moorage.memory._supply import Supply
 from moorage.memory._transfers import Value, direct_bytes, fetch, put
 from moorage.plugins import Backend, Run
@@ -36,7 +37,7 @@ from moorage.runtime.memory import ArenaPlans, NetworkMemory, Placed
 from moorage.runtime.open_backend import OpenBackend
 from moorage.runtime.profile import Profiler
 from moorage.runtime.report import Unplanned
-from moorage.symbolic import Evaluator, evaluated, is_symbolic
+from moorage.symbolic import Evaluator, evaluated, is_symbolic, symbol
 
 
 class Port(NamedTuple):
@@ -89,6 +90,16 @@ _Maker: TypeAlias = Callable[[Sequence[int], Sequence[int]], Task | None]
 """Makes a task, given the values of a bound variant's sizes and those of its symbols."""
 
 
+_LARGE_INPUT, _LARGE_INPUTS = 1 << 15, 1 << 20
+"""The bytes of one input, and of all such, from which they are not copied into the arena."""
+_NOTHING: Mapping[str, int] = MappingProxyType({})
+
+
+def _is_dense(array: Array) -> bool:
+    flags = array.flags
+    return flags.c_contiguous and flags.aligned
+
+
 class BoundVariant:
     """The tasks that run one variant in one workspace, for the shape that it was last sized to.
 
@@ -101,6 +112,7 @@ class BoundVariant:
         makers: Sequence[_Maker],
         sizes: Sequence[int],
         leftover: Mapping[str, str],
+        lendable: Mapping[str, Span],
     ) -> None:
         self.layout = weakref.ref(layout)
         self.symbols: tuple[int, ...] | None = None
@@ -108,11 +120,35 @@ class BoundVariant:
         self.leftover = leftover
         """At the end of a run, the outputs that no task delivers, each with the tensor it is."""
         self._makers, self._sizes = makers, Evaluator(sizes)
+        self._lendable = {name: span.region.block.address for name, span in lendable.items()}
+        self._homes = Evaluator(span.offset for span in lendable.values())
+        self._lent: Mapping[str, int] = _NOTHING
+        """The addresses of the inputs that the programs now read where the caller has them."""
 
-    def resize(self, symbols: tuple[int, ...], placed: Placed) -> None:
-        self.symbols, numbers = None, self._sizes(placed.symbols)
-        self.tasks = tuple(filter(None, [make(numbers, placed.symbols) for make in self._makers]))
-        self.symbols = symbols
+    def resize(self, symbols: tuple[int, ...], placed: Placed, inputs: Mapping[str, Value]) -> None:
+        self.symbols, lent = None, self._borrowable(inputs)
+        homes = zip(self._lendable.items(), self._homes(placed.symbols), strict=True)
+        offsets = (lent[name] - arena if name in lent else home for (name, arena), home in homes)
+        values = (*placed.symbols, *offsets)
+        numbers = self._sizes(values)
+        self.tasks = tuple(filter(None, [make(numbers, values) for make in self._makers]))
+        self.symbols, self._lent = symbols, lent
+
+    def suits(self, symbols: tuple[int, ...], inputs: Mapping[str, Value]) -> bool:
+        return self.symbols == symbols and (
+            not self._lendable or self._lent == self._borrowable(inputs)
+        )
+
+    def _borrowable(self, values: Mapping[str, Value]) -> Mapping[str, int]:
+        """The addresses of the arrays that cost more to copy than the programs do to resize."""
+        arrays, size = {}, 0
+        for name in self._lendable:
+            array = values.get(name)
+            if type(array) is np.ndarray and array.nbytes >= _LARGE_INPUT and _is_dense(array):
+                arrays[name], size = array, size + array.nbytes
+        if size < _LARGE_INPUTS:
+            return _NOTHING
+        return {name: array.ctypes.data for name, array in arrays.items()}
 
 
 class Binder:
@@ -131,12 +167,15 @@ class Binder:
         self._workspace, self._profiler = workspace, profiler
         self._ports = {variant.origin(name): port for name, port in ports.items()}
         self._outputs = {variant.origin(name): name for name in memory.compiled.signature.outputs}
-        self._homes = plans.homes
+        self._homes, self._lendable = dict(plans.homes), dict[str, Span]()
+        self._symbols = plans.symbols
+        self._awaited = variant.following.valued if variant.following else ()
         self._makers: list[_Maker] = []
         self._sizes: list[int] = []
 
     def bind(self) -> BoundVariant:
         variant, actions = self._variant, self._layout.actions
+        self._make_inputs_lendable()
         for name, port in self._ports.items():
             if name in variant.tensors:
                 self._add(partial(_check_port, port), name)
@@ -147,7 +186,27 @@ class Binder:
         delivered = {action.buffer.name for action in actions if isinstance(action, CopyOut)}
         missing = () if variant.following else self._outputs.keys() - delivered
         leftover = {self._outputs[origin]: origin for origin in missing}
-        return BoundVariant(self._layout, self._makers, self._sizes, leftover)
+        return BoundVariant(self._layout, self._makers, self._sizes, leftover, self._lendable)
+
+    def _make_inputs_lendable(self) -> None:
+        """Give the offset of each input a symbol, so that a run can point it at the caller's array.
+
+        That needs one backend that takes symbolic sizes, and works in plain host memory.
+        """
+        actions, locations = self._layout.actions, self._layout.locations
+        if self._ports or len(self._memory.backends) > 1 or not self._variant.symbolic:
+            return
+        if not all(call.symbolic for call in self._variant.calls):
+            return
+        leaving = {locations[each.buffer].root for each in actions if isinstance(each, CopyOut)}
+        for buffer in (each.buffer for each in actions if isinstance(each, CopyIn)):
+            own = locations[buffer].root == buffer and buffer not in leaving
+            if own and buffer.name in self._memory.compiled.signature.inputs:
+                span = self._span(buffer)
+                if direct_bytes(span.region) is not None:
+                    offset = symbol(self._symbols + len(self._lendable))
+                    self._homes[buffer] = self._homes[buffer][0], offset
+                    self._lendable[buffer.name] = span
 
     def _add(self, make: Callable[..., Task | None], name: str, *spans: Span) -> None:
         """For each shape, `make` gets the tensor and the spans with plain numbers in them."""
@@ -186,13 +245,34 @@ class Binder:
             self._add(_copy_across, name, span, self._span(action.target))
         elif isinstance(action, CopyIn):
             if self._in_place(action.buffer) is None:
-                self._add(partial(_copy_in, direct_bytes(span.region)), name, span)
+                self._add_transfer(_write_view, _copy_in, name, span)
             elif name not in self._memory.compiled.signature.inputs:
-                self._add(partial(_copy_in, None), name, self._ports[name].span)
+                self._add(partial(partial, _copy_in), name, self._ports[name].span)
+        elif name not in self._ports and (name in self._outputs or name in self._awaited):
+            self._add_transfer(_read_view, _copy_to_host, name, span)
         else:
-            self._add(self._copy_out(action.buffer, span.region), name, span)
+            self._add(self._copy_out(action.buffer), name, span)
 
-    def _copy_out(self, buffer: BufferId, region: Region) -> Callable[..., Task | None]:
+    def _add_transfer(
+        self, by_view: Callable[..., None], by_region: Callable[..., None], name: str, span: Span
+    ) -> None:
+        """A copy to or from the host. A decoder has hundreds, so one through a view is lean."""
+        if (whole := direct_bytes(span.region)) is None:
+            self._add(partial(partial, by_region), name, span)
+            return
+        tensor, region, start = self._variant.tensors[name], span.region, len(self._sizes)
+        dtype, end, room = tensor.dtype, start + len(tensor.dims), whole.size
+        self._sizes += (*tensor.dims, span.offset)
+
+        def sized(numbers: Sequence[int], _: object) -> Task | None:
+            if not 0 <= (offset := numbers[end]) < room and all(numbers[start:end]):
+                return None  # an input that the caller lends lies outside the arena
+            view = np.ndarray(numbers[start:end], dtype, whole, offset)
+            return partial(by_view, name, view, region, offset)
+
+        self._makers.append(sized)
+
+    def _copy_out(self, buffer: BufferId) -> Callable[..., Task | None]:
         following = self._variant.following
         if (port := self._ports.get(buffer.name)) is not None:
             if self._in_place(buffer) is None:
@@ -200,8 +280,6 @@ class Binder:
             return lambda tensor, _: (
                 partial(_deliver, tensor, None, port.span) if following else None
             )
-        if buffer.name in self._outputs or (following and buffer.name in following.valued):
-            return partial(_copy_to_host, direct_bytes(region))
         supply = self._memory.supplies[buffer.backend]
         return lambda tensor, span: partial(_carry, tensor, span, supply)
 
@@ -294,29 +372,25 @@ def _give(name: str, value: Array, state: RunState) -> None:
     state.values[name] = value
 
 
-def _copy_in(direct: Bytes | None, tensor: Tensor, span: Span) -> Task:
-    """`direct` is the span's whole region, if the host may simply write there."""
-    name, size = tensor.name, tensor.nbytes
-    view = None if direct is None else np.ndarray(tensor.dims, tensor.dtype, direct, span.offset)
-
-    def task(state: RunState) -> None:
-        value = state.values[name]
-        if view is not None and not isinstance(value, Span):
-            view[...] = value
-        elif not (isinstance(value, Span) and value == span):  # a bound output may be there by now
-            put(value, span, size)
-
-    return task
+def _write_view(name: str, view: Array, region: Region, offset: int, state: RunState) -> None:
+    if isinstance(value := state.values[name], Span):
+        put(value, Span(region, offset, view.nbytes), view.nbytes)
+    else:
+        view[...] = value
 
 
-def _copy_to_host(direct: Bytes | None, tensor: Tensor, span: Span) -> Task:
-    name = tensor.name
-    view = None if direct is None else np.ndarray(tensor.dims, tensor.dtype, direct, span.offset)
+def _read_view(name: str, view: Array, region: Region, offset: int, state: RunState) -> None:
+    state.values[name] = view.copy()
 
-    def task(state: RunState) -> None:
-        state.values[name] = fetch(span, tensor) if view is None else view.copy()
 
-    return task
+def _copy_in(tensor: Tensor, span: Span, state: RunState) -> None:
+    """The span may be a bound output, which an earlier stage may or may not have written."""
+    if not (isinstance(value := state.values[tensor.name], Span) and value == span):
+        put(value, span, tensor.nbytes)
+
+
+def _copy_to_host(tensor: Tensor, span: Span, state: RunState) -> None:
+    state.values[tensor.name] = fetch(span, tensor)
 
 
 def _copy_across(tensor: Tensor, source: Span, target: Span) -> Task:

@@ -110,7 +110,7 @@ class Executor:
             while True:
                 variant, symbols = match
                 bound = workspace.bound.get(ports.keys.get(variant, _NO_KEY))
-                if bound is None or bound.symbols != symbols or profiler is not None:
+                if profiler is not None or bound is None or not bound.suits(symbols, state.values):
                     bound = self.prepare(workspace, match, state, ports, profiler)
                 for task in bound.tasks:
                     task(state)
@@ -146,7 +146,7 @@ class Executor:
         placed = memory.place(*match)
         self._grow(workspace, memory, placed, state)
         before = kernels_compiled()
-        bound = self.bind(match, placed, memory, workspace, ports, profiler)
+        bound = self.bind(match, placed, memory, workspace, ports, state.values, profiler)
         state.compiled += kernels_compiled() - before
         return bound
 
@@ -157,6 +157,7 @@ class Executor:
         memory: NetworkMemory,
         workspace: Workspace,
         ports: Ports,
+        values: Mapping[str, Value] | None = None,
         profiler: Profiler | None = None,
     ) -> BoundVariant:
         """The result stays in the workspace until a swap, an unload or a new arena empties that."""
@@ -169,7 +170,7 @@ class Executor:
             bound = Binder(variant, placed.plan, memory, workspace, ports.by_name, profiler).bind()
             if profiler is None:
                 workspace.bound[key] = bound
-        bound.resize(symbols, placed)
+        bound.resize(symbols, placed, values or {})
         return bound
 
     def _grow(

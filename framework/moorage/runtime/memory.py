@@ -139,6 +139,8 @@ class ArenaPlans:
                         offsets.append(offset // unit)
                     offset = numbers[name]
                 self.homes[root.id] = key, offset
+        self.symbols = symbols + len(offsets)
+        """How many there are with these."""
         self._evaluate = Evaluator([*(arena.size for arena in layout.arenas.values()), *offsets])
 
     def at(self, symbols: Sequence[int]) -> Placed:

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 from moorage.symbolic._expressions import APPLY, Expr, operands_first, polynomial, substituted
 
@@ -21,12 +21,12 @@ class Bounds:
     def of(self, value: Any) -> Interval:
         if type(value) is not Expr:
             return value, value
-        if value not in self._found:
+        if (found := self._found.get(value)) is None:
             for expr in operands_first([value], self._found):
                 least, most = self._derive(expr)
                 low, high = self._learnt.get(expr, (least, most))
-                self._found[expr] = max(least, low), min(most, high)
-        return self._found[value]
+                found = self._found[expr] = max(least, low), min(most, high)
+        return cast("Interval", found)
 
     def narrow(self, expr: Expr, least: float, most: float) -> None:
         low, high = self.of(expr)
@@ -57,9 +57,19 @@ class Bounds:
         return min(corners), max(corners)
 
     def _polynomial(self, expr: Expr) -> Interval:
-        """Atoms count from their least values, which shows that `a * b - a` is not negative."""
         terms = polynomial(expr)
         spans = {atom: self.of(atom) for atoms in terms for atom in atoms}
+        signs = {coefficient > 0 for atoms, coefficient in terms.items() if atoms}
+        linear = all(len(atoms) <= 1 for atoms in terms)
+        if linear or (len(signs) == 1 and all(low >= 0 for low, _ in spans.values())):
+            least = most = 0
+            for atoms, coefficient in terms.items():
+                low, high = (
+                    coefficient * math.prod(spans[a][end] for a in atoms) for end in (0, 1)
+                )
+                least, most = least + min(low, high), most + max(low, high)
+            return least, most
+        # Counting atoms from their least values shows that `a * b - a` is not negative.
         shifts = {atom: {(atom,): 1, (): low} for atom, (low, _) in spans.items() if low}
         shifted = substituted(terms, shifts) if shifts else dict(terms)
         least = most = shifted.pop((), 0)

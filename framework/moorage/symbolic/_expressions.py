@@ -8,6 +8,7 @@ are always multiplied out and sorted, so that `2 * (n + 1)` and `n + 2 + n` are 
 from __future__ import annotations
 
 import hashlib
+import itertools
 import math
 import struct
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
@@ -121,10 +122,10 @@ def added(left: Polynomial, right: Polynomial, scale: int = 1) -> Polynomial:
 
 def multiplied(left: Polynomial, right: Polynomial) -> Polynomial:
     total: Polynomial = {}
-    for atoms, coefficient in left.items():
-        terms = {tuple(sorted(atoms + others, key=_DIGEST)): c for others, c in right.items()}
-        total = added(total, terms, coefficient)
-    return total
+    for (atoms, first), (others, second) in itertools.product(left.items(), right.items()):
+        both = tuple(sorted(atoms + others, key=_DIGEST)) if atoms and others else atoms or others
+        total[both] = total.get(both, 0) + first * second
+    return {atoms: coefficient for atoms, coefficient in total.items() if coefficient}
 
 
 def substituted(terms: Polynomial, values: Mapping[Expr, Polynomial]) -> Polynomial:

@@ -13,79 +13,46 @@ from moorage_cpu._jit import scheduler
 from moorage_cpu._jit.library import Library
 from moorage_cpu._jit.threads import Team
 from moorage_cpu._jobs import Job
-from moorage_cpu._kernels.work import Work
-
-_SMALL_PROGRAM = 200_000
-"""With fewer cycles than this to share, a program ends before a sleeping helper would wake."""
-_HEAD = len(Work._fields)
-
-
-class _Words:
-    """An array of int64 in the making. Each is a number, plus any symbolic sizes."""
-
-    def __init__(self) -> None:
-        self.numbers: list[int] = []
-        self.places: list[int] = []
-        self.sizes: list[SymInt] = []
-
-    def add(self, *terms: int) -> None:
-        """One more word, which is the sum of these."""
-        number = 0
-        for term in terms:
-            if isinstance(term, SymInt):
-                self.places.append(len(self.numbers))
-                self.sizes.append(term)
-            else:
-                number += term
-        self.numbers.append(number)
-
-    def extend(self, words: Sequence[int]) -> None:
-        for word in words:
-            self.add(word)
 
 
 class Executable:
-    """Calling it runs the program, for the shape that it was last `resized` to."""
+    """Calling it runs the program, for the shape that it was last `resized` to.
+
+    One array holds the table, then each job's addresses and arguments, and last the two words
+    that only Python reads.
+    """
 
     def __init__(
         self, program: Program, memory: Mapping[str, Span], library: Library, team: Team
     ) -> None:
         jobs: list[Job] = [step.data for step in program.steps]
-        self._team, self._steps, self._shared = team, len(jobs), False
+        self._team, self._steps, self._status = team, len(jobs), program.data.status
         self._codes = library.load([job.kernel for job in jobs])
+        addresses = {name: span.address for name, span in memory.items()}
 
-        words, rows, works = _Words(), [], []
-        bases = {name: span.region.block.address for name, span in memory.items()}
+        table: list[int] = []
+        rest: list[int] = []
         for job, code in zip(jobs, self._codes, strict=True):
-            works.append(len(words.numbers))
-            words.extend((*job.arguments[:_HEAD], *reversed(job.parameters)))
-            at = 8 * len(words.numbers)
-            rows.append((code.address, 0, 0, at, at + 8 * len(job.buffers)))
-            for name, offset in zip(job.buffers, job.offsets, strict=True):
-                words.add(bases[name], memory[name].offset, offset)
-            words.extend(job.arguments[_HEAD:])
-        self._status = program.data.status
-        if self._status:
-            words.add(bases[self._status.buffer], memory[self._status.buffer].offset)
+            rest += reversed(job.parameters)
+            at = 8 * (len(jobs) * scheduler.STEP_WORDS + len(rest))
+            table += (code.address, job.items, job.width, at, at + 8 * len(job.buffers))
+            rest += (addresses[b] + skip for b, skip in zip(job.buffers, job.offsets, strict=True))
+            rest += job.arguments
+        fault = addresses[self._status.buffer] if self._status else 0
+        words = [*table, *rest, program.data.shared, fault]
 
-        self._numbers = np.array(words.numbers, np.int64)
-        self._places, self._sizes = np.array(words.places, np.intp), Evaluator(words.sizes)
-        self._works = np.array(works, np.intp) + np.arange(_HEAD)[:, np.newaxis]
-        self._words = self._numbers.copy()
-        self._table = np.array(rows, np.int64).reshape(-1, scheduler.STEP_WORDS)
-        self._table[:, [scheduler.BUFFERS, scheduler.ARGUMENTS]] += self._words.ctypes.data
-        self._address = self._table.ctypes.data
+        places = [at for at, word in enumerate(words) if isinstance(word, SymInt)]
+        self._places, self._sizes = np.array(places, np.intp), Evaluator(words[at] for at in places)
+        self._words = np.array([0 if isinstance(w, SymInt) else w for w in words], np.int64)
+        self._address = self._words.ctypes.data
+        rows = self._words[: len(table)].reshape(-1, scheduler.STEP_WORDS)
+        rows[:, [scheduler.BUFFERS, scheduler.ARGUMENTS]] += self._address
 
     def resized(self, symbols: Sequence[int]) -> Self:
         """Write the numbers of another shape into the table."""
-        self._words[:] = self._numbers
-        np.add.at(self._words, self._places, self._sizes.array(symbols))
-        items, widths, cycles = self._words[self._works]
-        self._shared = bool(cycles[widths > 1].sum(dtype=float) >= _SMALL_PROGRAM)
-        self._table[:, scheduler.ITEMS] = items
-        self._table[:, scheduler.WIDTH] = widths if self._shared else 1
-        if self._status:
-            self._fault = ctypes.c_int32.from_address(int(self._words[-1]))
+        self._words[self._places] = self._sizes.array(symbols)
+        self._shared, fault = self._words[-2:].tolist()
+        self._fault = ctypes.c_int32.from_address(fault)
         return self
 
     def __call__(self, times: int = 0) -> None:

@@ -3,13 +3,14 @@
 from moorage.plugins.compiler import Convolution, Launch, MatMul
 from moorage.plugins.sizes import known, typical
 from moorage_cpu._jit.targets import Target
+from moorage_cpu._kernels import thin
 from moorage_cpu._kernels.factors import Factor, Matrix, Patches, Strides, Transposed, Windows
 from moorage_cpu._kernels.geometry import Geometry, output_pitch
 from moorage_cpu._kernels.padding import PADDED, pad
 from moorage_cpu._kernels.panels import PACKED, Panels, Source
 from moorage_cpu._kernels.product import Problem, Product, multiply
 from moorage_cpu._kernels.tiles import Tile
-from moorage_cpu._kernels.work import Machine
+from moorage_cpu._kernels.work import Machine, only_if
 
 FEW_CHANNELS = 16
 """Below this, a loop over one tap's channels is too short to pay."""
@@ -20,6 +21,15 @@ def panels_for(groups: int, columns: int, depth: int, target: Target) -> Panels:
 
 
 def matmul(task: MatMul, machine: Machine) -> list[Launch]:
+    direct = None if task.packing else thin.thin_product(task, machine)
+    if direct is None:
+        return _by_panels(task, machine)
+    few = task.input.shape[1] <= thin.MOST_ROWS
+    packing = (each for one in _by_panels(task, machine) for each in only_if(few == 0, one))
+    return [*packing, *only_if(few, direct)]
+
+
+def _by_panels(task: MatMul, machine: Machine) -> list[Launch]:
     (batch, rows, depth), columns = task.input.shape, task.output.shape[2]
     left_group, row_stride, step_stride = task.input.strides
     factor = Matrix if known(step_stride == 1) or known(depth == 1) else Transposed

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from moorage.plugins.compiler import Convolution, Epilogue, Launch, MatMul
-from moorage.plugins.sizes import SymInt, maximum, minimum, where
+from moorage.plugins.sizes import SymInt, maximum, minimum, typical, where
 from moorage_cpu._jit.builder import Builder, Variable
 from moorage_cpu._jit.values import Pointer, Value
 from moorage_cpu._kernels.factors import MOST_BLOCK_ROWS, Factor
@@ -148,16 +148,18 @@ def _cut(problem: Problem, tile: Tile, cycles: int, machine: Machine) -> _Cut:
 
     finest = maximum(fewest, minimum(fewest + 2 * threads, problem.rows // (2 * tile.rows)))
     blocks, best = fewest, time(fewest)
-    for more in _more_blocks(fewest, finest, machine.threads):
+    for more in _more_blocks(fewest, finest, problem.groups, machine.threads):
         other = minimum(fewest + more, finest)
         blocks, best = where(time(other) < best, other, blocks), minimum(time(other), best)
     return _Cut(blocks, panels, bundles, where(by_panel, 1, 0), tile.depth(problem.depth))
 
 
-def _more_blocks(fewest: int, finest: int, threads: int) -> Sequence[int]:
+def _more_blocks(fewest: int, finest: int, groups: int, threads: int) -> Sequence[int]:
     """How many more to try. An open size is evaluated for each new shape, so it gets only a few."""
     if not isinstance(finest - fewest, SymInt):
         return range(1, finest - fewest + 1)
+    if typical(groups) >= 4 * threads:  # a batch of heads keeps the threads busy by itself
+        return ()
     if threads <= 2:
         return range(1, 2 * threads + 1)
     return (1, 2, -fewest % threads, -fewest % threads + threads)

@@ -13,7 +13,7 @@ def load_columns(start: Pointer, pitch: Value, rows: Value, columns: Value) -> l
     """
     k, mask = start.k, start.k.first(columns)
     places = (start + k.min(rows - 1, row) * pitch for row in range(k.lanes))
-    return _transposed([place.load(k.lanes, mask) for place in places])
+    return transposed([place.load(k.lanes, mask) for place in places])
 
 
 def store_columns(
@@ -22,12 +22,12 @@ def store_columns(
     """The reverse of `load_columns`, for at least one row."""
     k, mask = start.k, start.k.first(columns)
     # Missing rows land on the last one, before it is written itself.
-    for row, vector in reversed(list(enumerate(_transposed(vectors)))):
+    for row, vector in reversed(list(enumerate(transposed(vectors)))):
         (start + k.min(rows - 1, row) * pitch).store(vector, mask)
 
 
-def _transposed(vectors: Sequence[Value]) -> list[Value]:
-    """Each round swaps the off-diagonal blocks of one size."""
+def transposed(vectors: Sequence[Value]) -> list[Value]:
+    """The square's columns. Each round swaps the off-diagonal blocks of one size."""
     square, lanes = list(vectors), len(vectors)
     for size in (1 << bit for bit in range(lanes.bit_length() - 1)):
         low = [lanes + lane - size if lane & size else lane for lane in range(lanes)]
