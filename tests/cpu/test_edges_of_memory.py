@@ -38,6 +38,11 @@ def attention(g):
     return g.MatMul(g.Softmax(g.Add(scores, g.input("mask", (1, 2, 7, 7)))), v)
 
 
+def one_row(g):
+    x = g.Gemm(g.input("x", (1, 21)), g.input("keys", (19, 21)), transB=1)
+    return g.MatMul(x, g.input("values", (19, 70)))
+
+
 PADS = [1, 1, 1, 1]
 GRAPHS = {
     "elementwise": lambda g: g.Add(g.input("x", (3, 7)), g.input("z", (7,))),
@@ -55,6 +60,7 @@ GRAPHS = {
     "softmax": lambda g: g.Softmax(g.input("x", (3, 7))),
     "layer norm": lambda g: g.LayerNormalization(g.input("x", (3, 7)), g.input("scale", (7,))),
     "attention": attention,
+    "one_row": one_row,
 }
 
 

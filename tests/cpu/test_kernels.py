@@ -148,6 +148,19 @@ def test_batched_products(agrees, shapes):
     agrees(graph.model(y=y), "Product")
 
 
+@seeded
+@given(st.integers(1, 2), st.integers(2, 300), st.integers(2, 150), st.booleans())
+def test_a_few_rows_by_a_factor_that_is_not_packed(agrees, rows, depth, columns, turned):
+    graph = Builder()
+    a, b = (
+        graph.input("a", (3, rows, depth)),
+        graph.input("b", (3, columns, depth) if turned else (3, depth, columns)),
+    )
+    y = graph.MatMul(a, graph.Transpose(b, perm=[0, 2, 1]) if turned else b)
+    y = graph.Add(graph.Add(y, graph.weight(columns)), graph.input("c", (3, rows, columns)))
+    agrees(graph.model(y=y), "Dots" if turned else "Combination")
+
+
 def test_gelu_after_a_product(agrees):
     graph = Builder()
     x = graph.MatMul(graph.input("x", (13, 40)), graph.weight(40, 70))
