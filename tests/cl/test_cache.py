@@ -119,7 +119,7 @@ def test_compiling_shows_progress(tmp_path, caplog):
 def test_programs_are_released_with_the_last_network():
     with cl_runtime() as runtime:
         first, second = (runtime.load(NEGATE[0], backends=["cl"]) for _ in range(2))
-        library = backend_of(runtime).engine.library
+        library = backend_of(runtime).linker.library
         first.unload()
         assert len(library) == 1
         second.unload()
@@ -134,7 +134,7 @@ def test_new_shapes_need_no_new_programs():
         network = runtime.load(model, backends=["cl"])
         for rows in range(2, 9):
             network.run({"x": np.ones((rows, 24), np.float32)})
-        assert len(backend_of(runtime).engine.library) == 2
+        assert len(backend_of(runtime).linker.library) == 2
 
 
 def test_a_network_outlives_the_eviction_of_its_programs(monkeypatch):
@@ -143,6 +143,6 @@ def test_a_network_outlives_the_eviction_of_its_programs(monkeypatch):
     with cl_runtime() as runtime:
         network = runtime.load(model, backends=["cl"])
         agree(runtime, *single("Abs", np.float32([-1, 2])))
-        assert len(backend_of(runtime).engine.library) == 1
+        assert len(backend_of(runtime).linker.library) == 1
         (negated,) = network.run(feeds).values()
     assert negated.tolist() == [0, -1, -2, -3, -4]

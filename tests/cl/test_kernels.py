@@ -40,7 +40,7 @@ def test_kernel_agrees_with_onnxruntime(pose, name):
 @pytest.mark.full
 @pytest.mark.parametrize("tile", [*TILES, Strip(4), Strip(12)], ids=lambda t: str(tuple(t)))
 def test_every_tile_computes_the_same(tile, monkeypatch):
-    monkeypatch.setattr(_products, "ranked", lambda sizes, limits: (tile,))
+    monkeypatch.setattr(_products, "shortlist", lambda sizes, limits: (tile,))
     with cl_runtime("avx2" if isinstance(tile, Strip) else "gpu") as runtime:
         agree(runtime, convolution((2, 68, 9, 8), (68, 68, 3, 3), residual=True, pads=PADS))
 
@@ -84,7 +84,7 @@ def test_a_kernel_that_the_driver_holds_to_small_groups_is_built_again(monkeypat
 def test_winograd_agrees_and_can_be_turned_off(attributes, monkeypatch):
     used, launches = [], _winograd.launches
     monkeypatch.setattr(_winograd, "pays", lambda task, limits: True)
-    monkeypatch.setattr(_winograd, "launches", lambda task: used.append(task) or launches(task))
+    monkeypatch.setattr(_winograd, "launches", lambda *given: used.append(1) or launches(*given))
     model = convolution((2, 36, 9, 7), (36, 36, 3, 3), **attributes)
     with cl_runtime() as runtime:
         agree(runtime, model, winograd=False)
@@ -162,11 +162,11 @@ def test_doubles_are_refused_where_the_device_has_none(op, inputs):
 @pytest.mark.full
 @pytest.mark.parametrize("name", ["residual 3x3", "depthwise", "softmax", "long sum"])
 def test_wide_indices_compute_the_same(name, monkeypatch):
-    monkeypatch.setattr("moorage_cl._binding.NARROW_INDICES", 0)
+    monkeypatch.setattr("moorage_cl._program.NARROW_INDICES", 0)
     with cl_runtime("gpu") as runtime:
         network = runtime.load(case(name)[0], backends=["cl"])
         agree(runtime, *case(name))
-        assert all("typedef long index" in s for s in backend_of(runtime).engine.library._programs)
+        assert all("typedef long index" in s for s in backend_of(runtime).linker.library._programs)
         network.unload()
 
 

@@ -25,13 +25,16 @@ with cl_runtime(pose, device="oclgrind", cache_dir="") as runtime:
         agree(runtime, *case("residual 3x3"), tolerance=3e-5)
 """
 STRAY_WRITE = """
+import numpy as np
 import pyopencl as cl
 from moorage_cl._device import open_device
-from moorage_cl._driver import Executable, Kernel, launch_all
+from moorage_cl._driver import Entry, Executable, Kernel, launch_all
 
 device = open_device("oclgrind")
-executable = Executable(device, "kernel void run(global int *words) { words[4] = 1; }", "")
-launch_all(device.queue, [Kernel(executable, [cl.Buffer(device.context, 0, 16)], (1,), 1)])
+executable = Executable(device, "kernel void run(global int *to, long at) { to[at] = 1; }", "")
+kernel = Kernel(Entry(executable), [cl.Buffer(device.context, 0, 16)], np.int64([4]))
+kernel.resize(1)
+launch_all(device.queue, [kernel])
 device.queue.finish()
 """
 

@@ -6,7 +6,7 @@ from unittest import mock
 import pyopencl as cl
 import pytest
 
-from moorage_cl import _binding, _driver
+from moorage_cl import _driver, _queues
 from tests.cl.cases import case, product
 from tests.cl.devices import cl_runtime
 from tests.support.models import assert_close, oracle, random_feeds
@@ -32,7 +32,10 @@ def test_a_warm_run_makes_no_kernel_and_sets_no_argument(runtime):
     model, feeds = case("residual 3x3")
     network = runtime.load(model, backends=["cl"])
     network.run(feeds)
-    with mock.patch.object(_driver, "_api", side_effect=AssertionError):
+    with (
+        mock.patch.object(_driver, "_api", side_effect=AssertionError),
+        mock.patch.object(_driver.Kernel, "resize", side_effect=AssertionError),
+    ):
         assert_close(network.run(feeds), oracle(model, feeds))
 
 
@@ -44,7 +47,7 @@ def test_an_interrupted_run_returns_only_when_its_kernels_have_ended(runtime):
         events.extend(kernel.timed(queue) for kernel in kernels * 5)
         raise KeyboardInterrupt
 
-    with mock.patch.object(_binding, "launch_all", interrupted), pytest.raises(KeyboardInterrupt):
+    with mock.patch.object(_queues, "launch_all", interrupted), pytest.raises(KeyboardInterrupt):
         network.run(feeds)
     assert events[-1].command_execution_status == cl.command_execution_status.COMPLETE
     assert_close(network.run(feeds), oracle(model, feeds))

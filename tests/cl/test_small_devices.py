@@ -40,9 +40,9 @@ def limited_to(monkeypatch):
     def limit(argument_bytes):
         sizes, make = [], _driver.Kernel.__init__
 
-        def record(kernel, executable, arguments, *grid):
-            sizes.append(8 * len(arguments))
-            make(kernel, executable, arguments, *grid)
+        def record(kernel, entry, buffers, words, group_size, share, table):
+            sizes.append(8 * len(buffers) + (8 if table else words.nbytes))
+            make(kernel, entry, buffers, words, group_size, share, table)
 
         monkeypatch.setattr(_driver.Kernel, "__init__", record)
         monkeypatch.setitem(POSES, "limited", POSES["gpu"] | {"argument_bytes": argument_bytes})

@@ -38,7 +38,7 @@ def only_choice(file):
 
 def source_in_use(runtime, **options):
     network = runtime.load(MODEL, backends=["cl"], options={"cl": options})
-    *_, source = backend_of(runtime).engine.library._programs
+    *_, source = backend_of(runtime).linker.library._programs
     network.unload()
     return source
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
@@ -13,16 +13,17 @@ from numpy.typing import NDArray
 
 from moorage.errors import BackendError
 from moorage.memory import MemorySource, Span
-from moorage.plugins import Capabilities, Node, Option, Program, Run
+from moorage.plugins import Capabilities, Node, Option, Prepared, Program, Run, Tensor
 from moorage.plugins.compiler import Anchor, Claim, Compiler, Launch, Task
 from moorage_cl import _claims
+from moorage_cl._jobs import with_menus
 from moorage_cl._products import Panels
 from moorage_cl._tuning_file import LEVELS
 from moorage_cl._windows import Taps
 
 if TYPE_CHECKING:
     from moorage_cl._device import Device
-    from moorage_cl._engine import Engine
+    from moorage_cl._linker import KernelLinker
     from moorage_cl._memory.device_memory import DeviceMemory
 
 _PRIORITIES = {"gpu": 80, "accelerator": 70, "cpu": 20}  # backend "cpu" has 50
@@ -64,7 +65,7 @@ class OpenCLBackend(Compiler):
 
     device: Device
     memory: DeviceMemory
-    engine: Engine
+    linker: KernelLinker
 
     def __init__(self) -> None:
         super().__init__()
@@ -76,18 +77,18 @@ class OpenCLBackend(Compiler):
             from moorage_cl._device import open_device
         except ImportError as error:
             raise BackendError(f"pyopencl cannot be imported ({error}). Reinstall it.") from error
-        from moorage_cl._engine import Engine
+        from moorage_cl._linker import KernelLinker
         from moorage_cl._memory.device_memory import DeviceMemory
         from moorage_cl._trial import check_compiler
 
         wanted = options.get("device") or os.environ.get("MOORAGE_CL_DEVICE")
         self.device = open_device(wanted, check_compiler)
         self.memory = DeviceMemory(self.device)
-        self.engine = Engine(self.memory.buffers, options.get("cache_dir"))
+        self.linker = KernelLinker(self.memory.buffers, options.get("cache_dir"))
 
     def close(self) -> None:
-        if hasattr(self, "engine"):
-            self.engine.release()
+        if hasattr(self, "linker"):
+            self.linker.release()
 
     def capabilities(self) -> Capabilities:
         limits = self.device.limits
@@ -96,6 +97,7 @@ class OpenCLBackend(Compiler):
             dtypes=_INTEGERS | {"bool", "float16", "float32"} | doubles,
             async_execution=True,
             non_const_weights=True,
+            symbolic_sizes=True,
             priority=_PRIORITIES[limits.kind],
             extras={
                 "device": self.device.name,
@@ -120,14 +122,22 @@ class OpenCLBackend(Compiler):
     def launches(self, task: Task, options: Mapping[str, Any]) -> Sequence[Launch] | None:
         return _claims.launches(task, self.device.limits, winograd=options["winograd"])
 
+    def specialise(self, prepared: Prepared, tensors: Mapping[str, Tensor]) -> Program:
+        return with_menus(super().specialise(prepared, tensors), self.device.limits)
+
     def bind(self, program: Program, memory: Mapping[str, Span]) -> Run:
-        return self.engine.bind(program, memory)
+        return self.linker.bind(program, memory).resized(())
+
+    def bind_symbolic(
+        self, program: Program, memory: Mapping[str, Span]
+    ) -> Callable[[Sequence[int]], Run]:
+        return self.linker.bind(program, memory).resized
 
     def profile(self, program: Program, memory: Mapping[str, Span]) -> Sequence[float] | None:
         sources = {span.region.block.source for span in memory.values()}
         if MemorySource.DMA_BUF_PROTECTED in sources:  # Arm forbids it on a profiling queue
             return None
-        return self.engine.profile(program, memory)
+        return self.linker.bind(program, memory).resized(()).profile()
 
     def loaded(self) -> None:
         with self._counting:
@@ -137,10 +147,10 @@ class OpenCLBackend(Compiler):
         with self._counting:
             self._networks -= 1
             if self._networks == 0:
-                self.engine.release()
+                self.linker.release()
 
     def synchronise(self) -> None:
-        self.engine.queues.finish()
+        self.linker.queues.finish()
 
     def after_fork(self) -> None:
         from moorage_cl._device import forked

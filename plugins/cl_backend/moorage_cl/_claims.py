@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from moorage.plugins.compiler import (
@@ -19,8 +20,9 @@ from moorage.plugins.compiler import (
     Task,
     View,
 )
+from moorage.plugins.sizes import known
 from moorage_cl import _winograd
-from moorage_cl._dispatch import Job
+from moorage_cl._menus import Job
 from moorage_cl._products import Panels, Product
 from moorage_cl._transformers import Attending, Rows, keys_at_once
 from moorage_cl._windows import Sliding, Taps
@@ -46,17 +48,14 @@ def claim(anchor: Anchor, limits: Limits) -> Claim | None:
 
 
 def launches(task: Task, limits: Limits, *, winograd: bool) -> Sequence[Launch] | None:
-    winograd = winograd and not (isinstance(task, Convolution) and task.exact)
     match task:
         case Convolution(packing=Taps()):
             return _launch(Sliding(task), "depthwise", task, task.input, task.weights)
-        case Convolution() if winograd and _winograd.applies(task) and _winograd.pays(task, limits):
-            return _winograd.launches(task)
         case Convolution():
-            return _launch(Product.of_convolution(task), "product", task, task.input, task.weights)
+            return _convolution(task, limits, winograd and not task.exact)
         case MatMul():
             return _launch(Product.of_matmul(task), "product", task, task.input, task.weights)
-        case Pool() if limits.kind == "cpu" or math.prod(task.window.kernel) <= _LARGEST_POOL:
+        case Pool() if limits.kind == "cpu" or _is_small(task):
             return _launch(Sliding(task), "pool", task, task.input)
         case Softmax() | LayerNorm():
             return _launch(Rows(task), "rows", task, task.input, in_place=(task.input.buffer,))
@@ -64,6 +63,23 @@ def launches(task: Task, limits: Limits, *, winograd: bool) -> Sequence[Launch] 
             _, *inputs = Attending(task).views.values()
             return _launch(Attending(task), "attention", task, *inputs)
     return None
+
+
+def _convolution(task: Convolution, limits: Limits, winograd: bool) -> list[Launch]:
+    direct = _launch(Product.of_convolution(task), "product", task, task.input, task.weights)
+    pays = winograd and _winograd.applies(task) and _winograd.pays(task, limits)
+    if known(pays == 0):
+        return direct
+    return _only_if(pays, _winograd.launches(task, limits)) + _only_if(pays == 0, direct)
+
+
+def _is_small(task: Pool) -> bool:
+    return known(math.prod(task.window.kernel) <= _LARGEST_POOL)
+
+
+def _only_if(truth: int, launches: list[Launch]) -> list[Launch]:
+    """Launches for some shapes. That truth is their one argument."""
+    return [] if known(truth == 0) else [replace(each, arguments=(truth,)) for each in launches]
 
 
 def _attends(anchor: Anchor, limits: Limits) -> bool:

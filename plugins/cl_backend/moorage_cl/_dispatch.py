@@ -3,20 +3,22 @@
 Every kernel starts with `const Task task = TASK`. That struct holds its buffers and its numbers by
 name, so its code reads the same whether a number is compiled in or arrives as an argument.
 
-Its arguments are each buffer with its offset, and then its numbers. Where those would pass the
-device's limit they are the buffers alone, and then a table of the offsets and the numbers.
+Its arguments are its buffers, and then one struct of 64-bit words: the buffers' offsets and its
+numbers. So a new shape sets one argument. Where that struct would pass the device's limit, it is a
+table in a buffer.
 """
 
 from __future__ import annotations
 
 import functools
-import itertools
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from importlib import resources
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING
 
 from moorage.errors import UnsupportedError
+from moorage.plugins.sizes import SymInt, known, where
 
 if TYPE_CHECKING:
     from moorage_cl._device import Limits
@@ -34,8 +36,13 @@ class Dispatch:
     code: str
     operands: Mapping[str, str]
     """The element type of each of the launch's buffers, by the kernel's name for it."""
-    groups: tuple[int, ...]
-    group_size: int
+    extent: tuple[int, int, int]
+    """The work, as a box. The work-groups that cover it are numbered along one axis."""
+    share: tuple[int, int] = (1, 1)
+    """How much of the box's first two sides one work-group takes."""
+    group_size: int = 1
+    when: int = 1
+    """A truth of the sizes. The kernel is launched only for the shapes that meet it."""
     macros: Mapping[str, int] = field(default_factory=dict)
     fixed: Mapping[str, int] = field(default_factory=dict)
     """Numbers that are compiled in."""
@@ -46,15 +53,20 @@ class Dispatch:
     """Whether all vectors are whole and aligned, provided that the buffers are aligned."""
 
     @property
-    def reach(self) -> int:
-        """The largest of its numbers, apart from those that hold the bits of a float."""
-        sizes = (value for name, value in self.numbers.items() if not name.endswith("_bits"))
-        return max(map(abs, (*sizes, *self.fixed.values())), default=0)
+    def sizes(self) -> list[int]:
+        """All its numbers, apart from those that hold the bits of a float."""
+        numbers = (value for name, value in self.numbers.items() if not name.endswith("_bits"))
+        return [*self.extent, *numbers, *self.fixed.values()]
 
     def given(self, parameters: Sequence[int]) -> Dispatch:
         """The same, with the bits of each `Parameter` of its nest or epilogue."""
         bits = {f"p{position}_bits": value for position, value in enumerate(parameters)}
         return replace(self, numbers={**self.numbers, **bits}) if bits else self
+
+    def halved(self) -> Dispatch:
+        """The same in work-groups of half the size, for a kernel that has no tile."""
+        share = max(self.share[0] // 2, 1), self.share[1]
+        return replace(self, group_size=self.group_size // 2, share=share)
 
     def needs_table(self, limits: Limits) -> bool:
         if (len(self.operands) + 1) * _WORD > limits.argument_bytes:
@@ -74,34 +86,23 @@ class Dispatch:
 
     def _task(self, table: bool) -> list[str]:
         fields, values, parameters = [], [], []
-        places = itertools.count()
-
-        def number(name: str) -> str:
-            if table:
-                return f"table[{next(places)}]"
-            parameters.append(f"long {name}")
-            return name
-
+        count = len(self.operands) + len(self.numbers)
+        words = (f"words{'->' if table else '.'}w{at}" for at in range(count))
         for name, kind in self.operands.items():
             fields.append(f"global {kind} *{name};")
             parameters.append(f"global uchar *{name}_buffer")
-            values.append(f"(global {kind} *)({name}_buffer + {number(f'{name}_offset')})")
+            values.append(f"(global {kind} *)({name}_buffer + {next(words)})")
         fields += [f"{self.number_type} {name};" for name in self.numbers]
-        values += [number(f"{name}_") for name in self.numbers]
-        parameters += ["global const long *table"] if table else []
+        values += words
+        parameters.append("global const Words *words" if table else "const Words words")
         fields += [f"index {name};" for name in self.fixed]
         values += map(str, self.fixed.values())
         return [
+            f"typedef struct {{ long {', '.join(f'w{at}' for at in range(count))}; }} Words;",
             f"typedef struct {{ {' '.join(fields)} }} Task;",
             f"#define TASK {{ {', '.join(values)} }}",
             f"#define PARAMETERS {', '.join(parameters)}",
         ]
-
-
-class Job(Protocol):
-    """The `kernel` of a launch that is not a nest."""
-
-    def dispatch(self, limits: Limits) -> Dispatch: ...
 
 
 @functools.cache
@@ -112,6 +113,31 @@ def kernel_file(name: str) -> str:
 def parts(size: int, part: int) -> int:
     """How many parts cover `size`."""
     return -(-size // part)
+
+
+def is_open(*sizes: int) -> bool:
+    """Whether any of them is an expression."""
+    return SymInt in map(type, sizes)
+
+
+def quads(*sizes: int) -> int:
+    """The truth that all are multiples of 4."""
+    return every(*(size % 4 == 0 for size in sizes))
+
+
+def every(*truths: int) -> int:
+    """`all`, decided in each run."""
+    return functools.reduce(operator.and_, truths)
+
+
+def equal(left: Sequence[int], right: Sequence[int]) -> bool:
+    """Whether they are so for every shape."""
+    return all(known(one == other) for one, other in zip(left, right, strict=True))
+
+
+def stride_or(stride: int, usual: int) -> int:
+    """An axis of size 1 may have a stride of 0."""
+    return where(stride == 0, usual, stride)
 
 
 def power_below(value: int) -> int:
@@ -140,4 +166,5 @@ def split_numbers(
 
     A GPU gains much from knowing them. A CPU gains little, and its driver compiles slowly.
     """
-    return ({}, {**steady, **varying}) if limits.kind == "cpu" else (steady, varying)
+    fixed = {name: n for name, n in steady.items() if limits.kind != "cpu" and not is_open(n)}
+    return fixed, {name: n for name, n in {**steady, **varying}.items() if name not in fixed}

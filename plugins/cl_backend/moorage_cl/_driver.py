@@ -12,16 +12,18 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from ctypes import POINTER, byref, c_char_p, c_int, c_int64, c_size_t, c_uint, c_uint64, c_void_p
-from typing import Any, TypeAlias
+from contextlib import nullcontext
+from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
+from typing import Any, NamedTuple
 
+import numpy as np
 import pyopencl as cl
+from numpy.typing import NDArray
 from pyopencl import _cl
 
 from moorage.errors import BackendError, MoorageError, OutOfMemoryError
 from moorage_cl._device import NO_MEMORY, Device
 
-_ENTRY = b"run"
 _COMPILER = threading.Lock()
 """A driver's compiler belongs to the process, and some crash if two threads enter it."""
 _STATUS = POINTER(c_int)
@@ -42,15 +44,20 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result's type, then the param
 }
 
 
+def builds_in_parallel(device: Device) -> bool:
+    """Whether the driver is known to be safe, and quicker, with builds on several threads."""
+    return device.driver.startswith("NVIDIA")
+
+
 class Executable:
-    """A built program with one kernel. Making one raises `BackendError` if the build fails."""
+    """A built program. Making one raises `BackendError` if the build fails."""
 
     def __init__(self, device: Device, code: str | bytes, options: str) -> None:
         self.device = device
         create = _from_source if isinstance(code, str) else _from_binary
         self.handle = create(device, code if isinstance(code, bytes) else code.encode())
         _release_with(self, _api().clReleaseProgram, self.handle)
-        with _COMPILER:
+        with nullcontext() if builds_in_parallel(device) else _COMPILER:
             status = _api().clBuildProgram(self.handle, 0, None, options.encode(), None, None)
         if status:
             raise _failure(status, "build a kernel", self._log())
@@ -73,40 +80,70 @@ class Executable:
         return text.value.decode(errors="replace").strip()[:4000]
 
 
-class Table:
-    """A buffer of 64-bit numbers, for a kernel that has too many to take them as arguments."""
+class Entry(NamedTuple):
+    """One kernel of a built program."""
 
-    def __init__(self, device: Device, numbers: Sequence[int]) -> None:
-        values = (c_int64 * len(numbers))(*numbers)
+    executable: Executable
+    name: str = "run"
+
+
+class Table:
+    """A buffer of 64-bit words, for a kernel that has too many to take them as an argument."""
+
+    def __init__(self, device: Device, words: NDArray[np.int64]) -> None:
         flags = cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR
-        create, size = _api().clCreateBuffer, ctypes.sizeof(values)
-        self.int_ptr = _create(create, device.context.int_ptr, flags, size, values)
+        create, context = _api().clCreateBuffer, device.context.int_ptr
+        self.int_ptr = _create(create, context, flags, words.nbytes, words.ctypes.data)
         _release_with(self, _api().clReleaseMemObject, self.int_ptr)
 
 
-Argument: TypeAlias = cl.MemoryObjectHolder | Table | int
-
-
 class Kernel:
-    """A kernel with its arguments and its grid. Only one thread at a time may launch it."""
+    """A kernel with its buffers. Only one thread at a time may resize or launch it."""
 
     def __init__(
         self,
-        executable: Executable,
-        arguments: Sequence[Argument],
-        groups: Sequence[int],
-        group_size: int,
+        entry: Entry,
+        buffers: Sequence[cl.Buffer],
+        words: NDArray[np.int64],
+        group_size: int = 1,
+        share: tuple[int, int] = (1, 1),
+        table: bool = False,
     ) -> None:
-        self._executable, self._arguments = executable, arguments  # the driver holds neither
-        self._handle = _create(_api().clCreateKernel, executable.handle, _ENTRY)
+        """Each `resize` passes on what `words` then holds, as a `Table` if need be.
+
+        A work-group takes its `share` of the work, as in a `Dispatch`.
+        """
+        self._executable, self._buffers = entry.executable, buffers  # the driver holds neither
+        self._handle = _create(_api().clCreateKernel, entry.executable.handle, entry.name.encode())
         _release_with(self, _api().clReleaseKernel, self._handle)
-        for position, argument in enumerate(arguments):
-            self._set(position, argument)
-        sizes = c_size_t * len(groups)
-        items = sizes(groups[0] * group_size, *groups[1:])
-        group = sizes(group_size, *[1] * (len(groups) - 1))
-        self.launch = (c_void_p(self._handle), len(groups), None, items, group, 0, None)
-        self._group_size = group_size
+        for position, buffer in enumerate(buffers):
+            self._set(position, buffer)
+        self._words, self._tabled = words, table
+        self._table: Table | None = None
+        self._share, self._group_size = share, group_size
+        self._items, handle = c_size_t(), c_void_p(self._handle)
+        self._last = (handle, len(buffers), c_size_t(words.nbytes), c_void_p(words.ctypes.data))
+        self._set_last = _quick("clSetKernelArg")
+        self.launch = (
+            handle,
+            1,
+            None,
+            byref(self._items),
+            byref(c_size_t(group_size)),
+            0,
+            None,
+        )
+
+    def resize(self, first: int, second: int = 1, third: int = 1) -> None:
+        """Cover work of this extent."""
+        down, across = self._share
+        self._items.value = (-first // down) * (-second // across) * third * self._group_size
+        if self._tabled:
+            table = Table(self._executable.device, self._words)
+            self._set(len(self._buffers), table)
+            self._table = table
+        elif status := self._set_last(*self._last):
+            raise _failure(status, "pass an argument to a kernel")
 
     def fits(self) -> bool:
         """A kernel that needs many registers may be held to smaller groups than its device is."""
@@ -120,11 +157,14 @@ class Kernel:
     def timed(self, queue: cl.CommandQueue) -> cl.Event:
         """Launch it, with an event."""
         event = c_void_p()
-        _check(_enqueue()(c_void_p(queue.int_ptr), *self.launch, byref(event)), "launch")
+        _check(
+            _quick("clEnqueueNDRangeKernel")(c_void_p(queue.int_ptr), *self.launch, byref(event)),
+            "launch",
+        )
         return cl.Event.from_int_ptr(event.value or 0, retain=False)
 
-    def _set(self, position: int, argument: Argument) -> None:
-        value = c_int64(argument) if isinstance(argument, int) else c_void_p(argument.int_ptr)
+    def _set(self, position: int, buffer: cl.Buffer | Table) -> None:
+        value = c_void_p(buffer.int_ptr)
         status = _api().clSetKernelArg(self._handle, position, ctypes.sizeof(value), byref(value))
         _check(status, "pass an argument to")
 
@@ -137,7 +177,7 @@ class Kernel:
 
 def launch_all(queue: cl.CommandQueue, kernels: Sequence[Kernel]) -> None:
     """Queue the kernels, without waiting for them."""
-    enqueue, handle = _enqueue(), c_void_p(queue.int_ptr)
+    enqueue, handle = _quick("clEnqueueNDRangeKernel"), c_void_p(queue.int_ptr)
     for kernel in kernels:
         if status := enqueue(handle, *kernel.launch, None):
             raise _failure(status, "launch a kernel")
@@ -153,10 +193,11 @@ def _api() -> ctypes.CDLL:
 
 
 @functools.cache
-def _enqueue() -> Callable[..., int]:
+def _quick(name: str) -> Callable[..., int]:
     # It keeps the interpreter's lock, as winning that back would take longer than the call. It has
     # no `argtypes`, as its arguments are converted once and for all.
-    return ctypes.PyDLL(_cl.__file__).clEnqueueNDRangeKernel
+    function: Callable[..., int] = getattr(ctypes.PyDLL(_cl.__file__), name)
+    return function
 
 
 def _from_source(device: Device, text: bytes) -> int:

@@ -6,7 +6,7 @@ import enum
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, assert_never
 
 import numpy as np
@@ -25,8 +25,10 @@ from moorage.plugins.compiler import (
     Parameter,
     Read,
 )
-from moorage_cl._dispatch import NARROW_INDICES, Dispatch, group_size, kernel_file, parts
+from moorage.plugins.sizes import maximum, minimum
+from moorage_cl._dispatch import NARROW_INDICES, Dispatch, every, group_size, kernel_file, parts
 from moorage_cl._expressions import call, cast, element_type, literal, parameter, value_type
+from moorage_cl._menus import Menu, by_group_size
 
 if TYPE_CHECKING:
     from moorage_cl._device import Limits
@@ -50,48 +52,51 @@ class NestJob:
     nest: Nest
     arguments: tuple[int, ...]
 
-    def dispatch(self, limits: Limits) -> Dispatch:
+    def menu(self, limits: Limits) -> Menu:
         *outer, columns = self.arguments[: self.nest.rank]
         rows, terms = math.prod(outer), self._terms()
-        numbers = {f"a{position}": value for position, value in enumerate(self.arguments)}
-        numbers |= {"rows": rows, "columns": columns}
-        groups: tuple[int, ...]
+        points, numbers = rows * columns, {"rows": rows, "columns": columns}
         if self.nest.serial or limits.kind == "cpu":
             height, width = self._block(rows, columns, terms, limits)
             numbers |= {"block_rows": height, "block_columns": width}
-            walk, size, groups = Walk.BLOCKS, 1, (parts(columns, width), parts(rows, height))
-        elif self._worth_groups(rows * columns, terms, limits):
-            walk, size = Walk.GROUPS, group_size(limits, 32 if terms < 1024 else 256)
-            groups = (rows * columns,)
-        else:
-            walk, size = Walk.ITEMS, group_size(limits, 128)
-            groups = (parts(rows * columns, size),)
+            blocks = parts(rows, height) * parts(columns, width)
+            return Menu.of(self._dispatch(Walk.BLOCKS, blocks, numbers, limits))
+        together, size = self._worth_groups(points, terms, limits), group_size(limits, 128)
+        items = self._dispatch(Walk.ITEMS, points, numbers, limits)
+        groups = replace(self._dispatch(Walk.GROUPS, points, numbers, limits), when=together)
+        return Menu.of(
+            replace(items, group_size=size, share=(size, 1), when=together == 0),
+            *by_group_size(groups, group_size(limits, 32), group_size(limits, 256), terms < 1024),
+        )
+
+    def _dispatch(
+        self, walk: Walk, pieces: int, numbers: dict[str, int], limits: Limits
+    ) -> Dispatch:
         return Dispatch(
             code=_code(self.nest, walk),
             operands={f"b{n}": element_type(dtype) for n, dtype in enumerate(self.nest.operands)},
-            groups=groups,
-            group_size=size,
-            macros={"WALK": walk, "DOUBLES": limits.doubles},
-            numbers=numbers,
+            extent=(pieces, 1, 1),
+            macros={"WALK": int(walk), "DOUBLES": limits.doubles},
+            numbers={f"a{at}": value for at, value in enumerate(self.arguments)} | numbers,
             number_type="long",
         )
 
     def _terms(self) -> int:
         """Of the longest fold."""
         folds = (item for item in self.nest.body if isinstance(item, Fold))
-        return max((math.prod(self.arguments[k] for k in fold.loops) for fold in folds), default=1)
+        return maximum(1, *(math.prod(self.arguments[k] for k in fold.loops) for fold in folds))
 
     def _block(self, rows: int, columns: int, terms: int, limits: Limits) -> tuple[int, int]:
+        rows, columns = maximum(rows, 1), maximum(columns, 1)
         if self.nest.serial:
             return rows, columns
         share = parts(rows * columns, 16 * limits.compute_units)
-        points = max(share, parts(_BLOCK_TERMS, max(terms, 1)))
-        return max(points // columns, 1), min(points, columns)
+        points = maximum(share, parts(_BLOCK_TERMS, terms), 1)
+        return maximum(points // columns, 1), minimum(points, columns)
 
-    def _worth_groups(self, points: int, terms: int, limits: Limits) -> bool:
-        if not _LONG_FOLD <= terms < NARROW_INDICES:
-            return False
-        return points < 128 * limits.compute_units or _folds_along_rows(self.nest)
+    def _worth_groups(self, points: int, terms: int, limits: Limits) -> int:
+        suits = _folds_along_rows(self.nest) or points < 128 * limits.compute_units
+        return every(terms >= _LONG_FOLD, terms < NARROW_INDICES, suits)
 
 
 def _folds_along_rows(nest: Nest) -> bool:

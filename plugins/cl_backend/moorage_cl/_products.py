@@ -11,19 +11,29 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moorage.plugins.compiler import Anchor, Convolution, Epilogue, MatMul, Packing, Window
+from moorage.plugins.sizes import known
 from moorage_cl._dispatch import (
     Dispatch,
+    equal,
+    is_open,
     kernel_file,
     parts,
     power_above,
+    quads,
     split_numbers,
+    stride_or,
     vector_width,
 )
 from moorage_cl._expressions import epilogue_function
-from moorage_cl._tiles import Sizes, Strip, Tile, ranked
+from moorage_cl._menus import Menu, Tiling
+from moorage_cl._tiles import TILES, Sizes, shortlist
 
 if TYPE_CHECKING:
     from moorage_cl._device import Limits
+
+_DEEP = 8192
+"""On a GPU, only sums of more terms than this are carried: see `product_tiled.cl`."""
+_DEEPEST_TILE = max(tile.depth for tile in TILES)
 
 
 class Panels(NamedTuple):
@@ -90,8 +100,6 @@ class Product:
     image: Image | None = None
     channel_batch: int = 0
     """How far one entry of the batch moves the epilogue's channel."""
-    tile: Tile | Strip | None = None
-    """The tuner's choice, in place of the rule's."""
 
     @classmethod
     def of_matmul(cls, task: MatMul) -> Product:
@@ -124,7 +132,7 @@ class Product:
             sizes=Sizes(task.groups, images * height * width, columns, depth),
             input=Strides(channels * strides[1], strides[3], strides[1]),
             weights=weights,
-            output=Strides(columns, task.output.strides[3] or outputs, 1),
+            output=Strides(columns, stride_or(task.output.strides[3], outputs), 1),
             epilogue=task.epilogue,
             image=None if _pointwise(task) else image,
             channel_batch=columns,
@@ -135,80 +143,75 @@ class Product:
         """The depth of one tap."""
         return self.sizes.depth // (math.prod(self.image.window.kernel) if self.image else 1)
 
-    @property
-    def backwards(self) -> bool:
-        """Whether it reads memory before the start of its weights."""
-        return min(self._weights_numbers(1).values()) < 0
-
-    @property
-    def signature(self) -> str:
-        """What decides the best tile, as the tuning file names it."""
-        taps = "x".join(map(str, self.image.window.kernel)) if self.image else "none"
-        dense = f"{self._dense_input():d}{self._dense_weights(4):d}"
-        return f"{'x'.join(map(str, self.sizes))} window={taps} dense={dense}"
-
-    def dispatch(self, limits: Limits) -> Dispatch:
+    def menu(self, limits: Limits) -> Menu:
         panel = self.weights.width if isinstance(self.weights, Panels) else _panel_width(limits)
         width = min(vector_width(limits), panel)
         macros = {"WIDTH": width, "PANEL": panel, "WINDOWED": self.image is not None}
-        batch, rows, columns, _ = self.sizes
-        groups: tuple[int, ...]
-        choices = ranked(self.sizes, limits)
-        tile = self.tile if self.tile and self.tile in choices else choices[0]
-        macros |= {name.upper(): value for name, value in tile._asdict().items()}
-        if isinstance(tile, Strip):
-            macros |= {"DENSE_WEIGHTS": self._dense_weights(panel)}
-            kernel, size = "product_direct", 1
-            groups = (parts(rows, tile.rows), parts(columns, panel), batch)
+        batch, rows, columns, depth = self.sizes
+        tiling = self._tiling(limits)
+        if limits.kind == "cpu":
+            kernel = "product_direct"
+            macros["DENSE_WEIGHTS"] = known(self._dense_weights(panel))
         else:
-            macros |= {"DENSE_WEIGHTS": self._dense_weights(4), "DENSE_INPUT": self._dense_input()}
-            macros |= {"PACKED": isinstance(self.weights, Panels)}
-            kernel, size = "product_tiled", tile.group_size
-            groups = (tile.groups(self.sizes) * batch,)
+            kernel = "product_tiled"
+            macros["DENSE_INPUT"], macros["DENSE_WEIGHTS"] = map(known, tiling.dense)
+            macros["PACKED"] = isinstance(self.weights, Panels)
+            macros["DEEP"] = 0 if known(depth <= _DEEP) else _DEEP
         fixed, numbers = split_numbers(limits, *self._numbers(panel))
         sources = (kernel_file("vectors"), epilogue_function(self.epilogue), kernel_file("product"))
-        return Dispatch(
+        dispatch = Dispatch(
             code="\n".join([*sources, kernel_file(kernel)]),
             operands=dict.fromkeys(("output", "input", "weights", *self.epilogue.buffers), "float"),
-            groups=groups,
-            group_size=size,
+            extent=(rows, columns, batch),
             macros=macros,
             fixed=fixed,
             numbers=numbers,
-            whole_vectors=limits.kind != "cpu" and _quads(columns, *self.output[:2]),
+            whole_vectors=limits.kind != "cpu" and known(quads(columns, *self.output[:2])),
+        )
+        return Menu((dispatch,), tiling)
+
+    def _tiling(self, limits: Limits) -> Tiling:
+        depth = self.sizes.depth
+        return Tiling(
+            sizes=self.sizes,
+            taps=self.image.window.kernel if self.image else (),
+            dense=(self._dense_input(), self._dense_weights(4)),
+            tiles=shortlist(self.sizes, limits),
+            depth_factor=1 if is_open(depth) else math.gcd(depth, _DEEPEST_TILE),
+            timeable=all(known(stride >= 0) for stride in self._weights_numbers(1).values()),
         )
 
-    def _dense_input(self) -> bool:
+    def _dense_input(self) -> int:
         steps = [self.image.strides[axis] for axis in (0, 2)] if self.image else []
-        return self.input.depth == 1 and _quads(self.channels, *self.input[:2], *steps)
+        return (self.input.depth == 1) & quads(self.channels, *self.input[:2], *steps)
 
-    def _dense_weights(self, run: int) -> bool:
-        """Whether each `run` columns may be loaded at once."""
+    def _dense_weights(self, run: int) -> int:
+        """The truth that each `run` columns may be loaded at once."""
         if isinstance(self.weights, Panels):
             return True
         batch, column, depth = self.weights
         taps = self.image.tap_strides if self.image else ()
-        return column == 1 and self.sizes.columns % run == 0 and _quads(batch, depth, *taps)
+        return (column == 1) & (self.sizes.columns % run == 0) & quads(batch, depth, *taps)
 
     def _numbers(self, panel: int) -> tuple[Mapping[str, int], Mapping[str, int]]:
-        """Those that stay as they are when the input changes its shape, and the others."""
+        """Those that are worth compiling in, and the others, which many layers differ in."""
         _, rows, columns, depth = self.sizes
-        steady = {"columns": columns, "depth": depth, "channels": self.channels}
-        steady |= {"output_row": self.output.line, "channel_batch": self.channel_batch}
-        steady |= self._weights_numbers(panel)
-        varying = {"rows": rows, "output_batch": self.output.batch}
-        varying |= {"input_batch": self.input.batch}
-        along = {"input_x" if self.image else "input_row": self.input.line}
-        (steady if self.input.depth == 1 else varying).update(along, input_depth=self.input.depth)
+        numbers = {"rows": rows, "columns": columns, "depth": depth, "channels": self.channels}
+        numbers |= {"output_batch": self.output.batch, "output_row": self.output.line}
+        numbers |= {"input_batch": self.input.batch, "input_depth": self.input.depth}
+        numbers |= {"input_x" if self.image else "input_row": self.input.line}
+        numbers |= {"channel_batch": self.channel_batch, **self._weights_numbers(panel)}
+        steady = ["input_depth"] if known(self.input.depth == 1) else []
+        if isinstance(self.weights, Panels):
+            steady += ["weights_column", "weights_depth"]
         if self.image:
             window, shape, strides, _ = self.image
-            steady |= window_numbers(window)
-            varying |= {"height": shape[2], "width": shape[3]}
-            varying |= {"input_image": strides[0], "input_y": strides[2]}
-            varying |= {"out_height": window.output[0], "out_width": window.output[1]}
-        elif not isinstance(self.weights, Panels):  # then no number comes from a weight
-            return {}, steady | varying
-        return steady, varying
+            numbers |= window_numbers(window)
+            numbers |= {"height": shape[2], "width": shape[3]}
+            numbers |= {"input_image": strides[0], "input_y": strides[2]}
+            numbers |= {"out_height": window.output[0], "out_width": window.output[1]}
+            steady += ["channels", *window_numbers(window)]  # each round divides by some of these
+        return {name: numbers.pop(name) for name in steady}, numbers
 
     def _weights_numbers(self, panel: int) -> dict[str, int]:
         if isinstance(self.weights, Panels):
@@ -241,15 +244,11 @@ def _pointwise(task: Convolution) -> bool:
     """Whether each output pixel comes from its own input pixel, and those are evenly spaced."""
     images, _, height, width = task.input.shape
     image, _, line, pixel = task.input.strides
-    even = (height == 1 or line == width * pixel) and (
-        images == 1 or image == height * width * pixel
-    )
-    return even and task.window.kernel == task.window.strides == (1, 1) and not task.window.padded
+    lines = known(height == 1) or known(line == width * pixel)
+    even = lines and (known(images == 1) or known(image == height * width * pixel))
+    window = task.window
+    return even and equal(window.kernel + window.strides, (1,) * 4) and not window.padded
 
 
 def _panel_width(limits: Limits) -> int:
     return 2 * vector_width(limits) if limits.kind == "cpu" else 32
-
-
-def _quads(*numbers: int) -> bool:
-    return all(number % 4 == 0 for number in numbers)

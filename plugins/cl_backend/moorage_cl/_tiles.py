@@ -3,12 +3,24 @@
 from __future__ import annotations
 
 import functools
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
+from moorage.plugins.sizes import bounds, typical
 from moorage_cl._dispatch import parts
 
 if TYPE_CHECKING:
     from moorage_cl._device import Limits
+
+_MOST_TILES = 4
+_TOLERATED = 1.1
+"""A menu gains a tile while some size would take this many times as long as with its best one."""
+_LAUNCH_CYCLES = 4000
+_LARGE = 1 << 17
+"""Past this, no size changes which tile is best."""
 
 
 class Sizes(NamedTuple):
@@ -91,6 +103,46 @@ def ranked(sizes: Sizes, limits: Limits) -> tuple[Tile | Strip, ...]:
         return tuple(map(Strip, (8, 12, 6, 4) if limits.vector_width >= 16 else (6, 4, 8, 12)))
     usable = (tile for tile in TILES if tile.fits(limits))
     return tuple(sorted(usable, key=lambda tile: _cycles(tile, sizes, limits)))
+
+
+def shortlist(sizes: Sizes, limits: Limits) -> tuple[Tile | Strip, ...]:
+    """A few tiles, of which one suits each of the sizes that these may be."""
+    least = Sizes(*(max(bounds(size)[0], 1) for size in sizes))
+    most = (max(low, min(typical(size), _LARGE)) for low, size in zip(least, sizes, strict=True))
+    return _shortlist(least, Sizes(*most), limits)
+
+
+@functools.lru_cache(maxsize=1024)
+def _shortlist(least: Sizes, most: Sizes, limits: Limits) -> tuple[Tile | Strip, ...]:
+    tiles = ranked(most, limits)
+    if least == most or limits.kind == "cpu":
+        return tiles[:1]
+    doublings = max((high // low).bit_length() for low, high in zip(least, most, strict=True))
+    samples = np.geomspace(least, most, 2 * doublings).round().astype(np.int64)
+    cycles = Rule([tiles] * len(samples), limits).cycles(samples) + _LAUNCH_CYCLES
+    losses = (cycles / cycles.min(axis=1, keepdims=True)).T
+    chosen, loss = list[Tile | Strip](), np.full(len(samples), np.inf)
+    while len(chosen) < _MOST_TILES and loss.max() > _TOLERATED:
+        best = np.minimum(losses, loss).sum(axis=1).argmin()
+        chosen.append(tiles[best])
+        loss = np.minimum(losses[best], loss)
+    return tuple(chosen)
+
+
+class Rule:
+    """Picks a tile for each of many products at once, from a list for each."""
+
+    def __init__(self, lists: Sequence[Sequence[Tile | Strip]], limits: Limits) -> None:
+        """Only a GPU's tiles have estimates, so a `Strip` needs no rule."""
+        longest = max(map(len, lists))
+        padded = [[*tiles, *[tiles[0]] * (longest - len(tiles))] for tiles in lists]
+        self._tiles = Tile(*np.array(padded, np.int64).transpose(2, 0, 1).copy())
+        self._limits = limits
+
+    def cycles(self, sizes: NDArray[np.int64]) -> NDArray[np.float64]:
+        """By product and tile. `sizes` has a row for each product."""
+        columns: Any = sizes.T[:, :, np.newaxis]
+        return np.asarray(_cycles(self._tiles, Sizes(*columns), self._limits))
 
 
 def _cycles(tile: Tile, sizes: Sizes, limits: Limits) -> float:

@@ -8,13 +8,25 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from moorage.plugins.compiler import Attention, LayerNorm, Softmax, View
-from moorage_cl._dispatch import Dispatch, group_size, kernel_file, parts, vector_width
+from moorage.plugins.sizes import known
+from moorage_cl._dispatch import (
+    Dispatch,
+    group_size,
+    is_open,
+    kernel_file,
+    parts,
+    quads,
+    vector_width,
+)
 from moorage_cl._expressions import epilogue_function
+from moorage_cl._menus import Menu, by_group_size
 
 if TYPE_CHECKING:
     from moorage_cl._device import Limits
 
 _LANES = 8
+_FEW_KEYS = 256
+"""Up to this many, the sums need no carry."""
 _LARGEST_HEAD = 256
 
 
@@ -24,22 +36,23 @@ class Rows:
 
     task: Softmax | LayerNorm
 
-    def dispatch(self, limits: Limits) -> Dispatch:
+    def menu(self, limits: Limits) -> Menu:
         task = self.task
         rows, columns = task.input.shape
         numbers = {"columns": columns}
         if isinstance(task, LayerNorm):
             numbers["epsilon_bits"] = _bits(task.epsilon)
         sources = (kernel_file("vectors"), epilogue_function(task.epilogue), kernel_file("rows"))
-        return Dispatch(
+        dispatch = Dispatch(
             code="\n".join(sources),
             operands=dict.fromkeys(("output", "input", *task.epilogue.buffers), "float"),
-            groups=(rows,),
-            group_size=group_size(limits, 32 if columns <= 256 else 128),
+            extent=(rows, 1, 1),
             macros={"WIDTH": vector_width(limits), "SOFTMAX": isinstance(task, Softmax)},
             numbers=numbers,
-            whole_vectors=limits.kind != "cpu" and columns % 4 == 0,
+            whole_vectors=limits.kind != "cpu" and known(quads(columns)),
         )
+        small, large = group_size(limits, 32), group_size(limits, 128)
+        return Menu.of(*by_group_size(dispatch, small, large, columns <= 256))
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,11 +66,10 @@ class Attending:
         views = {"output": task.output, "query": task.query, "key": task.key, "value": task.value}
         return views | ({"mask": task.mask} if task.mask else {})
 
-    def dispatch(self, limits: Limits) -> Dispatch:
+    def menu(self, limits: Limits) -> Menu:
         task, size = self.task, group_size(limits, 128)
         batch, heads, queries, key_width = task.query.shape
         *_, keys, value_width = task.value.shape
-        lanes = min(_LANES, size)
         numbers = {
             "heads": heads,
             "queries": queries,
@@ -68,26 +80,31 @@ class Attending:
             axes = (f"{name}_batch", f"{name}_head", f"{name}_line")
             numbers |= zip(axes, view.strides[:3], strict=True)
         vectors = (task.output, task.query, task.key, task.value)
-        return Dispatch(
+        dispatch = Dispatch(
             code=kernel_file("vectors") + kernel_file("attention"),
             operands=dict.fromkeys(self.views, "float"),
-            groups=(batch * heads * parts(queries, size // lanes),),
+            extent=(queries, heads, batch),
+            share=(parts(size, _LANES), 1),
             group_size=size,
             macros={
                 "WIDTH": 4,
-                "QUERIES": size // lanes,
+                "MOST_LANES": _LANES,
+                "CARRY_EVERY": 0 if known(keys <= _FEW_KEYS) else _FEW_KEYS,
                 "KEYS": keys_at_once(key_width, value_width, limits),
                 "KEY_QUADS": key_width // 4,
                 "VALUE_QUADS": value_width // 4,
                 "MASKED": task.mask is not None,
             },
             numbers=numbers,
-            whole_vectors=all(step % 4 == 0 for view in vectors for step in view.strides[:3]),
+            whole_vectors=all(known(quads(*view.strides[:3])) for view in vectors),
         )
+        return Menu.of(dispatch)
 
 
 def keys_at_once(key_width: int, value_width: int, limits: Limits) -> int:
     """How many keys fit in local memory; 0 if the kernel cannot take heads of these widths."""
+    if is_open(key_width, value_width):
+        return 0
     if key_width % 4 or value_width % 4 or max(key_width, value_width) > _LARGEST_HEAD:
         return 0
     queries = parts(group_size(limits, 128), _LANES)

@@ -1,20 +1,23 @@
 """Choosing the tiles of products by timing them, in place of the rule."""
 
+import re
 import threading
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 import pyopencl as cl
 
 from moorage.plugins import progress
+from moorage.plugins.sizes import Evaluator, evaluated
 from moorage_cl import _tuning_file
-from moorage_cl._binding import Operand, Work, bind_kernels, time_kernels
+from moorage_cl._binding import Operand, Request, Work, bind_kernels
 from moorage_cl._device import driver_errors
+from moorage_cl._dispatch import NARROW_INDICES, is_open
 from moorage_cl._library import Library
-from moorage_cl._products import Product
-from moorage_cl._tiles import ranked
+from moorage_cl._menus import Tiling
+from moorage_cl._queues import time_kernels
+from moorage_cl._tiles import Sizes, Strip, Tile, ranked
 from moorage_cl._tuning_file import Choice
 
 _TRIED = {"rapid": 3, "normal": 8, "exhaustive": None}  # of the tiles, in the rule's order
@@ -30,37 +33,44 @@ class Tuner:
         self._choices = _tuning_file.read(path, self._name) if path else {}
         self._lock = threading.Lock()  # two timings at once would spoil each other
 
-    def tuned(self, works: Sequence[Work], level: str) -> list[Work]:
-        """The same work with the best tiles known, after timing what this level has not yet."""
-        if level != "none":
-            with self._lock:
-                self._tune(works, level)
-        return [self._with_choice(work) for work in works]
+    def tile(self, name: str) -> Tile | Strip | None:
+        """The best one known for a product. A file cannot add to those that the device can run."""
+        choice, usable = self._choices.get(name), ranked(Sizes(1, 1, 1, 1), self._device.limits)
+        return next((tile for tile in usable if choice and tile == choice.tile), None)
 
-    def _tune(self, works: Sequence[Work], level: str) -> None:
-        products = {
-            job.signature: (job, operands)
-            for job, operands in works
-            if isinstance(job, Product) and not job.backwards  # that would leave its stand-ins
-        }
-        known = {name for name, choice in self._choices.items() if choice.covers(level)}
-        wanted = [name for name in products if name not in known]
-        if not wanted:
-            return
-        try:
-            for done, name in enumerate(wanted):
-                progress("Tuning OpenCL kernels", done, len(wanted))
-                self._choices[name] = self._quickest(*products[name], level)
-            progress("Tuning OpenCL kernels", len(wanted), len(wanted))
-        finally:  # an interrupted tuning keeps what it has found
-            if self._path:
-                _tuning_file.merge(self._path, self._name, self._choices)
+    def matching(self, tiling: Tiling) -> dict[str, Tile | Strip]:
+        """The known tiles of all the products that this one may be, by their names."""
+        pattern = tiling.name.format(*(r"\d+" if is_open(n) else int(n) for n in tiling.key))
+        if is_open(*tiling.key):
+            names = [name for name in tuple(self._choices) if re.fullmatch(pattern, name)]
+        else:
+            names = [pattern] if pattern in self._choices else []
+        return {name: tile for name in names if (tile := self.tile(name))}
 
-    def _quickest(self, product: Product, operands: Sequence[Operand], level: str) -> Choice:
-        tiles = ranked(product.sizes, self._device.limits)[: _TRIED[level]]
-        stand_ins = [self._stand_in(operand) for operand in operands]
-        works = [Work(replace(product, tile=tile), stand_ins) for tile in tiles]
-        kernels = bind_kernels(works, self._library, self._device.limits)
+    def tune(self, products: Mapping[str, Work], symbols: Sequence[int], level: str) -> None:
+        """Time those that this level has not timed yet."""
+        with self._lock:
+            known = self._choices
+            wanted = [n for n in products if n not in known or not known[n].covers(level)]
+            if not wanted:
+                return
+            try:
+                for done, name in enumerate(wanted):
+                    progress("Tuning OpenCL kernels", done, len(wanted))
+                    known[name] = self._quickest(evaluated(products[name], symbols), level)
+                progress("Tuning OpenCL kernels", len(wanted), len(wanted))
+            finally:  # an interrupted tuning keeps what it has found
+                if self._path:
+                    _tuning_file.merge(self._path, self._name, known)
+
+    def _quickest(self, product: Work, level: str) -> Choice:
+        assert product.tiling
+        tiles = ranked(product.tiling.sizes, self._device.limits)[: _TRIED[level]]
+        work = product._replace(operands=[self._stand_in(each) for each in product.operands])
+        words, wide = np.array(work.words, np.int64), max(work.sizes) >= NARROW_INDICES
+        kernels = bind_kernels([Request(work, words, tile, wide) for tile in tiles], self._library)
+        for kernel in kernels:
+            kernel.resize(*work.dispatch.extent)
         seconds = np.reshape(time_kernels(kernels * _REPEATS, self._device), (_REPEATS, -1))
         return Choice(tuple(tiles[seconds.min(axis=0).argmin()]), level)
 
@@ -71,10 +81,34 @@ class Tuner:
             zeros = cl.Buffer(self._device.context, flags, hostbuf=np.zeros(operand.size, np.uint8))
         return operand._replace(buffer=zeros, offset=0)
 
-    def _with_choice(self, work: Work) -> Work:
-        job = work.job
-        if isinstance(job, Product) and (choice := self._choices.get(job.signature)):
-            for tile in ranked(job.sizes, self._device.limits):  # a file cannot add to these
-                if tile == choice.tile:
-                    return work._replace(job=replace(job, tile=tile))
-        return work
+
+class TunedTiles:
+    """What a tuner has to say about the products among one program's works."""
+
+    def __init__(self, tuner: Tuner, works: Sequence[Work], level: str) -> None:
+        self._tuner, self._works, self._level = tuner, works, level
+        tilings = {at: work.tiling for at, work in enumerate(works) if work.tiling}
+        self._known = {at: tuner.matching(tiling) for at, tiling in tilings.items()}
+        self._tilings = {at: t for at, t in tilings.items() if self._known[at] or level != "none"}
+        self._keys = Evaluator(n for tiling in self._tilings.values() for n in tiling.key)
+
+    def possible(self, at: int) -> list[Tile | Strip]:
+        """The tiles that are known for any shape of one product."""
+        return list(self._known[at].values())
+
+    def chosen(
+        self, symbols: Sequence[int], active: Sequence[bool]
+    ) -> Iterator[tuple[int, Tile | Strip]]:
+        """The works that have a tuned tile for this shape, after any timing that it needs."""
+        numbers, names = map(int, self._keys(symbols)), {}
+        for at, tiling in self._tilings.items():
+            name = tiling.name.format(*[next(numbers) for _ in tiling.key])
+            if active[at]:
+                names[at] = name
+        timing = self._level != "none"
+        if timing:
+            timeable = (at for at in names if self._tilings[at].timeable)
+            self._tuner.tune({names[at]: self._works[at] for at in timeable}, symbols, self._level)
+        for at, name in names.items():
+            if tile := self._tuner.tile(name) if timing else self._known[at].get(name):
+                yield at, tile

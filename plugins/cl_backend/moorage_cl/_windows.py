@@ -9,15 +9,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moorage.plugins.compiler import Anchor, Convolution, Packing, Pool
+from moorage.plugins.sizes import known
 from moorage_cl._dispatch import (
     Dispatch,
     group_size,
     kernel_file,
     parts,
+    quads,
     split_numbers,
+    stride_or,
     vector_width,
 )
 from moorage_cl._expressions import epilogue_function
+from moorage_cl._menus import Menu
 from moorage_cl._products import window_numbers
 
 if TYPE_CHECKING:
@@ -46,21 +50,22 @@ class Sliding:
 
     task: Convolution | Pool
 
-    def dispatch(self, limits: Limits) -> Dispatch:
+    def menu(self, limits: Limits) -> Menu:
         task, width, size = self.task, vector_width(limits), group_size(limits, 128)
         images, channels, out_height, out_width = task.output.shape
-        run = out_width if limits.kind == "cpu" else 1
-        items = images * out_height * parts(out_width, run) * parts(channels, width)
-        pixel = task.output.strides[3] or channels
+        run, runs = (out_width, 1) if limits.kind == "cpu" else (1, out_width)
+        items = images * out_height * runs * parts(channels, width)
+        pixel = stride_or(task.output.strides[3], channels)
         steady = {"channels": channels, "output_x": pixel, "run": run}
         steady |= window_numbers(task.window)
         fixed, numbers = split_numbers(limits, steady, self._extents())
         weights = () if isinstance(task, Pool) else ("weights",)
         sources = (kernel_file("vectors"), epilogue_function(task.epilogue), kernel_file("window"))
-        return Dispatch(
+        dispatch = Dispatch(
             code="\n".join(sources),
             operands=dict.fromkeys(("output", "input", *weights, *task.epilogue.buffers), "float"),
-            groups=(parts(items, size),),
+            extent=(items, 1, 1),
+            share=(size, 1),
             group_size=size,
             macros={
                 "WIDTH": width,
@@ -68,8 +73,9 @@ class Sliding:
             },
             fixed=fixed,
             numbers=numbers,
-            whole_vectors=limits.kind != "cpu" and channels % 4 == pixel % 4 == 0,
+            whole_vectors=limits.kind != "cpu" and known(quads(channels, pixel)),
         )
+        return Menu.of(dispatch)
 
     def _extents(self) -> dict[str, int]:
         images, _, height, width = self.task.input.shape

@@ -14,8 +14,19 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from moorage.plugins.compiler import Convolution, Epilogue, Given, Launch
-from moorage_cl._dispatch import Dispatch, group_size, kernel_file, parts
+from moorage.plugins.sizes import known, where
+from moorage_cl._dispatch import (
+    Dispatch,
+    equal,
+    every,
+    group_size,
+    kernel_file,
+    parts,
+    quads,
+    stride_or,
+)
 from moorage_cl._expressions import epilogue_function
+from moorage_cl._menus import Menu
 from moorage_cl._products import Panels, Product, Strides
 from moorage_cl._tiles import Sizes
 
@@ -44,42 +55,59 @@ class Transform:
     panel: int = 0
     epilogue: Epilogue = _PLAIN
 
-    def dispatch(self, limits: Limits) -> Dispatch:
+    def menu(self, limits: Limits) -> Menu:
         size = group_size(limits, 64)
         sources = (
             kernel_file("vectors"),
             epilogue_function(self.epilogue),
             kernel_file("winograd"),
         )
-        return Dispatch(
+        dispatch = Dispatch(
             code="\n".join(sources),
             operands=dict.fromkeys(("output", "input", *self.epilogue.buffers), "float"),
-            groups=(parts(self.plane // 4, size),),
+            extent=(self.plane // 4, 1, 1),
+            share=(size, 1),
             group_size=size,
-            macros={"WIDTH": 4, "STAGE": self.stage, "PANEL": self.panel},
+            macros={"WIDTH": 4, "STAGE": int(self.stage), "PANEL": self.panel},
             numbers={"plane": self.plane, **self.numbers},
             whole_vectors=True,
         )
+        return Menu.of(dispatch)
 
 
 def applies(task: Convolution) -> bool:
     window, channels = task.window, task.input.shape[1]
-    plain = window.kernel == (3, 3) and window.strides == window.dilations == (1, 1)
-    quads = channels % 4 == task.output.shape[1] % 4 == task.output.strides[3] % 4 == 0
+    plain = equal(window.kernel, (3, 3)) and equal(window.strides + window.dilations, (1,) * 4)
+    whole = known(quads(channels, task.output.shape[1], task.output.strides[3]))
     packed = isinstance(task.packing, Panels) and task.groups == 1
-    return plain and quads and packed and task.input.strides[1::2] == (1, channels)
+    return plain and whole and packed and equal(task.input.strides[1::2], (1, channels))
 
 
-def pays(task: Convolution, limits: Limits) -> bool:
-    """Whether the multiplications saved outweigh three more launches and their traffic."""
-    _, tiles, columns, channels = _sizes(task)
+def pays(task: Convolution, limits: Limits) -> int:
+    """The truth that the multiplications saved outweigh three more launches and their traffic."""
     images, _, height, width = task.output.shape
-    filled = images * height * width / (16 * tiles)
+    filled = 10 * images * height * width > 6 * 16 * _sizes(task).rows
+    return limits.kind != "cpu" and _is_large(task, limits) & filled
+
+
+def _is_large(task: Convolution, limits: Limits) -> int:
+    _, tiles, columns, channels = _sizes(task)
     busy = tiles * columns * channels >= 20_000 * limits.compute_units
-    return limits.kind != "cpu" and busy and filled > 0.6 and min(tiles, columns, channels) >= 64
+    return every(busy, tiles >= 64, columns >= 64, channels >= 64)
 
 
-def launches(task: Convolution) -> list[Launch]:
+def launches(task: Convolution, limits: Limits) -> list[Launch]:
+    """Small shapes, which it never pays for, get no scratch."""
+    roomy = known(pays(task, limits)) or _is_large(task, limits)
+
+    def into(temporary: str, plane: int, job: Transform | Product, *sources: str) -> Launch:
+        return Launch(
+            kernel=job,
+            buffers=(temporary, *sources),
+            temporaries={temporary: where(roomy, _PLANES * plane * 4, 0)},
+            label=f"winograd {temporary}",
+        )
+
     assert isinstance(task.packing, Panels)
     sizes, panel = _sizes(task), task.packing.width
     _, tiles, columns, channels = sizes
@@ -96,9 +124,9 @@ def launches(task: Convolution) -> list[Launch]:
         epilogue=_PLAIN,
     )
     return [
-        _into("tiles", spread.plane, spread, task.input.buffer),
-        _into("filters", weights.plane, weights, task.weights.buffer),
-        _into("products", collect.plane, product, "tiles", "filters"),
+        into("tiles", spread.plane, spread, task.input.buffer),
+        into("filters", weights.plane, weights, task.weights.buffer),
+        into("products", collect.plane, product, "tiles", "filters"),
         Launch(
             kernel=collect,
             buffers=(task.output.buffer, "products", *task.epilogue.buffers),
@@ -106,15 +134,6 @@ def launches(task: Convolution) -> list[Launch]:
             label="winograd output",
         ),
     ]
-
-
-def _into(temporary: str, plane: int, job: Transform | Product, *sources: str) -> Launch:
-    return Launch(
-        kernel=job,
-        buffers=(temporary, *sources),
-        temporaries={temporary: _PLANES * plane * 4},
-        label=f"winograd {temporary}",
-    )
 
 
 def _sizes(task: Convolution) -> Sizes:
@@ -128,7 +147,7 @@ def _image(task: Convolution, stage: Stage) -> dict[str, int]:
         "channels": view.shape[1],
         "height": view.shape[2],
         "width": view.shape[3],
-        "pixel": view.strides[3] or view.shape[1],
+        "pixel": stride_or(view.strides[3], view.shape[1]),
         "pad_y": pads[0],
         "pad_x": pads[1],
         "tiles_down": parts(task.output.shape[2], 4),

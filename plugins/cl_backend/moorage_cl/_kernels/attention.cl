@@ -2,7 +2,8 @@
 // keys, KEYS at a time, and rescales what it has summed whenever a larger score turns up.
 // Each query has LANES work-items. They share first the keys, and then the output's columns.
 
-#define LANES (GROUP / QUERIES)
+#define LANES (GROUP < MOST_LANES ? GROUP : MOST_LANES)
+#define QUERIES (GROUP / LANES)
 #define OWN_KEYS (KEYS / LANES)
 #define OWN_QUADS ((VALUE_QUADS + LANES - 1) / LANES)
 
@@ -75,12 +76,16 @@ KERNEL {
         barrier(CLK_LOCAL_MEM_FENCE);
 
         const float fade = exp(old_peak - centre);
-        total *= fade, high_total *= fade;
-        UNROLL for (int q = 0; q < OWN_QUADS; q++) sums[q] *= fade, highs[q] *= fade;
-        if (first > 0 && first % (4 * RUN) == 0) {
+        total *= fade;
+        UNROLL for (int q = 0; q < OWN_QUADS; q++) sums[q] *= fade;
+#if CARRY_EVERY
+        high_total *= fade;
+        UNROLL for (int q = 0; q < OWN_QUADS; q++) highs[q] *= fade;
+        if (first > 0 && first % CARRY_EVERY == 0) {
             CARRY(float, high_total, total)
             UNROLL for (int q = 0; q < OWN_QUADS; q++) CARRY(float4, highs[q], sums[q])
         }
+#endif
         _Pragma("unroll 4") for (int k = 0; k < KEYS; k += 4) {
             const Lanes share = {shares[k / 4]};
             total += add_lanes(share.whole);

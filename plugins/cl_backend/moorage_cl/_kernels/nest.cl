@@ -11,7 +11,9 @@ KERNEL {
     const uindex at = get_group_id(0), columns = t->columns;
     point(t, shared, at / columns, at % columns);
 #else  // a work-item for each block of points, in row-major order
-    const index left = get_group_id(0) * t->block_columns, top = get_group_id(1) * t->block_rows;
+    const uindex across = (t->columns + t->block_columns - 1) / t->block_columns;
+    const uindex block = get_group_id(0);
+    const index left = block % across * t->block_columns, top = block / across * t->block_rows;
     const index right = min(left + t->block_columns, t->columns);
     const index bottom = min(top + t->block_rows, t->rows);
     for (index row = top; row < bottom; row++)

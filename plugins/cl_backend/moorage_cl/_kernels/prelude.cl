@@ -1,7 +1,10 @@
-// What every kernel starts with, after the generated Task, TASK, PARAMETERS and GROUP.
+// What every kernel starts with, after the generated Task, TASK, PARAMETERS, GROUP and ENTRY.
+//
+// Several kernels share a program. So that `_bundles.py` finds their names, each function starts a
+// line with INLINE, and each typedef is one line.
 
 #define INLINE static inline __attribute__((always_inline))
-#define KERNEL kernel __attribute__((reqd_work_group_size(GROUP, 1, 1))) void run(PARAMETERS)
+#define KERNEL kernel __attribute__((reqd_work_group_size(GROUP, 1, 1))) void ENTRY(PARAMETERS)
 
 // A running float sum rounds every term to the last place of the total, so it is only good for a
 // short run of terms. After each run it is carried: `high` takes what it can hold of the sum, and

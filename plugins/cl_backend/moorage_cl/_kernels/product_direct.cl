@@ -22,8 +22,9 @@ INLINE void add_tap(
 
 KERNEL {
     const Task task = TASK, *t = &task;
-    const index top = get_group_id(0) * ROWS, left = get_group_id(1) * PANEL;
-    const index batch = get_group_id(2);
+    const uindex strips = (t->rows + ROWS - 1) / ROWS, panels = (t->columns + PANEL - 1) / PANEL;
+    const uindex strip = get_group_id(0), panel = strip / strips;
+    const index top = strip % strips * ROWS, left = panel % panels * PANEL, batch = panel / panels;
 
     Corner corners[ROWS];
     real sums[ROWS][VECTORS];

@@ -30,7 +30,7 @@
 #define FITS(line, step, lines) ((lines) % (step) == 0 || (line) < (lines))
 
 INLINE bool within_depth(const Task *t, index k) {
-    return t->depth % DEPTH == 0 || k < t->depth;
+    return WHOLE_ROUNDS || k < t->depth;
 }
 
 INLINE bool locate_input(const Task *t, Corner from, uindex k, index *at) {
@@ -132,9 +132,9 @@ KERNEL {
     UNROLL for (int i = 0; i < ITEM_ROWS * QUADS; i++) sums[i / QUADS][i % QUADS] = 0;
 
     // A carry goes through memory, since a GPU has no registers to spare. So it is left to
-    // products that are deeper than a network's usual layers.
+    // products that are deeper than a network's usual layers. DEEP is 0 where no shape's is.
     volatile float4 highs[ITEM_ROWS * QUADS];
-    const bool carried = t->depth > 8192;
+    const bool carried = DEEP && t->depth > DEEP;
     if (carried) UNROLL for (int i = 0; i < ITEM_ROWS * QUADS; i++) highs[i] = 0;
 
     // The next terms travel from global memory into registers while the present ones are used.

@@ -3,16 +3,14 @@
 // Index arithmetic must round as the operator's definition does.
 #pragma OPENCL FP_CONTRACT OFF
 
-#define ROUND_TO_HALF(type)                     \
-    INLINE float half_from_##type(type value) { \
-        ushort bits;                            \
-        vstore_half(value, 0, (half *)&bits);   \
-        return vload_half(0, (half *)&bits);    \
-    }
+#define ROUND_TO_HALF(value)              \
+    ushort bits;                          \
+    vstore_half(value, 0, (half *)&bits); \
+    return vload_half(0, (half *)&bits);
 
-ROUND_TO_HALF(float)
+INLINE float half_from_float(float value) { ROUND_TO_HALF(value) }
 #if DOUBLES
-ROUND_TO_HALF(double)
+INLINE float half_from_double(double value) { ROUND_TO_HALF(value) }
 #endif
 
 // Combine `total` over the work-group, and give every work-item the result.

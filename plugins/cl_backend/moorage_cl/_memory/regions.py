@@ -14,13 +14,13 @@ from moorage.memory import Block, HostRegion, MemorySource, Region, Span, bracke
 from moorage_cl._memory.buffers import Bytes
 from moorage_cl._memory.extensions import Ownership
 from moorage_cl._memory.imports import Import
-from moorage_cl._memory.transfers import Place, Transfers
+from moorage_cl._memory.transfers import BufferOffset, Transfers
 
 Mode: TypeAlias = Literal["r", "w", "rw"]
 MAPPABLE = frozenset({MemorySource.HOST, MemorySource.DMA_BUF})
 
 
-def locate(span: Span) -> Place:
+def locate(span: Span) -> BufferOffset:
     """The buffer that a kernel takes for a span, and the span's first byte in it."""
     if not isinstance(span.region, BufferRegion):
         raise UnsupportedError(f"{span.region.block!r} was not opened for an OpenCL backend.")
@@ -50,8 +50,8 @@ class BufferRegion(Region):
             raise StateError(f"The region of {self.block!r} is closed.")
         return self._buffer.buffer if isinstance(self._buffer, Import) else self._buffer
 
-    def place(self, offset: int) -> Place:
-        return Place(self.buffer, self.origin + offset)
+    def place(self, offset: int) -> BufferOffset:
+        return BufferOffset(self.buffer, self.origin + offset)
 
     def close(self) -> None:
         buffer, self._buffer = self._buffer, None
@@ -276,9 +276,11 @@ class ProtectedRegion(BufferRegion):
     def write(self, offset: int, data: Bytes) -> None:
         plain = self._buffers.create(data.size)
         try:
-            self._transfers.upload(data, Place(plain, 0))
+            self._transfers.upload(data, BufferOffset(plain, 0))
             with _commands({self: "w"}):
-                self._transfers.copy_by_kernel(Place(plain, 0), self.place(offset), data.size)
+                self._transfers.copy_by_kernel(
+                    BufferOffset(plain, 0), self.place(offset), data.size
+                )
         finally:
             self._buffers.release(plain)
 

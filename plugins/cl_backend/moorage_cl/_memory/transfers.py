@@ -8,9 +8,10 @@ from functools import cached_property
 from importlib import resources
 from typing import NamedTuple
 
+import numpy as np
 import pyopencl as cl
 
-from moorage_cl._driver import Executable, Kernel, launch_all
+from moorage_cl._driver import Entry, Executable, Kernel, launch_all
 from moorage_cl._memory.buffers import Buffers, Bytes
 
 _CHUNK = 2 << 20
@@ -19,7 +20,7 @@ _WORTH_STAGING = 128 << 10
 _ITEM_BYTES = 16
 
 
-class Place(NamedTuple):
+class BufferOffset(NamedTuple):
     """A byte of a buffer."""
 
     buffer: cl.Buffer
@@ -35,21 +36,21 @@ class Transfers:
         self._discrete = discrete
         self._staging_lock = threading.Lock()
 
-    def upload(self, data: Bytes, target: Place) -> None:
+    def upload(self, data: Bytes, target: BufferOffset) -> None:
         with self.buffers.calling("write to a buffer"), self._staged(data) as staged:
             if staged:
                 self._upload_in_chunks(data, target)
             elif data.size:
                 self._start_upload(data, target, 0).wait()
 
-    def download(self, source: Place, out: Bytes) -> None:
+    def download(self, source: BufferOffset, out: Bytes) -> None:
         with self.buffers.calling("read a buffer"), self._staged(out) as staged:
             if staged:
                 self._download_in_chunks(source, out)
             elif out.size:
                 self._start_download(source, 0, out).wait()
 
-    def copy(self, source: Place, target: Place, size: int) -> None:
+    def copy(self, source: BufferOffset, target: BufferOffset, size: int) -> None:
         if size == 0:
             return
         with self.buffers.calling("copy between buffers"):
@@ -62,14 +63,16 @@ class Transfers:
                 dst_offset=target.offset,
             ).wait()
 
-    def copy_by_kernel(self, source: Place, target: Place, size: int) -> None:
+    def copy_by_kernel(self, source: BufferOffset, target: BufferOffset, size: int) -> None:
         """For memory that no command but a kernel may touch."""
         if size == 0:
             return
         group = min(64, self.buffers.device.limits.group_size)
-        groups = -(-size // (_ITEM_BYTES * group))
+        words = np.array([source.offset, target.offset, size], np.int64)
         with self.buffers.calling("copy between buffers"):
-            kernel = Kernel(self._copier, (*source, *target, size), (groups,), group)
+            buffers, share = (source.buffer, target.buffer), (_ITEM_BYTES * group, 1)
+            kernel = Kernel(Entry(self._copier), buffers, words, group, share)
+            kernel.resize(size)
             try:
                 launch_all(self._queue, [kernel])
             finally:
@@ -98,7 +101,7 @@ class Transfers:
             for turn, (start, piece) in enumerate(pieces)
         ]
 
-    def _upload_in_chunks(self, data: Bytes, target: Place) -> None:
+    def _upload_in_chunks(self, data: Bytes, target: BufferOffset) -> None:
         sent: list[cl.Event] = []
         for start, piece, chunk in self._pieces(data):
             if len(sent) == 2:
@@ -107,7 +110,7 @@ class Transfers:
             sent.append(self._start_upload(chunk, target, start))
             self._queue.flush()
 
-    def _download_in_chunks(self, source: Place, out: Bytes) -> None:
+    def _download_in_chunks(self, source: BufferOffset, out: Bytes) -> None:
         pieces = self._pieces(out)
         coming = [self._start_download(source, start, chunk) for start, _, chunk in pieces[:2]]
         for turn, (start, piece, chunk) in enumerate(pieces):
@@ -118,11 +121,11 @@ class Transfers:
                 coming.append(self._start_download(source, start, chunk))
                 self._queue.flush()
 
-    def _start_upload(self, data: Bytes, target: Place, skip: int) -> cl.Event:
+    def _start_upload(self, data: Bytes, target: BufferOffset, skip: int) -> cl.Event:
         at = target.offset + skip
         return cl.enqueue_copy(self._queue, target.buffer, data, dst_offset=at, is_blocking=False)
 
-    def _start_download(self, source: Place, skip: int, out: Bytes) -> cl.Event:
+    def _start_download(self, source: BufferOffset, skip: int, out: Bytes) -> cl.Event:
         at = source.offset + skip
         return cl.enqueue_copy(self._queue, out, source.buffer, src_offset=at, is_blocking=False)
 

@@ -74,7 +74,7 @@ typedef struct Arguments {
     struct Arguments *next;
     cl_kernel kernel;
     long serials[MOST_ARGUMENTS];
-    unsigned char sizes[MOST_ARGUMENTS];
+    unsigned short sizes[MOST_ARGUMENTS];
 } Arguments;
 
 static Arguments *kernels;
@@ -124,7 +124,7 @@ static uint64_t digest_unprotected(QUEUE, const long *arguments)
 
 static cl_int check_limits(QUEUE, cl_kernel kernel, cl_uint rank, const size_t *group)
 {
-    const unsigned char *sizes = arguments_of(kernel)->sizes;
+    const unsigned short *sizes = arguments_of(kernel)->sizes;
     size_t argument_bytes = 0, items = 1;
     cl_ulong local_bytes;
     cl_device_id device;

@@ -8,7 +8,7 @@ import pytest
 from moorage.errors import BackendError, ProtectedError, UnsupportedError
 from moorage.memory import Block, HostRegion, MemfdAllocator, MemorySource
 from moorage_cl import PinnedAllocator
-from moorage_cl._memory.transfers import Place
+from moorage_cl._memory.transfers import BufferOffset
 from tests.cl.memory.rig import contents, noise
 from tests.support.fds import behind_the_back, block_of, held, memfd
 
@@ -190,7 +190,7 @@ class TestTheLayerNoticesFaults:
     def test_a_command_on_an_old_import(self, rig_like, layer):
         region = rig_like("arm old shadow").adopt(Block.from_buffer(pages()))
         with pytest.raises(BackendError):
-            region._transfers.upload(noise(1), Place(region.buffer, 0))
+            region._transfers.upload(noise(1), BufferOffset(region.buffer, 0))
         assert layer.take_violation() == "only kernels touch imports"
 
     def test_a_leak_of_protected_content(self, rig_like, dma_bufs, layer):

@@ -1,0 +1,73 @@
+"""The last part of `specialise`: each step's job becomes a menu of kernels, as plain data."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from moorage.plugins import Program
+from moorage.plugins.compiler import Epilogue, Launch, Nest, generalise
+from moorage.plugins.sizes import bounds
+from moorage_cl._menus import Job, Menu
+from moorage_cl._nests import NestJob
+from moorage_cl._products import Product
+from moorage_cl._transformers import Rows
+from moorage_cl._windows import Sliding
+from moorage_cl._winograd import Transform
+
+if TYPE_CHECKING:
+    from moorage_cl._device import Limits
+
+
+def with_menus(program: Program, limits: Limits) -> Program:
+    """Jobs that differ only in the numbers of their nest or epilogue come to share a kernel."""
+    jobs = [_job(step.data) for step in program.steps]
+    codes = list(map(_code, jobs))
+    general = generalise(filter(None, codes))
+    steps = []
+    for step, job, code in zip(program.steps, jobs, codes, strict=True):
+        launch: Launch = step.data
+        shared, parameters = general.get(code, (None, ())) if code else (None, ())
+        menu = (_with_code(job, shared) if shared else job).menu(limits)
+        dispatches = tuple(dispatch.given(parameters) for dispatch in menu.dispatches)
+        if launch.arguments and not isinstance(job, NestJob):
+            dispatches = tuple(replace(d, when=d.when & launch.arguments[0]) for d in dispatches)
+        sizes = [program.buffers.get(name, 0) for name in launch.buffers]
+        sizes += (size for dispatch in dispatches for size in dispatch.sizes)
+        menu = Menu(dispatches, menu.tiling, _reach(sizes))
+        steps.append(replace(step, data=replace(launch, kernel=menu, arguments=())))
+    return replace(program, steps=tuple(steps))
+
+
+def _reach(sizes: Iterable[int]) -> int:
+    return max(abs(end) for size in sizes for end in bounds(size))
+
+
+def _job(launch: Launch) -> Job:
+    kernel = launch.kernel
+    return NestJob(kernel, launch.arguments) if isinstance(kernel, Nest) else kernel
+
+
+def _code(job: Job) -> Nest | Epilogue | None:
+    match job:
+        case NestJob():
+            return job.nest
+        case Product() | Transform():
+            return job.epilogue
+        case Sliding() | Rows():
+            return job.task.epilogue
+    return None
+
+
+def _with_code(job: Job, code: Any) -> Job:
+    match job:
+        case NestJob():
+            return replace(job, nest=code)
+        case Product() | Transform():
+            return replace(job, epilogue=code)
+        case Sliding():
+            return Sliding(replace(job.task, epilogue=code))
+        case Rows():
+            return Rows(replace(job.task, epilogue=code))
+    return job

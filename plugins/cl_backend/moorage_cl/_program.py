@@ -1,0 +1,168 @@
+"""A program with its memory. A new shape picks a kernel for each step, and rewrites numbers."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Self, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from moorage.memory import Span
+from moorage.plugins import Program
+from moorage.plugins.sizes import Evaluator
+from moorage_cl._binding import Operand, Request, Work, bind_kernels
+from moorage_cl._device import refuse_fork
+from moorage_cl._dispatch import NARROW_INDICES, is_open
+from moorage_cl._driver import Kernel
+from moorage_cl._library import Library
+from moorage_cl._queues import Queues, time_kernels
+from moorage_cl._tiles import Rule, Strip, Tile
+from moorage_cl._tuner import TunedTiles, Tuner
+
+_UNBOUNDED = 1 << 48
+"""A size that may pass this has no declared range."""
+
+_Form: TypeAlias = tuple[Tile | Strip | None, bool]
+"""A kernel's tile, and whether its indices are wide."""
+
+
+class _Numbers:
+    """Rows of sizes, as views of one array that holds their values for the present shape."""
+
+    def __init__(self, rows: Sequence[Sequence[int]]) -> None:
+        sizes = [size for row in rows for size in row]
+        places = [at for at, size in enumerate(sizes) if is_open(size)]
+        self._places, self._open = np.array(places, np.intp), Evaluator(sizes[at] for at in places)
+        self._values = np.array([0 if is_open(size) else size for size in sizes], np.int64)
+        self.rows = np.split(self._values, np.cumsum([len(row) for row in rows[:-1]]))
+
+    def fill(self, symbols: Sequence[int]) -> None:
+        self._values[self._places] = self._open.array(symbols)
+
+
+@dataclass(slots=True, eq=False)
+class _Choice:
+    """One dispatch of one step's menu, and the kernels that were made for it."""
+
+    step: int
+    work: Work
+    reach: int
+    words: NDArray[np.int64] = field(init=False)
+    kernels: dict[_Form, Kernel] = field(default_factory=dict)
+
+
+class BoundProgram:
+    """Calling it runs the program, for the shape that it was last `resized` to."""
+
+    def __init__(
+        self,
+        program: Program,
+        memory: Mapping[str, Span],
+        library: Library,
+        queues: Queues,
+        tuner: Tuner,
+    ) -> None:
+        self._library, self._queues, self._steps = library, queues, len(program.steps)
+        self._choices = list(_choices(program, memory))
+        works = [choice.work for choice in self._choices]
+        self._status = program.data.status
+        self._status_span = memory[self._status.buffer] if self._status else None
+        self._tuned = TunedTiles(tuner, works, program.data.options["tuning"])
+
+        tilings = {at: work.tiling for at, work in enumerate(works) if work.tiling}
+        self._usual = [work.tiling.tiles[0] if work.tiling else None for work in works]
+        self._lists = {at: each.tiles for at, each in tilings.items() if len(each.tiles) > 1}
+        lists = list(self._lists.values())
+        self._rule = Rule(lists, library.device.limits) if lists else None
+
+        sizes = [work.sizes for work in works]
+        self._numbers = _Numbers(
+            [
+                [n for work in works for n in (work.dispatch.when, *work.dispatch.extent)],
+                [size for at in self._lists for size in tilings[at].sizes],
+                [size for each in sizes for size in each],
+                [self._status_span.offset if self._status_span else 0],
+                *(work.words for work in works),
+            ]
+        )
+        grids, products, self._sizes, self._status_offset, *words = self._numbers.rows
+        self._grids, self._products = grids.reshape(-1, 4), products.reshape(-1, 4)
+        self._starts = np.cumsum([0, *map(len, sizes)])[:-1]
+        for choice, own in zip(self._choices, words, strict=True):
+            choice.words = own
+        self._unbuilt = list(self._foreseen())
+        self._kernels: list[Kernel] = []
+        self._picks: list[tuple[_Choice, _Form, list[int]]] = []
+
+    def resized(self, symbols: Sequence[int]) -> Self:
+        """The first call builds the kernels of every shape that can be foreseen."""
+        refuse_fork()
+        self._numbers.fill(symbols)
+        grids = self._grids.tolist()
+        active = [0 not in grid for grid in grids]
+        forms = zip(self._tiles(symbols, active), self._widths(), strict=True)
+        everything = zip(self._choices, forms, grids, strict=True)
+        self._picks = [pick for pick, wanted in zip(everything, active, strict=True) if wanted]
+        missing = [(choice, form) for choice, form, _ in self._picks if form not in choice.kernels]
+        if missing or self._unbuilt:
+            self._build([*missing, *self._unbuilt])
+            self._unbuilt = []
+        self._kernels = []
+        for choice, form, (_, first, second, third) in self._picks:
+            kernel = choice.kernels[form]
+            kernel.resize(first, second, third)
+            self._kernels.append(kernel)
+        return self
+
+    def __call__(self) -> None:
+        self._queues.run(self._kernels)
+        if self._status_span:
+            word = np.zeros(1, np.int32)
+            self._status_span.region.read(int(self._status_offset[0]), word.view(np.uint8))
+            self._status.check(int(word[0]))
+
+    def profile(self) -> list[float]:
+        """Run once, and return the seconds of each step. One that this shape skips has none."""
+        seconds = [0.0] * self._steps
+        times = time_kernels(self._kernels, self._library.device)
+        for (choice, _, _), taken in zip(self._picks, times, strict=True):
+            seconds[choice.step] = taken
+        return seconds
+
+    def _tiles(self, symbols: Sequence[int], active: Sequence[bool]) -> list[Tile | Strip | None]:
+        tiles = self._usual.copy()
+        if self._rule:
+            best = self._rule.cycles(self._products).argmin(axis=1).tolist()
+            for (at, listed), number in zip(self._lists.items(), best, strict=True):
+                tiles[at] = listed[number]
+        for at, tile in self._tuned.chosen(symbols, active):
+            tiles[at] = tile
+        return tiles
+
+    def _widths(self) -> list[bool]:
+        large = (self._sizes >= NARROW_INDICES) | (self._sizes <= -NARROW_INDICES)
+        widths: list[bool] = np.logical_or.reduceat(large, self._starts).tolist()
+        return widths
+
+    def _foreseen(self) -> Iterator[tuple[_Choice, _Form]]:
+        """What other shapes may pick. Without a range, wide indices wait until one needs them."""
+        for at, (choice, wide) in enumerate(zip(self._choices, self._widths(), strict=True)):
+            work = choice.work
+            if is_open(work.dispatch.when, *work.sizes):
+                widths = {wide, wide or NARROW_INDICES <= choice.reach < _UNBOUNDED}
+                tiles = (*work.tiling.tiles, *self._tuned.possible(at)) if work.tiling else (None,)
+                yield from ((choice, (tile, width)) for tile in tiles for width in widths)
+
+    def _build(self, wanted: Sequence[tuple[_Choice, _Form]]) -> None:
+        distinct = dict.fromkeys(wanted)
+        requests = [Request(choice.work, choice.words, *form) for choice, form in distinct]
+        kernels = bind_kernels(requests, self._library)
+        for (choice, form), kernel in zip(distinct, kernels, strict=True):
+            choice.kernels[form] = kernel
+
+
+def _choices(program: Program, memory: Mapping[str, Span]) -> Iterator[_Choice]:
+    for number, step in enumerate(program.steps):
+        menu, operands = step.data.kernel, [Operand.of(span) for span in step.data.spans(memory)]
+        for dispatch in menu.dispatches:
+            yield _Choice(number, Work(dispatch, menu.tiling, operands), menu.reach)
