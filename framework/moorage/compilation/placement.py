@@ -54,7 +54,7 @@ class Placer:
             more = f", nor {len(listed) - _LISTED} more" if len(listed) > _LISTED else ""
             raise UnsupportedError(
                 f"No backend can run {', nor '.join(listed[:_LISTED])}{more}. Allow more backends, "
-                f"or install one that has {'these operators' if listed[1:] else 'this operator'}."
+                f"or install a plugin with {'these operators' if listed[1:] else 'this operator'}."
             )
 
     def choose(self, unit: tuple[Node, ...]) -> Target | None:
@@ -95,13 +95,16 @@ class Placer:
     def _culprits(self, unit: tuple[Node, ...]) -> list[Node]:
         """An operator that is missing leaves its results untyped, so its readers fail with it."""
         hopeless = [node for node in unit if all(self._why_not(t, node) for t in self.targets)]
-        missing = list(filter(_is_foreign, hopeless))
+        missing = list(filter(is_foreign, hopeless))
         refused = (node for node in unit if self._why_not(self.targets[-1], node))
         return missing or hopeless[:1] or [next(refused, unit[0])]
 
     def _explained(self, node: Node, unit: tuple[Node, ...]) -> str:
         """The node, and what the backends say. Those that say the same are listed together."""
-        missing = _is_foreign(node)
+        if node.definition and node.definition.refusal:
+            domain = f" of domain {node.domain!r}" if node.domain else ""
+            return f"{node}{domain} ({node.definition.refusal})"
+        missing = is_foreign(node)
         sayers: dict[str, list[str]] = {}
         for target in self.targets:
             reason = self._why_not(target, node) or self._refusal(target, unit) or ""
@@ -125,18 +128,22 @@ class Placer:
             return f"it is unavailable: {target.reason}".rstrip(".")
         key = target.id, node.name
         if key not in self._verdicts:
-            with target.blamed(f"say whether it runs {node}"):
-                reason = target.backend.why_not(node)
-            if not isinstance(reason, str | None):
-                raise PluginError(
-                    f"why_not of backend {target.id!r} returned {reason!r}, not None or a reason."
-                )
-            self._verdicts[key] = reason and reason.rstrip(".")
+            self._verdicts[key] = why_not(target, node)
         return self._verdicts[key]
 
 
-def _is_foreign(node: Node) -> bool:
-    """Whether neither ONNX nor Moorage defines the operator."""
+def why_not(target: Target, node: Node) -> str | None:
+    with target.blamed(f"say whether it runs {node}"):
+        reason = target.backend.why_not(node)
+    if not isinstance(reason, str | None):
+        raise PluginError(
+            f"why_not of backend {target.id!r} returned {reason!r}, not None or a reason."
+        )
+    return reason and reason.rstrip(".")
+
+
+def is_foreign(node: Node) -> bool:
+    """Whether neither ONNX, Moorage nor a plugin defines the operator."""
     from moorage.formats import schemas  # needs onnx
 
     return not meaning.has_operator(node) and schemas.of(node) is None

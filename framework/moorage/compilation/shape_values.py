@@ -50,7 +50,7 @@ class ShapeValues:
     evaluated: frozenset[Node]
     """The nodes that are arithmetic on shapes."""
     deciding: dict[Node, tuple[Tensor, ...]]
-    """For each node with formulas, and each `If`: the inputs whose values it needs beforehand."""
+    """For each node that can be sized, and each `If`: the inputs whose values it needs first."""
     inputs: tuple[str, ...]
     """The graph's inputs whose values decide shapes or branches."""
     read_backs: tuple[str, ...]
@@ -113,13 +113,30 @@ def _transparent(graph: Subgraph) -> Iterator[Node]:
             for branch in branches(node):
                 yield from _transparent(branch)
             yield node
-        elif measures(node) or meaning.undefined(node) is None:
+        elif measures(node) or meaning.undefined(node) is None or _has_known_sizes(node):
             yield node
+
+
+def _has_known_sizes(node: Node) -> bool:
+    """Whether a node without formulas can be sized: by its plugin, or by its parts."""
+    if (definition := node.definition) is None or definition.refusal:
+        return False
+    if definition.body is None:
+        return definition.sized
+    inner = shape_values(definition.body)
+    return not inner.read_backs and all(
+        part in inner.deciding and not is_if(part) for part in definition.body.nodes
+    )
 
 
 def _deciding(node: Node) -> tuple[Tensor, ...]:
     if measures(node):
         return ()
+    if node.definition and (body := node.definition.body):
+        needed = shape_values(body).inputs
+        return tuple(
+            t for t, own in zip(node.reads, body.inputs, strict=True) if own.name in needed
+        )
     positions = (0,) if is_if(node) else meaning.static_inputs(node)
     return tuple(filter(None, map(node.input, positions)))
 
@@ -130,7 +147,7 @@ def _computable(graph: Subgraph, nodes: list[Node]) -> set[Node]:
     found = set()
     for node in nodes:
         ready = (t.name in known or (t.constant and t.nbytes <= SMALL_BYTES) for t in node.reads)
-        if not is_if(node) and (measures(node) or all(ready)):
+        if not (is_if(node) or node.definition) and (measures(node) or all(ready)):
             found.add(node)
             known.update(tensor.name for tensor in node.writes)
     return found

@@ -91,7 +91,8 @@ class Signature:
                 raise UnsupportedError(
                     f"{tensor.name!r}{next(makers, '')} is not known to be an array of numbers. "
                     "Sequences, optionals, maps and strings cannot be a model's inputs or outputs, "
-                    "and the file must state the output types of an operator that ONNX lacks."
+                    "but for a classifier's labels and its ZipMap. The file must state the output "
+                    "types of an operator that only a backend knows."
                 )
         inputs, outputs = ({t.name: t for t in ends} for ends in (graph.inputs, graph.outputs))
         raw, ranges = frozenset(chain(*(frames or {}).values())), {}
@@ -124,17 +125,24 @@ class Signature:
 
         return spread_planes(given, self.planes)
 
-    def check_names(self, given: Mapping[str, Any]) -> None:
+    @cached_property
+    def labelled(self) -> tuple[Tensor, ...]:
+        return tuple(tensor for tensor in self.outputs.values() if tensor.labels is not None)
+
+    def completed(self, given: Mapping[str, Any]) -> Mapping[str, Any]:
+        """A value for each input: the caller's, or else its default."""
         if type(given) is not dict and not isinstance(given, Mapping):
             example = next(iter(self.inputs), "name")
             raise InputError(f"Inputs go in a dict by name, such as {{{example!r}: array}}.")
         if given.keys() == self.inputs.keys():
-            return
+            return given
         for name in given:
             if name not in self.inputs:
                 raise unknown("input", name, self.inputs)
-        missing = ", ".join(repr(name) for name in self.inputs if name not in given)
-        raise InputError(f"No value was given for input {missing}.")
+        left = {name: tensor.default for name, tensor in self.inputs.items() if name not in given}
+        if missing := ", ".join(repr(name) for name, value in left.items() if value is None):
+            raise InputError(f"No value was given for input {missing}.")
+        return {**given, **left}
 
     def array(self, name: str, value: Any) -> Array:
         """A caller's value for an input, as an array and without a copy where it is one."""
@@ -198,6 +206,19 @@ class Signature:
             return f"{dim[0]} to {dim[-1]}" + (f" by {dim.step}" if dim.step > 1 else "")
 
         return f"[{', '.join(map(spelled, self._allowed(tensor)))}]"
+
+
+def with_labels(output: Tensor, array: Array) -> Any:
+    """A classifier's output as the model states it: strings, or a dict of scores for each row."""
+    labels = output.labels or ()
+    if array.dtype.kind == "i":
+        return np.array(labels, object)[array.ravel()].reshape(array.shape)
+    if array.shape[-1:] != (len(labels),) or array.ndim > 2:
+        raise InputError(
+            f"Output {output.name!r} has {len(labels)} labels, "
+            f"but scores of the shape {list(array.shape)}."
+        )
+    return [dict(zip(labels, row, strict=True)) for row in np.atleast_2d(array).tolist()]
 
 
 def check_dtype(role: str, declared: Tensor, value: Array | TensorHandle) -> None:

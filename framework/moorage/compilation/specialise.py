@@ -16,7 +16,7 @@ from moorage.compilation.compiled import ProgramCall, Stage, Variant, has_symbol
 from moorage.compilation.partition import Branch, Part, Schedule
 from moorage.compilation.placement import Target
 from moorage.compilation.shape_arithmetic import evaluate, valued
-from moorage.compilation.shape_values import ShapeValues, branches
+from moorage.compilation.shape_values import ShapeValues, branches, shape_values
 from moorage.compilation.signature import LARGEST_SIZE, Ranges
 from moorage.errors import InputError, ModelError, PluginError
 from moorage.graph import meaning
@@ -235,7 +235,7 @@ class _Walk:
         if node in self._shapes.evaluated:
             return evaluate(sized)
         if node in self._shapes.deciding:
-            return meaning.infer(sized)
+            return _inferred(sized)
         if all(t.sized for t in node.writes) or not all(t.sized for t in sized.reads):
             return node.outputs
         from moorage.formats.shapes import infer_unknown  # needs onnx
@@ -269,6 +269,19 @@ class _Walk:
             tuple(tensor for tensor in outputs if not tensor.sized),
             symbolic=self._traced and target.capabilities.symbolic_sizes,
         )
+
+
+def _inferred(node: Node) -> tuple[Tensor | None, ...]:
+    """A composite node that stayed whole has the sizes that its parts would give."""
+    if node.definition is None or (body := node.definition.body) is None:
+        return meaning.infer(node)
+    evaluated = shape_values(body).evaluated
+    known = {own.name: tensor for own, tensor in zip(body.inputs, node.reads, strict=True)}
+    for part in body.nodes:
+        outputs = (evaluate if part in evaluated else _inferred)(part.with_tensors(known))
+        known.update((tensor.name, tensor) for tensor in outputs if tensor)
+    shapes = (known.get(tensor.name, tensor).shape for tensor in body.outputs)
+    return tuple(tensor and replace(tensor, shape=next(shapes)) for tensor in node.outputs)
 
 
 def _is_open(tensor: Tensor) -> bool:

@@ -18,11 +18,22 @@ from moorage.graph.limits import MAX_NESTING, MAX_NODES, MAX_STRUCTURE_BYTES, to
 from moorage.graph.values import Node
 
 
+def check_calls(model: onnx.ModelProto) -> None:
+    """Refuse functions that call themselves, or that would make the model too large."""
+    _Expansion(model).measure(model.graph.node, ())
+
+
+def bound(function: onnx.FunctionProto, call: onnx.NodeProto) -> onnx.FunctionProto:
+    """A copy of the function, with the call's attributes in it."""
+    function = copy.deepcopy(function)
+    given = {each.name: each for each in (*function.attribute_proto, *call.attribute)}
+    for inner in _nested(function.node):
+        _bind_attributes(inner, given)
+    return function
+
+
 def inline(model: onnx.ModelProto, files: SideFiles) -> onnx.ModelProto:
     """A model in which each call is replaced by the function's body."""
-    if not model.functions:
-        return model
-    _Expansion(model).measure(model.graph.node, ())
     model = _without_sparse_weights(model, files)
     # onnx-ir brings sympy with it, which would double the start-up time of every other model.
     import onnx_ir
@@ -96,9 +107,7 @@ def definition(node: Node) -> onnx.FunctionProto | None:
             body = tailor(max(tailored), call.SerializeToString(), types)
     except Exception:
         return None  # onnx has no body for these attributes or types.
-    function = onnx.FunctionProto.FromString(body)
-    for inner in _nested(function.node):
-        _bind_attributes(inner, {attribute.name: attribute for attribute in call.attribute})
+    function = bound(onnx.FunctionProto.FromString(body), call)
     return function if function.node else None
 
 

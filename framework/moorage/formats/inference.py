@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import TypeAlias
 
@@ -12,6 +13,7 @@ from numpy.typing import DTypeLike
 
 from moorage.errors import ModelError
 from moorage.formats import dialects, schemas
+from moorage.formats.composites import Composites, Extensions
 from moorage.formats.export import type_proto
 from moorage.formats.reader import Reader
 from moorage.formats.shapes import ask_onnx, described
@@ -30,14 +32,22 @@ class Inference:
     While it lasts, each unknown size is a symbol, and equal symbols are equal sizes.
     """
 
-    def __init__(self, reader: Reader) -> None:
+    def __init__(self, reader: Reader, extensions: Extensions) -> None:
         self.symbols = Symbols()
         self.current: dict[str, Tensor] = {}
         """What stands for each tensor of the graph that was given."""
-        self._reader, self._declared = reader, reader.declared
+        self.reader, self._declared = reader, reader.declared
+        self.extensions = extensions
+        self.expanding = 0
+        """How many composite nodes are being expanded, one inside another."""
         self._others: dict[str, onnx.TypeProto] = {}
         """The types of sequences, optionals and strings, which a `Tensor` does not hold."""
         self._depth = 0
+
+    @property
+    def composites(self) -> Composites:
+        """Not kept, since a cycle would hold the model's file open until it is collected."""
+        return Composites(self)
 
     def model(self, graph: Subgraph, inputs: Sequence[Tensor]) -> Subgraph:
         """The typed graph. Its symbolic sizes have the names that `inputs` gave them, or none."""
@@ -52,12 +62,25 @@ class Inference:
     def visit(self, nodes: Sequence[Node]) -> Iterator[Node]:
         for node in nodes:
             latest = node.with_tensors(self.current)
-            if function := dialects.spelling(latest):
-                body = self._reader.call(function, latest)
+            if latest.definition:
+                yield from self.composites.visit(latest, latest.definition)
+            elif function := dialects.spelling(latest):
+                body = self.reader.call(function, latest)
                 yield from self.visit(body.nodes)
                 self.current[next(node.writes).name] = self.latest(body.outputs[0])
             else:
                 yield from self.rewrite(latest)
+
+    def note_uses(self, graph: Subgraph) -> None:
+        """Told of nodes that join the model, before they are visited."""
+
+    def apart(self) -> AbstractContextManager[None]:
+        """Nodes that are visited in here share nothing with the others."""
+        return nullcontext()
+
+    def undone_on_failure(self) -> AbstractContextManager[None]:
+        """If this fails, no later node builds on those that were visited in here."""
+        return nullcontext()
 
     def latest(self, tensor: Tensor) -> Tensor:
         return self.current.get(tensor.name, tensor)
@@ -88,7 +111,19 @@ class Inference:
         node = with_bodies(
             node, {key: self.body(g, self._body_inputs(node, g)) for key, g in graphs.items()}
         )
-        return replace(node, outputs=tuple(t and self._admit(t) for t in self._outputs(node)))
+        return self.admitted(node, self._outputs(node))
+
+    def admitted(self, node: Node, outputs: Outputs) -> Node:
+        return replace(node, outputs=tuple(tensor and self._admit(tensor) for tensor in outputs))
+
+    def refined(self, node: Node, outputs: Outputs) -> Outputs:
+        """The outputs of a plugin's operator, held to its formulas where the inputs are sized."""
+        if is_settled(node):
+            return meaning.infer(node)
+        if meaning.pointwise(node) is None:
+            return outputs
+        shape = self.symbols.broadcast([tensor.shape for tensor in node.reads])
+        return [tensor and replace(tensor, shape=shape) for tensor in outputs]
 
     def _outputs(self, node: Node) -> Outputs:
         schema = schemas.of(node)

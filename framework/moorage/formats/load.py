@@ -9,19 +9,23 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeAlias
 
+import numpy as np
 import onnx
 
-from moorage.errors import InputError, unknown
+from moorage._arguments import items_of
+from moorage.errors import InputError, ModelError, unknown
 from moorage.formats import weights
-from moorage.formats.functions import inline
+from moorage.formats.composites import Extensions
+from moorage.formats.functions import check_calls, inline
 from moorage.formats.inference import Inference
+from moorage.formats.labels import numbered
 from moorage.formats.parse import check_complete, parse
 from moorage.formats.reader import Reader, text
 from moorage.formats.shapes import described
 from moorage.formats.simplify import simplified
 from moorage.formats.sources import Bytes, File, SideFiles
 from moorage.graph.edit import Names, map_bodies, seal
-from moorage.graph.values import Dim, Subgraph, Tensor
+from moorage.graph.values import Dim, Label, Subgraph, Tensor
 
 Model: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto
 Shapes: TypeAlias = Mapping[str, Sequence[int | None]]
@@ -34,34 +38,52 @@ def load(
     dims: Mapping[str, int | None] | None = None,
     simplify: bool = True,
     variables: Collection[str] = (),
+    overridable: bool | Collection[str] = False,
+    extensions: Extensions | None = None,
 ) -> Subgraph:
     """Read a model from a path, from bytes or from a `ModelProto`.
 
     `shapes` fixes the symbolic sizes of inputs, and `dims` does so by their names; None leaves one
-    open. The initializers named in `variables` become inputs, after the model's own. Large weights
-    are read only when asked for.
+    open. The initializers named in `variables` become inputs, after the model's own. So do the
+    inputs with a default value that `overridable` names, or all of them. Large weights are read
+    only when asked for.
     """
     proto, files = _open(model)
-    proto = inline(proto, files)
+    extensions = extensions or Extensions()
+    if proto.functions:
+        check_calls(proto)
+        if not (extensions.claims and extensions.claims.wanted()):
+            proto = inline(proto, files)
     stored = {tensor.name: tensor for tensor in proto.graph.initializer}
     for name in variables:
         if name not in stored:
             raise unknown("initializer", name, stored)
-    reader = Reader(proto, files)
-    graph = reader.model(proto.graph, variables)
+    optional = _optional_inputs(proto.graph, overridable)
+    reader = Reader(proto, files, extensions.operators)
+    graph, labels = numbered(reader.model(proto.graph, [*optional, *variables]), reader)
+    defaults = {name: weights.dense(name, stored[name], files) for name in optional}
     files.check_together()
     fed = [described(t.name, reader.declared[t.name]) for t in graph.inputs if t.name not in stored]
+    fed += [_like_default(described(name, kind), defaults[name]) for name, kind in optional.items()]
     inputs = [
         *_with_dims(_with_shapes(fed, shapes or {}), dims or {}, fed),
         *graph.inputs[len(fed) :],
     ]
     if simplify:
-        graph = simplified(graph, inputs, reader)
+        graph = simplified(graph, inputs, reader, extensions)
     else:
-        graph = Inference(reader).model(graph, inputs)
-    graph = _sealed(graph, [text(output.name) for output in proto.graph.output], reader)
+        graph = Inference(reader, extensions).model(graph, inputs)
+    names = [text(output.name) for output in proto.graph.output]
+    graph = _sealed(graph, names, reader)
+    labelled = dict(zip(names, labels, strict=True))
     stated = {text(each.name): each.type for each in proto.graph.output}
-    return replace(graph, outputs=tuple(_named(t, stated[t.name]) for t in graph.outputs))
+    return Subgraph(
+        graph.nodes,
+        tuple(
+            _with_default(t, defaults[t.name]) if t.name in defaults else t for t in graph.inputs
+        ),
+        tuple(_with_labels(_named(t, stated[t.name]), labelled[t.name]) for t in graph.outputs),
+    )
 
 
 def initializers(model: Model) -> dict[str, Tensor]:
@@ -84,6 +106,49 @@ def _open(model: Model) -> tuple[onnx.ModelProto, SideFiles]:
         file = File(path)
         return parse(file, path.name), SideFiles(file, path)
     raise InputError(f"A model is a path, bytes or a ModelProto, not {type(model).__name__}.")
+
+
+def _optional_inputs(
+    graph: onnx.GraphProto, wanted: bool | Collection[str]
+) -> dict[str, onnx.TypeProto]:
+    """The stated types of the inputs that have a default value, and that the load opens up."""
+    if wanted is False:
+        return {}
+    stored = {tensor.name for tensor in graph.initializer}
+    offered = {text(value.name): value.type for value in graph.input if value.name in stored}
+    if wanted is True:
+        return offered
+    names = items_of(wanted)
+    if names is None or not all(isinstance(name, str) for name in names):
+        raise InputError(f"`overridable` is True, or a list of inputs' names, not {wanted!r:.60}.")
+    for name in names:
+        if name not in offered:
+            raise unknown("input with a default value", name, offered)
+    return {name: kind for name, kind in offered.items() if name in names}
+
+
+def _like_default(stated: Tensor, default: Tensor) -> Tensor:
+    """An input as the file states it, which its default value must fit."""
+    dims = default.dims if stated.shape is None else stated.shape
+    clash = any(type(a) is int and a != b for a, b in zip(dims, default.dims, strict=False))
+    if clash or len(dims) != len(default.dims) or stated.dtype not in (None, default.dtype):
+        raise ModelError(f"The default value of input {stated.name!r} does not have its type.")
+    return Tensor(stated.name, default.dtype, dims)
+
+
+def _with_default(tensor: Tensor, default: Tensor) -> Tensor:
+    value = np.array(default.value())
+    value.flags.writeable = False
+    return replace(tensor, default=value)
+
+
+def _with_labels(output: Tensor, labels: tuple[Label, ...] | None) -> Tensor:
+    if labels is None:
+        return output
+    columns = output.shape[-1] if output.shape and output.dtype != np.int64 else None
+    if isinstance(columns, int) and columns != len(labels):
+        raise ModelError(f"Output {output.name!r} has {columns} scores for {len(labels)} labels.")
+    return replace(output, labels=labels)
 
 
 def _with_shapes(inputs: Sequence[Tensor], shapes: Shapes) -> list[Tensor]:

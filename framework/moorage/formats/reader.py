@@ -8,6 +8,7 @@ from __future__ import annotations
 import heapq
 from collections import ChainMap, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, TypeAlias
 
@@ -16,10 +17,14 @@ import onnx
 from onnx import AttributeProto, GraphProto, NodeProto
 
 from moorage.errors import ModelError, UnsupportedError
-from moorage.formats import schemas, weights
+from moorage.formats import dialects, schemas, weights
+from moorage.formats.export import node_proto
+from moorage.formats.functions import bound
 from moorage.formats.sources import SideFiles
+from moorage.graph.definitions import Definition, Definitions, covers
 from moorage.graph.edit import Names, bodies, with_bodies
 from moorage.graph.limits import MAX_NESTING, MAX_NODES, OLDEST_OPSET, too_deep
+from moorage.graph.operators import OPERATORS
 from moorage.graph.values import PRIVATE_DOMAIN, Node, Subgraph, Tensor
 
 Scope: TypeAlias = ChainMap[str, Tensor]
@@ -42,9 +47,14 @@ def domain_of(proto: NodeProto | onnx.OperatorSetIdProto | onnx.FunctionProto) -
 class Reader:
     """Reads one model. No two tensors, and no two nodes, get the same name."""
 
-    def __init__(self, model: onnx.ModelProto, files: SideFiles) -> None:
-        self._files = files
+    def __init__(
+        self, model: onnx.ModelProto, files: SideFiles, operators: Definitions | None = None
+    ) -> None:
+        self._files, self._operators = files, operators or {}
+        self._functions = {(domain_of(f), f.name, f.overload): f for f in model.functions}
         self._opsets = _opsets(model)
+        for function in model.functions:
+            self._opsets = _opsets(function) | self._opsets
         self._nodes_left = MAX_NODES
         self.opset = max(self._opsets.get("", OLDEST_OPSET), OLDEST_OPSET)
         self.node_names = Names()
@@ -66,7 +76,7 @@ class Reader:
         return self._graph(proto, inputs, scope)
 
     def call(self, function: onnx.FunctionProto, caller: Node) -> Subgraph:
-        """A schema's function body, as it stands for `caller`. Its attributes must be resolved."""
+        """A function's body, as it stands for `caller`. Its attributes must be resolved."""
         given = dict(zip(function.input, caller.inputs, strict=False))
         scope: Scope = ChainMap({name: tensor for name, tensor in given.items() if tensor})
         body = GraphProto(node=function.node)
@@ -75,7 +85,33 @@ class Reader:
             node.input[:] = [n if n in scope or n not in function.input else "" for n in node.input]
         wanted = zip(function.output, caller.outputs, strict=False)
         body.output.extend(onnx.ValueInfoProto(name=name) for name, tensor in wanted if tensor)
-        return self._graph(body, (), scope)
+        with self._in_opset(caller):
+            return self._graph(body, (), scope)
+
+    def made(self, wish: Node) -> Node:
+        """A node that an expansion asks for, checked and named like one of the file's."""
+        if (wish.domain, wish.op) == ("", "Constant"):
+            raise TypeError("an expansion makes its constants with `constant`")
+        if wish.domain:
+            wish = replace(wish, opset=self._opsets.get(wish.domain, wish.opset))
+        self._count(1)
+        with self._in_opset(wish):
+            node = self._node(node_proto(wish), ChainMap({}, {t.name: t for t in wish.reads}))
+        assert node is not None
+        return node
+
+    @contextmanager
+    def _in_opset(self, node: Node) -> Iterator[None]:
+        outer, self._opsets = self._opsets, self._opsets | {node.domain: node.opset}
+        try:
+            yield
+        finally:
+            self._opsets = outer
+
+    def _count(self, nodes: int) -> None:
+        self._nodes_left -= nodes
+        if self._nodes_left < 0:
+            raise ModelError(f"The model has more than {MAX_NODES} nodes, the limit.")
 
     def _body(self, proto: GraphProto, outer: Scope) -> Subgraph:
         scope = outer.new_child(self._initializers(proto, {}))
@@ -98,9 +134,7 @@ class Reader:
         return _define(scope, value.name, Tensor(name, None, None))
 
     def _graph(self, proto: GraphProto, inputs: Sequence[Tensor], scope: Scope) -> Subgraph:
-        self._nodes_left -= len(proto.node)
-        if self._nodes_left < 0:
-            raise ModelError(f"The model has more than {MAX_NODES} nodes, the limit.")
+        self._count(len(proto.node))
         read = [self._node(node, scope) for node in _sorted(proto.node)]
         outputs = [_find(scope, value.name, "The graph's output") for value in proto.output]
         for value in (*proto.value_info, *proto.output):
@@ -116,6 +150,8 @@ class Reader:
         inputs = tuple(_find(scope, n, reader) if n else None for n in _trimmed(proto.input))
         outputs = tuple(self._output(n) if n else None for n in _trimmed(proto.output))
         node = Node(name, op, inputs, outputs, opset=self._opset(op, domain), domain=domain)
+        if definition := self._definition(node, proto):
+            node = replace(node, definition=definition)
         attributes = self._checked_attributes(node, proto)
         if (op, domain) == ("Constant", ""):
             _define(scope, proto.output[0], self._constant(node, [*attributes.values()]))
@@ -127,12 +163,24 @@ class Reader:
         node = replace(node, attributes=values)
         return with_bodies(node, _branches(node) if (op, domain) == ("If", "") else bodies(node))
 
+    def _definition(self, node: Node, proto: NodeProto) -> Definition | None:
+        """The model's own function comes first, then Moorage's formulas, then a plugin."""
+        key = node.domain, node.op
+        if function := self._functions.get((*key, proto.overload)):
+            return Definition(function=bound(function, proto))
+        offered = self._operators.get(key, ())
+        if not offered or dialects.is_known(node) or (key in OPERATORS and schemas.of(node)):
+            return None
+        return next((d for d in offered if d.operator and covers(d.operator, node.opset)), None)
+
     def _output(self, name: str) -> Tensor:
         return Tensor(self.tensor_names.fresh(text(name)), None, None)
 
     def _opset(self, op: str, domain: str) -> int:
         if domain == PRIVATE_DOMAIN:
             raise ModelError(f"The operator domain {domain!r} is reserved. Choose another.")
+        if domain not in self._opsets and domain and (domain, op) in self._operators:
+            return 1  # Tools that add such a node often forget to import its domain.
         if domain not in self._opsets:
             raise ModelError(f"The model uses {op!r}, but imports no opset for domain {domain!r}.")
         opset = self._opsets[domain]
@@ -151,7 +199,8 @@ class Reader:
         given = {text(a.name): a for a in proto.attribute if not text(a.name).startswith("__")}
         schema = schemas.of(node)
         if schema is None:
-            schemas.check_not_premature(node)
+            if node.definition is None:
+                schemas.check_not_premature(node)
             return given
         schemas.check_arity(node, schema)
         schemas.check_attributes(node, list(given.values()), schema)
@@ -192,7 +241,7 @@ class Reader:
         raise UnsupportedError(f"Attribute {proto.name!r} has the unsupported type {kind}.")
 
 
-def _opsets(model: onnx.ModelProto) -> dict[str, int]:
+def _opsets(model: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
     opsets = {domain_of(entry): entry.version for entry in model.opset_import}
     newest = onnx.defs.onnx_opset_version()
     if opsets.get("", 0) > newest:

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import onnx
 
-from moorage.errors import MoorageError
+from moorage.errors import BackendError, MoorageError, PluginError
 from moorage.formats import schemas
+from moorage.formats.composites import Extensions
 from moorage.formats.functions import definition
 from moorage.formats.inference import Inference, is_settled
 from moorage.formats.reader import Reader
@@ -21,15 +24,18 @@ from moorage.graph.passes.absorb import absorb
 from moorage.graph.passes.folding import Folder
 from moorage.graph.passes.order import lower_peak
 from moorage.graph.passes.stabilise import stabilised
-from moorage.graph.values import Node, Subgraph, Tensor
+from moorage.graph.values import Data, Node, Subgraph, Tensor
 
 _RANDOM = frozenset({"Bernoulli", "Dropout", "Multinomial"})
 _SMALL_BYTES = 256
+_BYTE_OF = {"int2": np.int8, "int4": np.int8, "uint2": np.uint8, "uint4": np.uint8}
 
 
-def simplified(graph: Subgraph, inputs: Sequence[Tensor], reader: Reader) -> Subgraph:
+def simplified(
+    graph: Subgraph, inputs: Sequence[Tensor], reader: Reader, extensions: Extensions
+) -> Subgraph:
     """The graph that `reader` gave, typed, simplified, and in an order that needs little memory."""
-    return _finished(_Simplifier(graph, reader).model(graph, inputs), reader)
+    return _finished(_Simplifier(graph, reader, extensions).model(graph, inputs), reader)
 
 
 def _finished(graph: Subgraph, reader: Reader) -> Subgraph:
@@ -41,8 +47,8 @@ def _finished(graph: Subgraph, reader: Reader) -> Subgraph:
 class _Simplifier(Inference):
     """Rewrites each node as inference reaches it, since a folded value may settle a later shape."""
 
-    def __init__(self, graph: Subgraph, reader: Reader) -> None:
-        super().__init__(reader)
+    def __init__(self, graph: Subgraph, reader: Reader, extensions: Extensions) -> None:
+        super().__init__(reader, extensions)
         self._folder = Folder()
         self._seen: ChainMap[Hashable, Sequence[Tensor | None]] = ChainMap()
         self._used = _used(graph)
@@ -53,8 +59,28 @@ class _Simplifier(Inference):
         self._seen = self._seen.parents
         return typed
 
+    def note_uses(self, graph: Subgraph) -> None:
+        self._used |= _used(graph)
+
+    @contextmanager
+    def apart(self) -> Iterator[None]:
+        outer, self._seen = self._seen, ChainMap()
+        try:
+            yield
+        finally:
+            self._seen = outer
+
+    @contextmanager
+    def undone_on_failure(self) -> Iterator[None]:
+        outer, self._seen = self._seen, self._seen.new_child()
+        try:
+            yield
+            outer.update(self._seen.maps[0])
+        finally:
+            self._seen = outer
+
     def rewrite(self, node: Node) -> Iterator[Node]:
-        node = _as_cast(node)
+        node = self._in_bytes(_as_cast(node))
         if node.domain or schemas.of(node) is None:
             yield self.typed(node)
         elif branch := _taken_branch(node):
@@ -66,6 +92,20 @@ class _Simplifier(Inference):
             yield from self._reduced(self.typed(node))
             if key:
                 self._seen[key] = [tensor and self.latest(tensor) for tensor in node.outputs]
+
+    def _in_bytes(self, node: Node) -> Node:
+        """A DequantizeLinear of weights that have under 8 bits, as one of whole bytes."""
+        if (node.domain, node.op) != ("", "DequantizeLinear"):
+            return node
+        narrow = [t for t in node.reads if t.dtype is not None and t.dtype.name in _BYTE_OF]
+        if not all(tensor.constant for tensor in narrow):
+            return node
+        return node.with_tensors({t.name: self._as_bytes(t) for t in narrow})
+
+    def _as_bytes(self, tensor: Tensor) -> Tensor:
+        dtype, name = np.dtype(_BYTE_OF[str(tensor.dtype)]), f"{tensor.name}/bytes"
+        data = Data(lambda: tensor.value().astype(dtype))
+        return Tensor(self.reader.tensor_names.fresh(name), dtype, tensor.shape, data)
 
     def _replace(self, node: Node, results: Sequence[Tensor | None]) -> None:
         for output, result in zip(node.outputs, results, strict=False):
@@ -113,7 +153,7 @@ class _Simplifier(Inference):
         fixed = [0 if (axis, size) in kept else size for axis, size in enumerate(sizes)]
         if not all(isinstance(size, int) for size in fixed):
             return node
-        target = Tensor.of(self._reader.tensor_names.fresh(target.name), np.array(fixed, np.int64))
+        target = Tensor.of(self.reader.tensor_names.fresh(target.name), np.array(fixed, np.int64))
         attributes = dict.fromkeys(node.attributes, 0)  # There is only `allowzero`.
         return replace(node, inputs=(source, target), attributes=attributes)
 
@@ -122,19 +162,21 @@ class _Simplifier(Inference):
         function = meaning.undefined(node) and definition(node)
         if not function:
             return None
+        spell = partial(self.composites.called, function, node)
         outer, self._seen = self._seen, self._seen.new_child()
         try:
-            body = self._reader.call(function, node)
-            self._used |= _used(body)
-            nodes = list(self.visit(body.nodes))
+            nodes, results = spell()
+        except (PluginError, BackendError):
+            raise
         except MoorageError:
             return None
         finally:
             self._seen = outer
-        results = [self.latest(tensor) for tensor in body.outputs]
-        if any(map(meaning.undefined, nodes)) or len(results) != len(list(node.writes)):
+        if any(meaning.undefined(part) for part in nodes if part.definition is None):
             return None
-        self.current.update((t.name, new) for t, new in zip(node.writes, results, strict=True))
+        if whole := self.composites.whole(node, (nodes, results), spell):
+            return [whole]
+        self.composites.stand_for(node, results)
         return nodes
 
 
@@ -198,7 +240,7 @@ def _computation(node: Node) -> Hashable:
         return None
     inputs = tuple(tensor and _content(tensor) for tensor in node.inputs)
     attributes = tuple((name, _frozen(value)) for name, value in sorted(node.attributes.items()))
-    return node.op, inputs, attributes, tuple(map(bool, node.outputs))
+    return node.op, node.opset, inputs, attributes, tuple(map(bool, node.outputs))
 
 
 def _content(tensor: Tensor) -> Hashable:

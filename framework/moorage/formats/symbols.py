@@ -87,11 +87,11 @@ class Symbols:
     def _shape(self, node: Node) -> tuple[Dim, ...] | None:
         shapes = [tensor.shape if tensor else None for tensor in node.inputs]
         if node.op in _BROADCASTING:
-            return self._broadcast(shapes)
+            return self.broadcast(shapes)
         if node.op == "MatMul":
             return self._product(*shapes)
         if node.op == "Expand":
-            return self._broadcast([shapes[0], self._target(node.input(1))])
+            return self.broadcast([shapes[0], self._target(node.input(1))])
         if node.op == "ConstantOfShape":
             return self._target(node.input(0))
         if node.op == "Reshape":
@@ -107,9 +107,9 @@ class Symbols:
     def _product(self, a: Sequence[Dim] | None, b: Sequence[Dim] | None) -> tuple[Dim, ...] | None:
         if a is None or b is None or len(a) < 2 or len(b) < 2:
             return None
-        return (*(self._broadcast([a[:-2], b[:-2]]) or ()), a[-2], b[-1])
+        return (*(self.broadcast([a[:-2], b[:-2]]) or ()), a[-2], b[-1])
 
-    def _broadcast(self, shapes: Sequence[Sequence[Dim] | None]) -> tuple[Dim, ...] | None:
+    def broadcast(self, shapes: Sequence[Sequence[Dim] | None]) -> tuple[Dim, ...] | None:
         known = [shape for shape in shapes if shape is not None]
         if len(known) < len(shapes):
             return None

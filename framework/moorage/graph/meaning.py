@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from moorage.errors import InputError, UnsupportedError
+from moorage.graph import custom
 from moorage.graph.formula import Expr, Formula
 from moorage.graph.interpreter import interpret
 from moorage.graph.operators import OPERATORS
@@ -46,7 +47,11 @@ class Lowered:
 
 def undefined(node: Node) -> str | None:
     """Why there are no formulas for this node, whatever its shapes; None if there are."""
-    operator = OPERATORS.get((node.domain, node.op))
+    operator, definition = _found(node), node.definition
+    if definition and definition.refusal:
+        return definition.refusal
+    if definition and definition.on_host:
+        return f"plugin {definition.plugin!r} gives it as a NumPy function, which needs the host"
     if operator is None:
         domain = f" of domain {node.domain!r}" if node.domain else ""
         return f"there are no formulas for operator {node.op!r}{domain}"
@@ -54,18 +59,20 @@ def undefined(node: Node) -> str | None:
 
 
 def has_operator(node: Node) -> bool:
-    """Whether any node of this operator has formulas."""
-    return (node.domain, node.op) in OPERATORS
+    """Whether any node of this operator has formulas, or this one has another definition."""
+    return node.definition is not None or (node.domain, node.op) in OPERATORS
 
 
 def static_inputs(node: Node) -> tuple[int, ...]:
     """The positions of the inputs whose values decide shapes. Formulas never load those."""
-    operator = OPERATORS.get((node.domain, node.op))
+    operator = _found(node)
     return tuple(place for place in operator.static if node.input(place)) if operator else ()
 
 
 def infer(node: Node) -> tuple[Tensor | None, ...]:
     """The sized outputs of a node whose inputs are sized, and whose static inputs are constant."""
+    if node.definition and node.definition.on_host:
+        return custom.inferred(node, node.definition)
     return tuple(_defined(node).outputs)
 
 
@@ -76,7 +83,7 @@ def lower(node: Node) -> Lowered:
 
 def pointwise(node: Node) -> Callable[[Sequence[Expr | None]], Expr] | None:
     """For an elementwise node, what makes its value from an expression for each input."""
-    operator = OPERATORS.get((node.domain, node.op))
+    operator = _found(node)
     if operator is None or (combine := operator.pointwise) is None:
         return None
     return lambda args: combine(Builder(node), *(arg and Term(arg) for arg in args)).expr
@@ -84,7 +91,7 @@ def pointwise(node: Node) -> Callable[[Sequence[Expr | None]], Expr] | None:
 
 def is_view(node: Node) -> bool:
     """Whether the node's only output is the bytes of input 0."""
-    operator = OPERATORS.get((node.domain, node.op))
+    operator = _found(node)
     return operator is not None and operator.view and not any(node.outputs[1:])
 
 
@@ -95,6 +102,8 @@ def window(node: Node) -> Window:
 
 def evaluate(node: Node, arrays: Sequence[Array | None]) -> tuple[Array | None, ...]:
     """Run a node on NumPy, given an array for each input. Results may be views of those."""
+    if node.definition and node.definition.on_host:
+        return tuple(custom.computed(node, node.definition, arrays))
     builder = _defined(node, arrays)
     if builder.shortcut is not None and len(builder.outputs) == 1:
         return (_shortcut(builder, builder.shortcut, arrays),)
@@ -118,8 +127,12 @@ def _shortcut(
         return np.asarray(function(*arrays), result.dtype)
 
 
+def _found(node: Node) -> Operator | None:
+    return node.definition.formulas if node.definition else OPERATORS.get((node.domain, node.op))
+
+
 def _operator(node: Node) -> Operator:
-    operator = OPERATORS.get((node.domain, node.op))
+    operator = _found(node)
     if operator is None:
         raise UnsupportedError(f"{node} cannot run here: {undefined(node)}.")
     return operator

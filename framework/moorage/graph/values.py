@@ -17,9 +17,12 @@ from moorage.symbolic import SymInt
 if TYPE_CHECKING:
     import onnx
 
+    from moorage.graph.definitions import Definition
+
 Array: TypeAlias = NDArray[Any]
 Dim: TypeAlias = int | str | None
 """A size, the name of a symbolic size, or nothing known."""
+Label: TypeAlias = str | int
 
 PRIVATE_DOMAIN = "moorage"
 """The domain of the operators that Moorage adds: camera frames, gradients and optimisers."""
@@ -63,6 +66,10 @@ class Tensor:
     shape: tuple[Dim, ...] | None
     """None where even the rank is unknown."""
     data: Data | None = field(default=None, repr=False)
+    default: Array | None = field(default=None, repr=False, compare=False)
+    """For a network's input that may be left out, the value that it then has."""
+    labels: tuple[Label, ...] | None = field(default=None, repr=False, compare=False)
+    """For a classifier's output: what its integers stand for, or what its columns of floats do."""
 
     @classmethod
     def of(cls, name: str, array: Array) -> Tensor:
@@ -113,6 +120,8 @@ class Node:
     domain: str = ""
     captures: tuple[Tensor, ...] = ()
     """What the graphs among the attributes read from around them."""
+    definition: Definition | None = field(default=None, repr=False)
+    """Set where a plugin or a function gives the operator its meaning."""
 
     def __str__(self) -> str:
         return f"{self.op} node {self.name!r}"

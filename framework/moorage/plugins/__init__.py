@@ -1,9 +1,11 @@
-"""Everything that a backend's author needs."""
+"""Everything that a plugin's author needs."""
 
+import importlib
 from typing import TYPE_CHECKING
 
 from moorage._files import atomic_write
 from moorage._progress import count_compiled, progress
+from moorage.graph.definitions import Case, Operator
 from moorage.graph.values import Node, Subgraph, Tensor
 from moorage.plugins._backend import Backend, Rejected, Run
 from moorage.plugins._capabilities import Capabilities
@@ -13,17 +15,23 @@ from moorage.plugins._options import Option
 from moorage.plugins._program import Constant, Copy, Prepared, Program, Step
 
 if TYPE_CHECKING:
+    from moorage.formats.expansion import Expansion
+    from moorage.graph.custom import Formulas
     from moorage.graph.meaning import evaluate, undefined
 
 __all__ = [
     "API_VERSION",
     "Backend",
     "Capabilities",
+    "Case",
     "Constant",
     "Copy",
+    "Expansion",
+    "Formulas",
     "NetworkInfo",
     "Node",
     "NumPyBackend",
+    "Operator",
     "Option",
     "Prepared",
     "Program",
@@ -39,11 +47,16 @@ __all__ = [
     "undefined",
 ]
 
+_LAZY = {
+    "Expansion": "formats.expansion",
+    "Formulas": "graph.custom",
+    "evaluate": "graph.meaning",
+    "undefined": "graph.meaning",
+}
+
 
 def __getattr__(name: str) -> object:
     """Every runtime imports this package, and few need the meaning of every operator."""
-    if name not in ("evaluate", "undefined"):
+    if name not in _LAZY:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from moorage.graph import meaning
-
-    return getattr(meaning, name)
+    return getattr(importlib.import_module(f"moorage.{_LAZY[name]}"), name)

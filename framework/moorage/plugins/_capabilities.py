@@ -32,6 +32,8 @@ class Capabilities:
     """False if it keeps tensors in memory of its own, which no allocator sees."""
     symbolic_sizes: bool = False
     """Whether `specialise` takes open sizes as `SymInt`s, and so serves many shapes at once."""
+    composite_operators: bool = False
+    """Whether `why_not` is asked about a node before a function's body takes its place."""
     priority: int = 0
     """Without a `backends` list, higher goes first."""
     fallback: bool = False

@@ -12,12 +12,13 @@ from typing import Any, Protocol
 
 import pluggy
 
+from moorage.graph.definitions import Operator
 from moorage.memory import Allocator, HandleFactory, MemoryManager
 from moorage.planning import Strategy
 from moorage.plugins._backend import Backend
 from moorage.plugins._capabilities import Capabilities
 
-API_VERSION = 1
+API_VERSION = 2
 """Goes up when the contract grows. A plugin states the least it needs as `MOORAGE_API_VERSION`."""
 
 _hookspec = pluggy.HookspecMarker("moorage")
@@ -84,6 +85,11 @@ def moorage_allocators(backends: Sequence[Backend]) -> Mapping[str, Callable[[],
 
     `backends` are the plugin's own. They are opened before one of the callables is called.
     """
+
+
+@_hookspec(firstresult=True)
+def moorage_operators() -> Sequence[Operator]:
+    """More operators, for this runtime's models. Be cheap: every runtime asks when it starts."""
 
 
 @_hookspec

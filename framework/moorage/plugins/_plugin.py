@@ -10,6 +10,7 @@ from typing import Any
 import pluggy
 
 from moorage.errors import MoorageError, PluginError, unknown
+from moorage.graph.definitions import Operator
 from moorage.plugins import _hooks
 from moorage.plugins._backend import Backend
 from moorage.plugins._options import Option
@@ -29,6 +30,7 @@ class Plugin:
         self._answers = _only(self._hooks, wrappers=False)
         self._wrappers = _only(self._hooks, wrappers=True)
         self.backends = self._list_backends()
+        self.operators = self._list_operators()
         self.planners = self._list_callables("moorage_planners")
         self.allocators = self._list_callables("moorage_allocators", backends=self.backends)
 
@@ -102,6 +104,19 @@ class Plugin:
         with self.blamed("while its backends were read"):
             for backend in listed:
                 self._check_backend(backend)
+        return tuple(listed)
+
+    def _list_operators(self) -> tuple[Operator, ...]:
+        try:
+            listed = self.tell("moorage_operators")
+        except PluginError as error:
+            if str(self) in str(error):
+                raise
+            raise PluginError(f"{self} has a faulty operator. {error}") from None
+        if listed is None:
+            return ()
+        if not isinstance(listed, Sequence) or not all(isinstance(o, Operator) for o in listed):
+            raise self.wrong_type("moorage_operators", listed, "a list of Operator values")
         return tuple(listed)
 
     def _check_backend(self, backend: Backend) -> None:

@@ -12,6 +12,7 @@ from types import MappingProxyType
 from typing import Any, Literal, TypeAlias
 
 from moorage.errors import AllocatorError, InputError, PluginError, UnsupportedError, unknown
+from moorage.graph.definitions import Definition, Definitions, Operator
 from moorage.memory import Allocator, HandleFactory, HostFactory, MemoryManager, MemorySource
 from moorage.memory._host import PageAllocator
 from moorage.memory._ledger import describe, source_of
@@ -38,6 +39,8 @@ class PluginInfo:
     backends: tuple[str, ...] = ()
     allocators: tuple[str, ...] = ()
     planners: tuple[str, ...] = ()
+    operators: tuple[str, ...] = ()
+    """As "domain.Name", or as "Name" in ONNX's own domain."""
 
 
 class Registry:
@@ -133,6 +136,13 @@ class Registry:
     def planners(self) -> Mapping[str, Strategy]:
         added = {name: one for plugin in self._loaded() for name, one in plugin.planners.items()}
         return MappingProxyType({**STRATEGIES, **added})
+
+    def operators(self) -> Definitions:
+        found: dict[tuple[str, str], list[Definition]] = {}
+        for plugin in self._loaded():
+            for each in plugin.operators:
+                found.setdefault((each.domain, each.name), []).append(Definition(each, plugin.name))
+        return found
 
     def allocators(self) -> Mapping[str, Callable[[], Allocator]]:
         """Open the backends of the plugin that names one (`PluginInfo.allocators`) to call it."""
@@ -236,6 +246,32 @@ def _check_claims(plugin: Plugin, others: Sequence[Plugin]) -> None:
             if claim in taken:
                 raise PluginError(f"{plugin} claims the {claim}, which is taken by {taken[claim]}.")
             taken[claim] = f"plugin {claimant.name!r}"
+    _check_operators(plugin, others)
+
+
+def _check_operators(plugin: Plugin, others: Sequence[Plugin]) -> None:
+    """Two operators clash if they share a domain, a name and an opset."""
+    earlier: dict[tuple[str, str], list[tuple[range, str]]] = {}
+    for claimant in (*others, plugin):
+        for operator in claimant.operators:
+            rivals = earlier.setdefault((operator.domain, operator.name), [])
+            opsets = operator.opsets or range(2**31)
+            owners = [o for r, o in rivals if r.start < opsets.stop and opsets.start < r.stop]
+            if claimant is plugin and (owners or _is_built_in(operator)):
+                owner = f"plugin {owners[0]!r}" if owners else "Moorage"
+                raise PluginError(
+                    f"{plugin} claims the operator '{operator}', which is taken by {owner}."
+                )
+            rivals.append((opsets, claimant.name))
+
+
+def _is_built_in(operator: Operator) -> bool:
+    """One that states its opsets is for those in which ONNX lacks it, and only serves there."""
+    if operator.domain or operator.opsets:
+        return False
+    from moorage.graph.operators import OPERATORS
+
+    return ("", operator.name) in OPERATORS
 
 
 def _info(entry: Plugin | PluginInfo) -> PluginInfo:
@@ -248,6 +284,7 @@ def _info(entry: Plugin | PluginInfo) -> PluginInfo:
         backends=tuple(backend.id for backend in entry.backends),
         allocators=tuple(entry.allocators),
         planners=tuple(entry.planners),
+        operators=tuple(dict.fromkeys(map(str, entry.operators))),
     )
 
 

@@ -46,9 +46,12 @@ class Backends:
         opened = self.all()
         if isinstance(backend, str) and backend in opened:
             return opened[backend]
+        raise InputError(f"{unknown('backend', backend, opened)}{self.absent_plugins()}")
+
+    def absent_plugins(self) -> str:
+        """Sentences to follow an error about something that such a plugin may have brought."""
         absent = (info for info in self.registry.plugins.values() if info.state != "loaded")
-        hints = (f" Plugin {info.name!r} is {info.state}: {info.reason}" for info in absent)
-        raise InputError(f"{unknown('backend', backend, opened)}{''.join(hints)}")
+        return "".join(f" Plugin {info.name!r} is {info.state}: {info.reason}" for info in absent)
 
     def of_plugin(self, plugin: str) -> set[str]:
         plugins = self.registry.plugins

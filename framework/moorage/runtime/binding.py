@@ -16,7 +16,7 @@ from moorage._interrupts import uninterrupted
 from moorage.compilation.compiled import Crossing
 from moorage.compilation.signature import check_dtype
 from moorage.errors import InputError, ProtectedError, UnsupportedError, unknown
-from moorage.graph.values import Tensor
+from moorage.graph.values import Array, Tensor
 from moorage.memory import Block, Region, Span, TensorHandle, _tensors
 from moorage.memory._block import Extent
 from moorage.memory._in_use import Reservation, guarded
@@ -131,13 +131,14 @@ class Connector:
     ) -> Binding:
         """The binding keeps `network`, since one that nothing holds is collected, and forgotten."""
         executor, signature = self._executor, self._signature
-        signature.check_names(inputs := signature.spread(inputs))
+        values = signature.completed(inputs := signature.spread(inputs))
         if not isinstance(outputs, Mapping):
             raise InputError(f"Outputs go in a dict by name, not in a {type(outputs).__name__}.")
         for name in outputs.keys() - signature.outputs.keys():
             raise unknown("output", name, signature.outputs)
         with self._undo:
-            sources = {name: self._input(name, inputs[name]) for name in signature.inputs}
+            own = {name: self._default(name, values[name]) for name in values if name not in inputs}
+            sources = {n: self._input(n, own.get(n, values[n])) for n in signature.inputs}
             sized = {name: port.tensor for name, port in self._ports.items()}
             state = RunState(sized, {name: port.span for name, port in self._ports.items()})
             match = executor.match(executor.compiled.start, sized, state)
@@ -153,6 +154,14 @@ class Connector:
             self._undo.pop_all()
         kept = network, self._borrowed
         return Binding(executor, sources, targets, ports, match, self._copies, kept)
+
+    def _default(self, name: str, value: Array) -> TensorHandle:
+        """An input that was left out gets a tensor of its own, which the caller may rewrite."""
+        supply = self._executor.loaded().supplies[self._users[name][0].id]
+        handle = self._undo.enter_context(_tensors.allocate(supply, value.shape, value.dtype))
+        with handle.map("w") as mapped:
+            mapped[...] = value
+        return handle
 
     def _input(self, name: str, value: Any) -> TensorHandle:
         declared = self._signature.inputs[name]

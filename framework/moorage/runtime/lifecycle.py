@@ -59,6 +59,8 @@ class LoadRequest:
     concurrency: int | None = None
     share_memory_with: Network | None = None
     strict: bool = False
+    definers: frozenset[str] = frozenset()
+    """The plugins whose operators the model has."""
 
 
 class _Announced(NamedTuple):
@@ -79,6 +81,9 @@ class Networks:
     def __init__(self, backends: Backends) -> None:
         self._backends = backends
         self._executors: weakref.WeakKeyDictionary[Network, Executor] = weakref.WeakKeyDictionary()
+        self._definers: weakref.WeakKeyDictionary[Network, frozenset[str]] = (
+            weakref.WeakKeyDictionary()
+        )
         self.residents: weakref.WeakSet[swap.Resident] = weakref.WeakSet()
         self._after_fork()
         watch_forks(self)
@@ -90,7 +95,11 @@ class Networks:
 
     def users(self, plugin: str) -> list[Network]:
         backends = self._backends.of_plugin(plugin)
-        return [network for network in self.loaded if backends.intersection(network.backends)]
+        return [
+            network
+            for network in self.loaded
+            if backends.intersection(network.backends) or plugin in self._definers[network]
+        ]
 
     @contextmanager
     def changing(self, action: str, *, when_closed: bool = False) -> Iterator[None]:
@@ -132,6 +141,7 @@ class Networks:
             network = Network(
                 executor := _load(compilation, request, used, group, planners), self.unload
             )
+            self._definers[network] = request.definers
             self._take_in(network, executor)
         return network
 

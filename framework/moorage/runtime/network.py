@@ -12,6 +12,7 @@ import numpy as np
 
 from moorage._arguments import checked_copy
 from moorage._interrupts import uninterrupted
+from moorage.compilation.signature import with_labels
 from moorage.errors import MoorageError, OutOfMemoryError, ProtectedError, UnsupportedError
 from moorage.graph.values import Array, Tensor
 from moorage.memory import TensorHandle
@@ -148,7 +149,7 @@ class Network:
                 f"Network {self.name!r} is protected, so no result can come back as an array. "
                 "Use bind(), and pass the outputs on with export_fd()."
             )
-        signature.check_names(inputs := signature.spread(inputs))
+        inputs = signature.completed(signature.spread(inputs))
         sized: dict[str, Tensor] = {}
         values: dict[str, Any] = {}
         handles = []
@@ -171,7 +172,10 @@ class Network:
             raise OutOfMemoryError(
                 f"The host has no room for the arrays of a run of {self.name!r}. {error}".rstrip()
             ) from None
-        return {name: values[last.origin(name)] for name in signature.outputs}
+        results = {name: values[last.origin(name)] for name in signature.outputs}
+        for output in signature.labelled:
+            results[output.name] = with_labels(output, results[output.name])
+        return results
 
     def _input(self, name: str, given: Any) -> tuple[Tensor, Value]:
         if isinstance(given, TensorHandle):

@@ -11,8 +11,9 @@ from numpy.typing import DTypeLike
 
 from moorage._arguments import checked_copy, checked_flag, mapping_of
 from moorage._interrupts import uninterrupted
+from moorage.compilation.claims import BackendClaims
 from moorage.compilation.compiled import PlacedNode
-from moorage.compilation.placement import Placer
+from moorage.compilation.placement import Placer, is_foreign
 from moorage.compilation.shape_values import shape_values
 from moorage.compilation.signature import (
     Dims,
@@ -34,7 +35,9 @@ from moorage.runtime.open_backend import AvailableBackends, BackendInfo
 if TYPE_CHECKING:
     import onnx
 
+    from moorage.formats.composites import Extensions
     from moorage.graph.frames import Frame
+    from moorage.graph.values import Subgraph
 
 Model: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto"
 
@@ -81,7 +84,7 @@ class Runtime:
         """Which backend would take each node, if any, and why each of the others cannot."""
         from moorage.formats.load import load
 
-        graph = load(model)
+        graph = load(model, extensions=self._extensions(backends))
         targets = self._backends.candidates(backends)
         return list(Placer(targets, shape_values(graph)).surveyed(graph))
 
@@ -100,12 +103,15 @@ class Runtime:
         planner: str | Strategy = "auto",
         strict: bool = False,
         name: str | None = None,
+        overridable: bool | Sequence[str] = False,
     ) -> Network:
         """Load a model from a path, from bytes or from a `ModelProto`, and reserve its memory.
 
         `shapes` gives sizes or ranges for the axes of some inputs. `dims` gives them by the names
         that the file has for its open sizes, for all inputs. If that bounds every size, the load
         compiles and reserves all that a run can need.
+
+        An input that has a default value is a constant, unless `overridable` names it or is True.
         """
         from moorage.formats.load import load
 
@@ -113,7 +119,11 @@ class Runtime:
         by_input = parse_shapes({} if shapes is None else shapes)
         by_name = parse_dims({} if dims is None else dims)
         fixed = {name: tuple(map(only_size, shape)) for name, shape in by_input.items()}
-        graph = load(model, fixed, dims={name: only_size(sizes) for name, sizes in by_name.items()})
+        named = {name: only_size(sizes) for name, sizes in by_name.items()}
+        covered = set(mapping_of("allocators", allocators)) or None
+        extensions = self._extensions(backends, covered)
+        graph = load(model, fixed, dims=named, overridable=overridable, extensions=extensions)
+        self._check_operators(graph, backends, covered)
         buffers = {}
         if frames := mapping_of("frames", frames):
             from moorage.graph.frames import buffer_names, with_frames
@@ -130,6 +140,7 @@ class Runtime:
             concurrency=concurrency,
             share_memory_with=share_memory_with,
             strict=checked_flag("strict", strict),
+            definers=frozenset(extensions.used),
         )
         return self._networks.load(graph, request)
 
@@ -224,6 +235,27 @@ class Runtime:
     def __repr__(self) -> str:
         state = f"backends {list(self._backends.by_id)}, {len(self._networks.loaded)} networks"
         return f"<Runtime, {'closed' if self._backends.closed else state}>"
+
+    def _extensions(
+        self, backends: Sequence[str] | None, covered: set[str] | None = None
+    ) -> Extensions:
+        from moorage.formats.composites import Extensions
+
+        claims = BackendClaims(lambda: self._backends.candidates(backends, covered))
+        return Extensions(self._backends.registry.operators(), claims)
+
+    def _check_operators(
+        self, graph: Subgraph, backends: Sequence[str] | None, covered: set[str] | None
+    ) -> None:
+        """Name a missing operator now, before the types that it leaves unknown are missed."""
+        foreign = any(map(is_foreign, graph.nodes))
+        if not (foreign or any(n.definition and n.definition.refusal for n in graph.nodes)):
+            return
+        try:
+            Placer(self._backends.candidates(backends, covered), shape_values(graph)).check(graph)
+        except UnsupportedError as error:
+            absent = self._backends.absent_plugins() if foreign else ""
+            raise UnsupportedError(f"{error}{absent}") from None
 
 
 def _name_of(model: Model, name: object) -> str:

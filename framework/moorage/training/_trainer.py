@@ -211,7 +211,7 @@ class Trainer:
 
     def _checked(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
         signature, arrays = self._model.signature, {}
-        signature.check_names(inputs)
+        signature.completed(inputs)
         for name in signature.inputs:
             array = signature.array(name, inputs[name])
             arrays[name] = array.astype(signature.sized(name, array).dtype, copy=False)

@@ -41,7 +41,7 @@ class Term:
         return self.expr.dtype
 
     def to(self, dtype: DType) -> Term:
-        expr = self.expr
+        expr, dtype = self.expr, np.dtype(dtype)
         if dtype == expr.dtype:
             return self
         if isinstance(expr, Call) and expr.function == "cast":

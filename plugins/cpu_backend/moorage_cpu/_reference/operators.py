@@ -79,6 +79,8 @@ def why_not(node: Node) -> str | None:
 
 
 def operator(node: Node) -> Operator:
+    if node.definition and (node.definition.on_host or plugins.undefined(node) is None):
+        return partial(plugins.evaluate, node)
     if own := _own(node):
         return lambda inputs: own(node, *inputs)
     if node.domain == _ML and node.op in trees.OPERATORS:
