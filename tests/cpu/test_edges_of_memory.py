@@ -60,6 +60,7 @@ GRAPHS = {
     "softmax": lambda g: g.Softmax(g.input("x", (3, 7))),
     "layer norm": lambda g: g.LayerNormalization(g.input("x", (3, 7)), g.input("scale", (7,))),
     "attention": attention,
+    "one row": one_row,
     "one_row": one_row,
 }
 
