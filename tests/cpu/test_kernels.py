@@ -109,6 +109,7 @@ def residual_block(shape, filters, pads):
         ((2, 32, 45, 38), 48, [1, 1, 1, 1]),
         ((1, 80, 23, 21), 144, [0, 2, 1, 0]),
         ((1, 144, 11, 13), 96, [1, 1, 1, 1]),
+        ((1, 96, 30, 25), 27, [1, 1, 1, 1]),
     ],
 )
 def test_winograd(agrees, shape, filters, pads):

@@ -80,6 +80,6 @@ def is_plain(anchor: Anchor) -> bool:
 
 def _layer(anchor: Anchor) -> Iterator[Layer]:
     layer = Layer.of(anchor.weights, anchor.output)
-    fits = all(size % 16 == 0 and 16 <= size <= MOST_CHANNELS for size in layer[:2])
+    fits = layer.channels % 16 == 0 and all(16 <= size <= MOST_CHANNELS for size in layer[:2])
     if anchor.constant and is_plain(anchor) and fits:
         yield layer

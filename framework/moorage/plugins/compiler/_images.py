@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar, Literal, TypeVar, cast
@@ -26,7 +27,7 @@ from moorage.plugins.compiler._strides import (
     row_major,
 )
 from moorage.plugins.compiler._tasks import Convolution, Pool, Task, View
-from moorage.symbolic import maximum
+from moorage.symbolic import maximum, same
 
 T = TypeVar("T")
 
@@ -189,6 +190,12 @@ class TransposedPattern(ConvolutionPattern):
         shape, found = site.builder.shape(self.output), super()._window(site.builder)
         result = site.builder.spare(self.output.name, FLOAT32, shape, site.output.order)
         target, made = _image(result), _image(site.output)
+        whole = tuple(map(operator.mul, made.shape[2:], found.strides))
+        if self._phases() == found.strides and same(
+            (*found.before, *target.shape[2:]), (0, 0, *whole)
+        ):
+            site.builder.move(*_interleaved(made, target, found.strides), "phases")
+            return result
         axes = tuple(Axis(number, extent) for number, extent in enumerate(target.shape))
         image, filter_, *point = map(Term, axes)
         counts = tuple(-(-n // step) for n, step in zip(self._phases(), found.strides, strict=True))
@@ -241,3 +248,15 @@ class TransposedPattern(ConvolutionPattern):
         before = tuple(taps - 1 for taps in kernel)
         after = tuple(length - dim for length, dim in zip(output, source, strict=True))
         return Window(kernel, (1, 1), (1, 1), before, after, (0, 0), output)
+
+
+def _interleaved(
+    phases: StridedView, image: StridedView, strides: Shape
+) -> tuple[StridedView, StridedView]:
+    """Both as [N, C, rows, phase, columns, phase], where each pixel has its one source."""
+    (images, channels, *_), (down, across) = image.shape, strides
+    shape = (images, channels, phases.shape[2], down, phases.shape[3], across)
+    n, c, y, x = phases.strides
+    source = phases._replace(shape=shape, strides=(n, c, y, across * channels * c, x, channels * c))
+    n, c, y, x = image.strides
+    return source, image._replace(shape=shape, strides=(n, c, down * y, y, across * x, x))

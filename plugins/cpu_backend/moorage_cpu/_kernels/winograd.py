@@ -125,6 +125,8 @@ class Winograd:
 
     size: int
     tile: Tile
+    ragged: bool
+    """Whether the filters end within a vector."""
     epilogue: Epilogue
 
     def emit(self, k: Builder) -> None:
@@ -170,7 +172,8 @@ class Winograd:
                 offset = corner + (i * a.out_width + j) * a.out_pitch + column
                 output.prefetch(offset + size * a.out_pitch)
                 result = (results + (i * size + j) * width + column).load(k.lanes)
-                output.channels(first + column)(result, offset)
+                mask = k.first(columns - column) if self.ragged else None
+                output.channels(first + column, mask)(result, offset)
 
 
 def _transform_input(
@@ -282,7 +285,7 @@ def winograd(task: Convolution, weights: Filters, machine: Machine) -> list[Laun
     # Once the input is transformed, nothing reads it, so its memory is free for other uses.
     source = _INPUTS if known(cut.shared) else task.input.buffer
     last = launch(
-        Winograd(weights.size, tile, task.epilogue),
+        Winograd(weights.size, tile, weights.filters % tile.lanes > 0, task.epilogue),
         work,
         (source, _INPUTS, task.weights.buffer, _SUMS, *output_buffers(task)),
         *(g, layout, cut),
