@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -41,8 +40,8 @@ class Expansion:
 
     def node(
         self, op: str, /, *inputs: Any, outputs: int = 1, domain: str = "", **attributes: Any
-    ) -> Any:
-        """Add a node of any domain. It gives a tensor, or a list of them for several `outputs`."""
+    ) -> list[Tensor]:
+        """Add a node of any domain, with any number of outputs."""
         name = f"{self._node.name}/{op}"
         floats = (t.dtype for t in inputs if isinstance(t, Tensor) and _is_float(t.dtype))
         like = next(floats, None) or np.float32
@@ -55,13 +54,12 @@ class Expansion:
             1 if domain else OPSET,
             domain,
         )
-        results = self._add(self._reader.made(wish))
-        return results[0] if outputs == 1 else list(results)
+        return list(filter(None, self._add(self._reader.made(wish))))
 
-    def __getattr__(self, op: str) -> Callable[..., Any]:
+    def __getattr__(self, op: str) -> Callable[..., Tensor]:
         if not op[0].isupper():
             raise AttributeError(f"an Expansion has no attribute {op!r}")
-        return partial(self.node, op)
+        return lambda *inputs, **attributes: self.node(op, *inputs, outputs=1, **attributes)[0]
 
     def constant(self, value: Any, dtype: DTypeLike | None = None) -> Tensor:
         return Tensor.of(self._fresh(), np.array(value, dtype))

@@ -137,9 +137,15 @@ def misfit(operator: Operator, node: Node) -> str | None:
     except TypeError as error:
         return str(error).replace("keyword argument", "attribute").replace("argument", "input")
     for name, parameter in list(signature.parameters.items())[len(first) :]:
-        if name in given and given[name] is None and parameter.default is parameter.empty:
+        if name in given and given[name] is None and not _is_optional(parameter):
             return f"its input {name!r} is left out"
     return None
+
+
+def _is_optional(parameter: inspect.Parameter) -> bool:
+    """One that comes before a required input can have no default, so its annotation says it."""
+    stated = str(parameter.annotation)
+    return parameter.default is not parameter.empty or "None" in stated or "Optional" in stated
 
 
 def as_list(results: Any) -> list[Any]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from moorage.graph.operators.builder import Builder, Operand, Reader, Shape, narrowed, replaced
 from moorage.graph.operators.convolution import convolved
 from moorage.graph.operators.definition import DTYPES, operator
@@ -22,6 +24,7 @@ from moorage.graph.operators.terms import (
     wide,
 )
 from moorage.graph.operators.windows import AUTO_PADS
+from moorage.graph.values import Array
 
 _INTEGERS = (0, 2, 3, 4, 5)
 _FLOATS = (0, 1, 10)
@@ -75,7 +78,27 @@ def dequantize_linear(op: Builder) -> None:
     def element(index: Index) -> Term:
         return _centred(x, zero)(index).to(wide(dtype)) * scale(index).to(wide(dtype))
 
+    def in_numpy(levels: Array, scales: Array, zeros: Array | None = None) -> object:
+        axis, block = op.integer("axis", 1), op.integer("block_size", 0)
+        if zeros is not None:
+            levels = levels.astype(np.int32) - _spread(zeros, levels.shape, axis, block)
+        return levels.astype(wide(dtype)) * _spread(scales, levels.shape, axis, block).astype(
+            wide(dtype), copy=False
+        )
+
     op.output(dtype, x.shape, element)
+    op.shortcut = in_numpy
+
+
+def _spread(given: Array, shape: Shape, axis: int, block: int) -> Array:
+    """`_along`, as an array that broadcasts to `shape`."""
+    if given.size == 1:
+        return given.reshape(())
+    axis %= len(shape)
+    if block <= 0:
+        return given.reshape(shape[axis], *[1] * (len(shape) - axis - 1))
+    repeated = np.repeat(given, min(block, shape[axis]), axis)
+    return repeated[(*[slice(None)] * axis, slice(shape[axis]))]
 
 
 @operator("DynamicQuantizeLinear", "F", outputs=3)
