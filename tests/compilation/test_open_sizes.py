@@ -268,3 +268,14 @@ def test_a_large_input_is_read_where_it_lies_and_any_other_is_copied(runtime):
     network.release_memory()
     assert_close(network.run(first), oracle(decoder(), first))
     assert np.array_equal(frozen, second["past"])
+
+
+def test_a_range_of_floats_up_to_a_size_needs_no_new_variant(runtime, backend):
+    graph = Builder()
+    x = graph.input("x", ("n",))
+    limit = graph.Cast(graph.Size(x), to=onnx.TensorProto.FLOAT)
+    model = graph.model(graph.Add(x, graph.Range(0.0, limit, 1.0)), graph.Range(2.5, limit, 0.7))
+    network = runtime.load(model, backends=[backend])
+    for count in (9, 3, 40, 6, 2, 1):
+        Case(model, n=count).check(network)
+    assert network.report().delayed_runs == 2  # the second range is empty for the last two

@@ -126,17 +126,22 @@ class Builder:
             self.refuse(f"input {position} must have one element")
         return operand
 
-    def static(self, position: int, attribute: str = "") -> tuple[Any, ...] | None:
-        """The numbers in a static input, or in the attribute that older opsets have instead."""
+    def static(
+        self, position: int, attribute: str = "", *, pin: bool = True
+    ) -> tuple[Any, ...] | None:
+        """The numbers in a static input, or in the attribute that older opsets have instead.
+
+        Unless it may `pin` them, floats that were computed from open sizes come as `SymFloat`s.
+        """
         tensor = self.node.input(position)
         if tensor is None:
             return self.ints(attribute) if attribute in self.node.attributes else None
         array = tensor.value() if self._arrays is None else self._arrays[position]
         numbers = np.asarray(array).ravel().tolist()
-        return tuple(float(each) if type(each) is SymFloat else each for each in numbers)
+        return tuple(float(n) if pin and type(n) is SymFloat else n for n in numbers)
 
-    def static_scalar(self, position: int) -> Any:
-        numbers = self.static(position) or ()
+    def static_scalar(self, position: int, *, pin: bool = True) -> Any:
+        numbers = self.static(position, pin=pin) or ()
         self.require(len(numbers) == 1, f"input {position} must have one element")
         return numbers[0]
 

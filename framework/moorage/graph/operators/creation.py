@@ -11,6 +11,7 @@ from moorage.graph.operators.builder import Builder
 from moorage.graph.operators.definition import DTYPES, operator
 from moorage.graph.operators.terms import Index, Term, const, size, where, wide
 from moorage.graph.values import Node
+from moorage.symbolic import floating
 
 
 @operator("Shape", "T")
@@ -52,13 +53,13 @@ def constant_of_shape(op: Builder) -> None:
 @operator("Range", "N! N! N!")
 def arange(op: Builder) -> None:
     dtype = op.input(0).dtype
-    start, limit, step = map(op.static_scalar, range(3))
+    start, limit, step = op.static_scalar(0), op.static_scalar(1, pin=False), op.static_scalar(2)
     op.require(step != 0, "its step is 0")
     if dtype.kind == "f":
-        steps = (limit - start) / step
-        op.require(math.isfinite(steps), "its bounds are not finite")
-        length, first = math.ceil(steps), const(start, wide(dtype))
-        op.output(dtype, (max(length, 0),), lambda i: i[0].to(first.dtype) * step + first)
+        below = floating("floor", floating("fdiv", floating("fadd", limit, -start), -step))
+        op.require(below is not None, "its bounds are not finite")
+        length, first = -below if below < 0 else 0, const(start, wide(dtype))
+        op.output(dtype, (length,), lambda i: i[0].to(first.dtype) * step + first)
     else:
         op.require(all(each < 2**63 for each in (start, limit, step)), "its bounds are past int64")
         length = -((start - limit) // step)
