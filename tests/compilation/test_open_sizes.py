@@ -279,3 +279,14 @@ def test_a_range_of_floats_up_to_a_size_needs_no_new_variant(runtime, backend):
     for count in (9, 3, 40, 6, 2, 1):
         Case(model, n=count).check(network)
     assert network.report().delayed_runs == 2  # the second range is empty for the last two
+
+
+def test_a_load_tries_only_the_ends_of_a_range_whose_sizes_each_need_a_variant(runtime):
+    graph = Builder()
+    x = graph.input("x", ("n",))
+    start = graph.Cast(graph.Size(x), to=onnx.TensorProto.FLOAT)
+    model = graph.model(y=graph.Add(x, graph.Range(start, 0.0, -1.0)))
+    network = runtime.load(model, backends=["cpu"], dims={"n": (2, 500)})
+    for count in (500, 2, 499):
+        Case(model, n=count).check(network)
+    assert network.report().delayed_runs == 1

@@ -72,7 +72,7 @@ class Specialiser:
             try:
                 # A first pass finds which sizes the model makes equal, so that the second can tell.
                 traced.run(self._walk, stage, given, False)
-                traced = Trace(example, ranges, traced.equalities())
+                traced = traced.again()
                 walk = traced.run(self._walk, stage, given, True)
                 return walk.variant(form, traced.domain, names, self._outputs)
             except _NeedsIntegersError:

@@ -73,6 +73,12 @@ class Trace:
             trace._record(truth, holds)
         return trace
 
+    def again(self) -> Trace:
+        """A second trace of the same example, which knows from its start which sizes are equal."""
+        trace = Trace(self._example, self._ranges, self.equalities())
+        trace._pinned = self._pinned  # what is pinned here is a plain number there
+        return trace
+
     @property
     def domain(self) -> Domain:
         return Domain(self._ranges, tuple(self._conditions.items()), self._example, self._pinned)
