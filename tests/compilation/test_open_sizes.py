@@ -11,6 +11,7 @@ from moorage.errors import InputError, OutOfMemoryError
 from moorage.memory import Limit, MemoryManager
 from moorage.planning import STRATEGIES
 from tests.compilation.networks import decoder, detector, encoder
+from tests.support.backends import host_plugin
 from tests.support.models import Builder, assert_close, oracle, random_feeds
 from tests.support.networks import Audited, Case, mlp
 
@@ -289,4 +290,12 @@ def test_a_load_tries_only_the_ends_of_a_range_whose_sizes_each_need_a_variant(r
     network = runtime.load(model, backends=["cpu"], dims={"n": (2, 500)})
     for count in (500, 2, 499):
         Case(model, n=count).check(network)
+    assert network.report().delayed_runs == 1
+
+
+def test_a_backend_that_only_declares_symbolic_sizes_finds_large_inputs_in_its_regions(runtime):
+    runtime.register(host_plugin("open", symbolic_sizes=True), "open")
+    network = runtime.load(decoder(), backends=["open"])
+    for old in (20_000, 3, 20_001):
+        Case(decoder(), new=1, old=old).check(network)
     assert network.report().delayed_runs == 1

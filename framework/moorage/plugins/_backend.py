@@ -80,7 +80,9 @@ class Backend(ABC):
 
         The result is called with the values of the symbols whenever the shape changes, and gives
         the run for that shape; the run that it gave before is not used again. By default it fills
-        in the numbers and calls `bind`. A backend that can do with less overrides this.
+        in the numbers and calls `bind`. A backend that can do with less overrides this. In host
+        memory it must then go by `Span.address`: a large input is read where the caller has it, so
+        its offset may lie outside its region.
         """
         return lambda symbols: self.bind(*evaluated((program, dict(memory)), symbols))
 

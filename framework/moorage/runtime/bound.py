@@ -37,7 +37,7 @@ from moorage.runtime.memory import ArenaPlans, NetworkMemory, Placed
 from moorage.runtime.open_backend import OpenBackend
 from moorage.runtime.profile import Profiler
 from moorage.runtime.report import Unplanned
-from moorage.symbolic import Evaluator, evaluated, is_symbolic, symbol
+from moorage.symbolic import Evaluator, evaluated, is_symbolic, known, symbol
 
 
 class Port(NamedTuple):
@@ -191,19 +191,23 @@ class Binder:
     def _make_inputs_lendable(self) -> None:
         """Give the offset of each input a symbol, so that a run can point it at the caller's array.
 
-        That needs one backend that takes symbolic sizes, and works in plain host memory.
+        That needs one backend that binds symbolic sizes itself, and works in plain host memory.
+        Such an offset may lie outside its region, which `bind` is never given.
         """
         actions, locations = self._layout.actions, self._layout.locations
         if self._ports or len(self._memory.backends) > 1 or not self._variant.symbolic:
             return
-        if not all(call.symbolic for call in self._variant.calls):
+        (backend,) = self._memory.backends.values()
+        binds_itself = type(backend.backend).bind_symbolic is not Backend.bind_symbolic
+        if not binds_itself or not all(call.symbolic for call in self._variant.calls):
             return
         leaving = {locations[each.buffer].root for each in actions if isinstance(each, CopyOut)}
         for buffer in (each.buffer for each in actions if isinstance(each, CopyIn)):
             own = locations[buffer].root == buffer and buffer not in leaving
             if own and buffer.name in self._memory.compiled.signature.inputs:
                 span = self._span(buffer)
-                if direct_bytes(span.region) is not None:
+                unpadded = known(span.size == self._variant.tensors[buffer.name].nbytes)
+                if unpadded and direct_bytes(span.region) is not None:
                     offset = symbol(self._symbols + len(self._lendable))
                     self._homes[buffer] = self._homes[buffer][0], offset
                     self._lendable[buffer.name] = span
