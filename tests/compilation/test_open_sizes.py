@@ -299,3 +299,22 @@ def test_a_backend_that_only_declares_symbolic_sizes_finds_large_inputs_in_its_r
     for old in (20_000, 3, 20_001):
         Case(decoder(), new=1, old=old).check(network)
     assert network.report().delayed_runs == 1
+
+
+def test_bind_gets_plain_numbers_in_the_values_that_decide_shapes(runtime):
+    plugin, seen = host_plugin("open", symbolic_sizes=True), []
+    runtime.register(plugin, "open")
+    graph = Builder()
+    model = graph.model(
+        y=graph.Expand(graph.input("a", (1,)), graph.Shape(graph.input("b", ("n",))))
+    )
+    network, bind = runtime.load(model, backends=["open"]), plugin.backend.bind
+
+    def watched(program, memory):
+        seen.extend(step.data.input(1).value() for step in program.steps)
+        return bind(program, memory)
+
+    plugin.backend.bind = watched
+    for count in (3, 5):
+        Case(model, n=count).check(network)
+    assert [(value.dtype, value.tolist()) for value in seen] == [(np.int64, [3]), (np.int64, [5])]

@@ -10,6 +10,7 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -28,11 +29,26 @@ _MOST_ELEMENTS = 256
 """A larger result is computed on plain numbers, and so holds for one shape."""
 
 
+@dataclass(frozen=True, eq=False)
+class _Elements(Data):
+    """A value that may hold symbolic sizes. As a dataclass, it lets `evaluated` fill them in."""
+
+    items: tuple[Any, ...]
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+
+    @property
+    def symbolic(self) -> bool:
+        return any(map(is_symbolic, self.items))
+
+    def read(self) -> Array:
+        return np.fromiter(self.items, object if self.symbolic else self.dtype).reshape(self.shape)
+
+
 def valued(name: str, dtype: np.dtype[Any], shape: Sequence[int], items: Sequence[Any]) -> Tensor:
     """A constant with these elements."""
-    symbolic = any(map(is_symbolic, items))
-    array = np.fromiter(items, object if symbolic else dtype).reshape(shape)
-    return Tensor(name, dtype, tuple(shape), Data(lambda: array, symbolic=symbolic))
+    data = _Elements(tuple(items), dtype, tuple(shape))
+    return Tensor(name, dtype, data.shape, data) if data.symbolic else Tensor.of(name, data.read())
 
 
 def evaluate(node: Node) -> tuple[Tensor | None, ...]:

@@ -31,12 +31,15 @@ PRIVATE_DOMAIN = "moorage"
 class Data:
     """A constant's value, read when it is asked for, so that a load holds one weight at a time."""
 
-    __slots__ = ("_read", "symbolic")
+    __slots__ = ("_read",)
 
-    def __init__(self, read: Callable[[], Array], *, symbolic: bool = False) -> None:
+    def __init__(self, read: Callable[[], Array]) -> None:
         self._read: Callable[[], Array] | None = read
-        self.symbolic = symbolic
+
+    @property
+    def symbolic(self) -> bool:
         """Whether it is computed from open sizes. Its array then holds objects."""
+        return False
 
     @classmethod
     def of(cls, array: Array) -> Data:
