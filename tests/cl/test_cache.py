@@ -146,3 +146,16 @@ def test_a_network_outlives_the_eviction_of_its_programs(monkeypatch):
         assert len(backend_of(runtime).linker.library) == 1
         (negated,) = network.run(feeds).values()
     assert negated.tolist() == [0, -1, -2, -3, -4]
+
+
+def test_kernels_are_built_together_and_found_one_by_one(tmp_path):
+    graph = Builder()
+    x = graph.input("x", (5,))
+    with cl_runtime(cache_dir=tmp_path) as runtime, mock.patch.object(
+        Library, "_compile", autospec=True, side_effect=Library._compile
+    ) as spy:
+        agree(runtime, graph.model(graph.Abs(x), graph.Neg(x), graph.Exp(x)))
+    assert [len(call.args[1]) for call in spy.call_args_list] == [3]
+    assert compilations(tmp_path) == 0
+    max(tmp_path.iterdir(), key=lambda file: file.stat().st_size).unlink()
+    assert [compilations(tmp_path), compilations(tmp_path)] == [1, 0]

@@ -1,5 +1,6 @@
 """Runs: in threads, interrupted, warm and profiled."""
 
+import itertools
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -8,7 +9,8 @@ import pytest
 
 from moorage_cl import _driver, _queues
 from tests.cl.cases import case, product
-from tests.cl.devices import cl_runtime
+from tests.cl.devices import backend_of, cl_runtime
+from tests.runtime.test_interrupts import traced
 from tests.support.models import assert_close, oracle, random_feeds
 
 
@@ -58,3 +60,34 @@ def test_a_profile_has_the_devices_time_for_each_step(runtime):
     profile = runtime.load(model, backends=["cl"]).profile(feeds)
     assert sum("product" in step.label for step in profile.steps) == 2
     assert all(0 < step.seconds < 60 for step in profile.steps)
+
+
+def test_an_interrupt_at_any_line_of_a_queue_leaves_it_idle_and_free(runtime):
+    model, events = product((256, 256), (256, 256)), []
+    network, feeds = runtime.load(model, backends=["cl"]), random_feeds(model)
+    queues = backend_of(runtime).linker.queues
+
+    def launch(queue, kernels):
+        events.extend(kernel.timed(queue) for kernel in kernels * 3)
+
+    def run(turn):
+        lines = itertools.count()
+
+        def at_line(line):
+            if line[0].co_filename == _queues.__file__ and next(lines) == turn:
+                raise KeyboardInterrupt
+
+        try:
+            traced(lambda: network.run(feeds), at_line)
+        except KeyboardInterrupt:
+            return False
+        return True
+
+    with mock.patch.object(_queues, "launch_all", launch):
+        for turn in itertools.count():
+            finished = run(turn)
+            assert not any(event.command_execution_status for event in events)
+            assert not queues._borrowers
+            if finished:
+                break
+    assert turn > 10

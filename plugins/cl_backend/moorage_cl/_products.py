@@ -210,7 +210,9 @@ class Product:
             numbers |= {"height": shape[2], "width": shape[3]}
             numbers |= {"input_image": strides[0], "input_y": strides[2]}
             numbers |= {"out_height": window.output[0], "out_width": window.output[1]}
-            steady += ["channels", *window_numbers(window)]  # each round divides by some of these
+            steady += ["taps_y", "taps_x", "dilation_y", "dilation_x"]
+            if not equal(window.kernel, (1, 1)):
+                steady.append("channels")  # each round divides by it
         return {name: numbers.pop(name) for name in steady}, numbers
 
     def _weights_numbers(self, panel: int) -> dict[str, int]:

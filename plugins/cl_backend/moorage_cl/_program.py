@@ -19,9 +19,6 @@ from moorage_cl._queues import Queues, time_kernels
 from moorage_cl._tiles import Rule, Strip, Tile
 from moorage_cl._tuner import TunedTiles, Tuner
 
-_UNBOUNDED = 1 << 48
-"""A size that may pass this has no declared range."""
-
 _Form: TypeAlias = tuple[Tile | Strip | None, bool]
 """A kernel's tile, and whether its indices are wide."""
 
@@ -107,6 +104,7 @@ class BoundProgram:
         if missing or self._unbuilt:
             self._build([*missing, *self._unbuilt])
             self._unbuilt = []
+            self._queues.prepare()
         self._kernels = []
         for choice, form, (_, first, second, third) in self._picks:
             kernel = choice.kernels[form]
@@ -146,10 +144,12 @@ class BoundProgram:
 
     def _foreseen(self) -> Iterator[tuple[_Choice, _Form]]:
         """What other shapes may pick. Without a range, wide indices wait until one needs them."""
+        reach = max((choice.reach for choice in self._choices), default=0)
+        ranged = reach <= self._library.device.largest_buffer  # or no load could reserve it
         for at, (choice, wide) in enumerate(zip(self._choices, self._widths(), strict=True)):
             work = choice.work
             if is_open(work.dispatch.when, *work.sizes):
-                widths = {wide, wide or NARROW_INDICES <= choice.reach < _UNBOUNDED}
+                widths = {wide, wide or (ranged and choice.reach >= NARROW_INDICES)}
                 tiles = (*work.tiling.tiles, *self._tuned.possible(at)) if work.tiling else (None,)
                 yield from ((choice, (tile, width)) for tile in tiles for width in widths)
 

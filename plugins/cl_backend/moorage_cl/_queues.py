@@ -27,17 +27,26 @@ class Queues:
                 self._take_back(borrower)
                 raise
 
+    def prepare(self) -> None:
+        """Spare the first run the making of a queue."""
+        if not self._all:
+            with self._buffers.calling("make a queue"):
+                self._add()
+
     def finish(self) -> None:
         with self._buffers.calling("finish its work"):
             for queue in tuple(self._all):
                 queue.finish()
 
+    def _add(self) -> None:
+        # A forked child that released a queue at its exit would wait for ever.
+        self._all.append(self._buffers.hold(self._buffers.device.new_queue()))
+
     def _lend(self, borrower: object) -> cl.CommandQueue:
         number = 0
         while True:
             if number == len(self._all):
-                # A forked child that released a queue at its exit would wait for ever.
-                self._all.append(self._buffers.hold(self._buffers.device.new_queue()))
+                self._add()
             if self._borrowers.setdefault(number, borrower) is borrower:
                 return self._all[number]
             number += 1

@@ -94,6 +94,10 @@ TILES = (
     Tile(16, 16, 4, 4, 4),
     Tile(4, 4, 4, 4, 4),
 )
+_VERSATILE = frozenset(
+    {(128, 64, 16), (128, 32, 16), (64, 32, 64), (32, 32, 128), (16, 16, 256), (1, 8, 512)}
+)
+"""By rows, columns and depth. Open sizes keep to these, so that layers share their kernels."""
 
 
 @functools.lru_cache(maxsize=1024)
@@ -117,6 +121,8 @@ def _shortlist(least: Sizes, most: Sizes, limits: Limits) -> tuple[Tile | Strip,
     tiles = ranked(most, limits)
     if least == most or limits.kind == "cpu":
         return tiles[:1]
+    versatile = tuple(tile for tile in tiles if tile[:3] in _VERSATILE)
+    tiles = versatile if len(versatile) == len(_VERSATILE) else tiles
     doublings = max((high // low).bit_length() for low, high in zip(least, most, strict=True))
     samples = np.geomspace(least, most, 2 * doublings).round().astype(np.int64)
     cycles = Rule([tiles] * len(samples), limits).cycles(samples) + _LAUNCH_CYCLES

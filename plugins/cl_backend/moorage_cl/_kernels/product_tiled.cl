@@ -33,9 +33,19 @@ INLINE bool within_depth(const Task *t, index k) {
     return WHOLE_ROUNDS || k < t->depth;
 }
 
+// The tap that a term belongs to. A window of one tap is spared the division.
+INLINE uindex tap_of(const Task *t, uindex k) {
+#if WINDOWED
+    return t->taps_y * t->taps_x == 1 ? 0 : k / t->channels;
+#else
+    return 0;
+#endif
+}
+
 INLINE bool locate_input(const Task *t, Corner from, uindex k, index *at) {
-    const Corner by = reach(t, k / t->channels);
-    *at = from.start + by.start + (WINDOWED ? k % t->channels : k) * t->input_depth;
+    const uindex tap = tap_of(t, k);
+    const Corner by = reach(t, tap);
+    *at = from.start + by.start + (index)(k - tap * t->channels) * t->input_depth;
     return within_depth(t, k) & inside(t, from, by);
 }
 
@@ -55,7 +65,8 @@ INLINE float4 fetch_weights(const Task *t, global const float *weights, uindex k
 #if PACKED || !WINDOWED
     const index at = k * t->weights_depth;
 #else
-    const index at = tap_weights(t, k / t->channels) + k % t->channels * t->weights_depth;
+    const uindex tap = tap_of(t, k);
+    const index at = tap_weights(t, tap) + (index)(k - tap * t->channels) * t->weights_depth;
 #endif
     return within_depth(t, k) ? load_weights(t, weights + at, column) : (float4)0;
 }
