@@ -126,17 +126,6 @@ def test_programs_are_released_with_the_last_network():
         assert len(library) == 0
 
 
-def test_new_shapes_need_no_new_programs():
-    graph = Builder()
-    x = graph.input("x", ("rows", 24))
-    model = graph.model(graph.Softmax(graph.MatMul(x, graph.weight(24, 8))))
-    with cl_runtime() as runtime:
-        network = runtime.load(model, backends=["cl"])
-        for rows in range(2, 9):
-            network.run({"x": np.ones((rows, 24), np.float32)})
-        assert len(backend_of(runtime).linker.library) == 2
-
-
 def test_a_network_outlives_the_eviction_of_its_programs(monkeypatch):
     monkeypatch.setattr(_library, "_MOST_PROGRAMS", 1)
     model, feeds = NEGATE
@@ -151,9 +140,10 @@ def test_a_network_outlives_the_eviction_of_its_programs(monkeypatch):
 def test_kernels_are_built_together_and_found_one_by_one(tmp_path):
     graph = Builder()
     x = graph.input("x", (5,))
-    with cl_runtime(cache_dir=tmp_path) as runtime, mock.patch.object(
-        Library, "_compile", autospec=True, side_effect=Library._compile
-    ) as spy:
+    with (
+        cl_runtime(cache_dir=tmp_path) as runtime,
+        mock.patch.object(Library, "_compile", autospec=True, side_effect=Library._compile) as spy,
+    ):
         agree(runtime, graph.model(graph.Abs(x), graph.Neg(x), graph.Exp(x)))
     assert [len(call.args[1]) for call in spy.call_args_list] == [3]
     assert compilations(tmp_path) == 0

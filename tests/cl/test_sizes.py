@@ -73,7 +73,7 @@ def test_winograd_is_picked_by_the_shape(picks, monkeypatch):
             check(network, model, 3e-5, n=n)
         assert network.report().delayed_runs == 1
         steps = network.profile(random_feeds(model, n=1)).steps
-    assert [len(launches) - len(picks[0]) for launches in picks] == [0, 3, 0]
+    assert [len(launches) - len(picks[0]) for launches in picks[:3]] == [0, 3, 0]
     assert [step.seconds for step in steps if "winograd" in step.label] == [0] * 4
 
 

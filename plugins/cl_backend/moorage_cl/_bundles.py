@@ -5,18 +5,16 @@ from collections.abc import Sequence
 
 from moorage_cl._dispatch import parts
 
-_MOST_KERNELS = 8
-"""More would show no progress for long, and load much that another model does not need."""
 _DECLARED = re.compile(r"^(?:INLINE [\w *]*?(\w+)\(|typedef .*\b(\w+);)", re.MULTILINE)
 _DEFINED = re.compile(r"^#define (\w+)", re.MULTILINE)
 
 
-def bundles(sources: Sequence[str]) -> list[Sequence[str]]:
+def bundles(sources: Sequence[str], most: int) -> list[Sequence[str]]:
     """A pragma may reach a whole program, so only sources that agree on contraction share one."""
     found: list[Sequence[str]] = []
     for exact in (False, True):
         alike = [source for source in sources if ("FP_CONTRACT OFF" in source) == exact]
-        count = parts(len(alike), _MOST_KERNELS)
+        count = parts(len(alike), most)
         found += (alike[first::count] for first in range(count))
     return found
 

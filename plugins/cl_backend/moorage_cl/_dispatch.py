@@ -48,6 +48,8 @@ class Dispatch:
     """Numbers that are compiled in."""
     numbers: Mapping[str, int] = field(default_factory=dict)
     """Numbers that are arguments, so that other shapes use the same code."""
+    steady: tuple[str, ...] = ()
+    """Those of `numbers` that are worth compiling in, where that takes no further kernel."""
     number_type: str = "index"
     whole_vectors: bool = False
     """Whether all vectors are whole and aligned, provided that the buffers are aligned."""
@@ -62,6 +64,12 @@ class Dispatch:
         """The same, with the bits of each `Parameter` of its nest or epilogue."""
         bits = {f"p{position}_bits": value for position, value in enumerate(parameters)}
         return replace(self, numbers={**self.numbers, **bits}) if bits else self
+
+    def knowing(self, names: Sequence[str]) -> Dispatch:
+        """The same, with these of its numbers compiled in."""
+        fixed = {**self.fixed, **{name: self.numbers[name] for name in names}}
+        numbers = {name: value for name, value in self.numbers.items() if name not in fixed}
+        return replace(self, fixed=fixed, numbers=numbers, steady=())
 
     def halved(self) -> Dispatch:
         """The same in work-groups of half the size, for a kernel that has no tile."""

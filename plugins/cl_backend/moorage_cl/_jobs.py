@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from moorage.plugins import Program
 from moorage.plugins.compiler import Epilogue, Launch, Nest, generalise
 from moorage.plugins.sizes import bounds
+from moorage_cl._dispatch import is_open
 from moorage_cl._menus import Job, Menu
 from moorage_cl._nests import NestJob
 from moorage_cl._products import Product
@@ -25,7 +27,7 @@ def with_menus(program: Program, limits: Limits) -> Program:
     jobs = [_job(step.data) for step in program.steps]
     codes = list(map(_code, jobs))
     general = generalise(filter(None, codes))
-    steps = []
+    menus = []
     for step, job, code in zip(program.steps, jobs, codes, strict=True):
         launch: Launch = step.data
         shared, parameters = general.get(code, (None, ())) if code else (None, ())
@@ -35,9 +37,29 @@ def with_menus(program: Program, limits: Limits) -> Program:
             dispatches = tuple(replace(d, when=d.when & launch.arguments[0]) for d in dispatches)
         sizes = [program.buffers.get(name, 0) for name in launch.buffers]
         sizes += (size for dispatch in dispatches for size in dispatch.sizes)
-        menu = Menu(dispatches, menu.tiling, _reach(sizes))
-        steps.append(replace(step, data=replace(launch, kernel=menu, arguments=())))
+        menus.append(Menu(dispatches, menu.tiling, _reach(sizes)))
+    steps = (
+        replace(step, data=replace(step.data, kernel=menu, arguments=()))
+        for step, menu in zip(program.steps, _knowing_common_numbers(menus), strict=True)
+    )
     return replace(program, steps=tuple(steps))
+
+
+def _knowing_common_numbers(menus: list[Menu]) -> list[Menu]:
+    """Products that share a kernel compile in the steady numbers on which they all agree."""
+    families: dict[Hashable, list[int]] = defaultdict(list)
+    for at, menu in enumerate(menus):
+        if menu.tiling and (product := menu.dispatches[0]).steady:
+            tiles = () if is_open(*menu.tiling.sizes) else menu.tiling.tiles
+            form = (*product.macros.items(), *product.fixed.items(), product.whole_vectors)
+            families[product.code, form, product.steady, tiles].append(at)
+    found = menus.copy()
+    for family in families.values():
+        products = [menus[at].dispatches[0] for at in family]
+        common = [n for n in products[0].steady if len({p.numbers[n] for p in products}) == 1]
+        for at, product in zip(family, products, strict=True):
+            found[at] = replace(menus[at], dispatches=(product.knowing(common),))
+    return found
 
 
 def _reach(sizes: Iterable[int]) -> int:

@@ -16,12 +16,16 @@ from moorage_cl._driver import Entry, Executable, builds_in_parallel
 
 _MOST_PROGRAMS = 512
 _THREADS = 4
+_BUNDLE = 8
+"""The most kernels in a program. More would load much that another model does not need."""
+_PARALLEL_BUNDLE = 3
+"""NVIDIA's compiler has two stages, and each takes one program at a time: small ones overlap."""
 _POINTER = b"in the bundle "
 """On disk, a kernel that was built with others has this, their program's key and its own name."""
 
 
 class Library:
-    """It keeps the programs last used. One that a bound kernel needs lives as long as that does."""
+    """It keeps the kernels last used. One that a bound kernel needs lives as long as that does."""
 
     def __init__(self, device: Device, folder: str | None) -> None:
         self.device = device
@@ -76,10 +80,11 @@ class Library:
     def _compile_all(self, sources: list[str]) -> Iterator[tuple[str, Entry]]:
         if not sources:
             return
-        task, done, batches = "Compiling OpenCL kernels", 0, bundles(sources)
+        task, done, parallel = "Compiling OpenCL kernels", 0, builds_in_parallel(self.device)
+        batches = bundles(sources, _PARALLEL_BUNDLE if parallel else _BUNDLE)
         progress(task, done, len(sources))
         pool = ThreadPoolExecutor(_THREADS, "moorage-cl-build")
-        each = pool.map if len(batches) > 1 and builds_in_parallel(self.device) else map
+        each = pool.map if parallel and len(batches) > 1 else map
         try:
             for batch, executable in zip(batches, each(self._compile, batches), strict=True):
                 self._store(batch, executable)

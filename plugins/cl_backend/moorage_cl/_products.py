@@ -33,6 +33,13 @@ if TYPE_CHECKING:
 
 _DEEP = 8192
 """On a GPU, only sums of more terms than this are carried: see `product_tiled.cl`."""
+_HEAVY = 1 << 28
+"""With this many multiplications, a product is worth a kernel that no other layer can use."""
+_UNSTEADY = frozenset(
+    {"rows", "output_batch", "input_batch", "input_image", "input_y", "input_depth"}
+    | {"height", "width", "out_height", "out_width"}
+)
+"""The numbers that follow the input's shape."""
 _DEEPEST_TILE = max(tile.depth for tile in TILES)
 
 
@@ -158,6 +165,8 @@ class Product:
             macros["PACKED"] = isinstance(self.weights, Panels)
             macros["DEEP"] = 0 if known(depth <= _DEEP) else _DEEP
         fixed, numbers = split_numbers(limits, *self._numbers(panel))
+        steady = [n for n in numbers if n not in _UNSTEADY and not is_open(numbers[n])]
+        weighted = self.image or isinstance(self.weights, Panels)  # or no number is from a weight
         sources = (kernel_file("vectors"), epilogue_function(self.epilogue), kernel_file("product"))
         dispatch = Dispatch(
             code="\n".join([*sources, kernel_file(kernel)]),
@@ -166,9 +175,11 @@ class Product:
             macros=macros,
             fixed=fixed,
             numbers=numbers,
+            steady=tuple(steady) if weighted and limits.kind != "cpu" else (),
             whole_vectors=limits.kind != "cpu" and known(quads(columns, *self.output[:2])),
         )
-        return Menu((dispatch,), tiling)
+        heavy = known(math.prod(self.sizes) >= _HEAVY) and not is_open(*self.sizes)
+        return Menu((dispatch.knowing(dispatch.steady) if heavy else dispatch,), tiling)
 
     def _tiling(self, limits: Limits) -> Tiling:
         depth = self.sizes.depth
@@ -194,26 +205,26 @@ class Product:
         return (column == 1) & (self.sizes.columns % run == 0) & quads(batch, depth, *taps)
 
     def _numbers(self, panel: int) -> tuple[Mapping[str, int], Mapping[str, int]]:
-        """Those that are worth compiling in, and the others, which many layers differ in."""
+        """Those that a GPU's inner loop must know, and the others."""
         _, rows, columns, depth = self.sizes
         numbers = {"rows": rows, "columns": columns, "depth": depth, "channels": self.channels}
         numbers |= {"output_batch": self.output.batch, "output_row": self.output.line}
         numbers |= {"input_batch": self.input.batch, "input_depth": self.input.depth}
         numbers |= {"input_x" if self.image else "input_row": self.input.line}
         numbers |= {"channel_batch": self.channel_batch, **self._weights_numbers(panel)}
-        steady = ["input_depth"] if known(self.input.depth == 1) else []
+        inner = ["input_depth"] if known(self.input.depth == 1) else []
         if isinstance(self.weights, Panels):
-            steady += ["weights_column", "weights_depth"]
+            inner += ["weights_column", "weights_depth"]
         if self.image:
             window, shape, strides, _ = self.image
             numbers |= window_numbers(window)
             numbers |= {"height": shape[2], "width": shape[3]}
             numbers |= {"input_image": strides[0], "input_y": strides[2]}
             numbers |= {"out_height": window.output[0], "out_width": window.output[1]}
-            steady += ["taps_y", "taps_x", "dilation_y", "dilation_x"]
+            inner += ["taps_y", "taps_x", "dilation_y", "dilation_x"]
             if not equal(window.kernel, (1, 1)):
-                steady.append("channels")  # each round divides by it
-        return {name: numbers.pop(name) for name in steady}, numbers
+                inner.append("channels")  # each round divides by it
+        return {name: numbers.pop(name) for name in inner}, numbers
 
     def _weights_numbers(self, panel: int) -> dict[str, int]:
         if isinstance(self.weights, Panels):
