@@ -71,7 +71,7 @@ def test_a_folder_in_a_files_place_is_passed_over(tmp_path):
 
 
 def test_a_binary_that_the_driver_refuses_is_compiled_again(tmp_path, monkeypatch):
-    monkeypatch.setattr(CodeCache, "read", lambda cache, source: b"not a program" * 9)
+    monkeypatch.setattr(CodeCache, "read", lambda cache, source: b"run_0\nnot a program" * 9)
     assert compilations(tmp_path) == 1
 
 
@@ -147,5 +147,3 @@ def test_kernels_are_built_together_and_found_one_by_one(tmp_path):
         agree(runtime, graph.model(graph.Abs(x), graph.Neg(x), graph.Exp(x)))
     assert [len(call.args[1]) for call in spy.call_args_list] == [3]
     assert compilations(tmp_path) == 0
-    max(tmp_path.iterdir(), key=lambda file: file.stat().st_size).unlink()
-    assert [compilations(tmp_path), compilations(tmp_path)] == [1, 0]

@@ -25,12 +25,12 @@ def folds():
 
 @pytest.fixture
 def picks(monkeypatch):
-    """For each run, the step, the tile, the width of indices and the group of each launch."""
+    """For each run, the dispatch, the tile, the width of indices and the group of each launch."""
     seen, call = [], _program.BoundProgram.__call__
 
     def spy(program):
-        launches = zip(program._picks, program._kernels, strict=True)
-        seen.append([(choice.step, *form, k._group_size) for (choice, form, _), k in launches])
+        launches = zip(program._picks.items(), program._kernels, strict=True)
+        seen.append([(at, *form, kernel._group_size) for (at, form), kernel in launches])
         call(program)
 
     monkeypatch.setattr(_program.BoundProgram, "__call__", spy)

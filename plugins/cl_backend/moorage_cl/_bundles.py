@@ -5,16 +5,18 @@ from collections.abc import Sequence
 
 from moorage_cl._dispatch import parts
 
+_MOST_KERNELS = 3
+"""NVIDIA's compiler has two stages, and each takes one program at a time: small ones overlap."""
 _DECLARED = re.compile(r"^(?:INLINE [\w *]*?(\w+)\(|typedef .*\b(\w+);)", re.MULTILINE)
 _DEFINED = re.compile(r"^#define (\w+)", re.MULTILINE)
 
 
-def bundles(sources: Sequence[str], most: int) -> list[Sequence[str]]:
+def bundles(sources: Sequence[str]) -> list[Sequence[str]]:
     """A pragma may reach a whole program, so only sources that agree on contraction share one."""
     found: list[Sequence[str]] = []
     for exact in (False, True):
         alike = [source for source in sources if ("FP_CONTRACT OFF" in source) == exact]
-        count = parts(len(alike), most)
+        count = parts(len(alike), _MOST_KERNELS)
         found += (alike[first::count] for first in range(count))
     return found
 

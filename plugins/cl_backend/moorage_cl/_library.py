@@ -1,6 +1,5 @@
 """The programs that one backend has built, in memory and on disk."""
 
-import hashlib
 import threading
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
@@ -16,12 +15,6 @@ from moorage_cl._driver import Entry, Executable, builds_in_parallel
 
 _MOST_PROGRAMS = 512
 _THREADS = 4
-_BUNDLE = 8
-"""The most kernels in a program. More would load much that another model does not need."""
-_PARALLEL_BUNDLE = 3
-"""NVIDIA's compiler has two stages, and each takes one program at a time: small ones overlap."""
-_POINTER = b"in the bundle "
-"""On disk, a kernel that was built with others has this, their program's key and its own name."""
 
 
 class Library:
@@ -40,7 +33,7 @@ class Library:
     def build(self, sources: Sequence[str]) -> list[Entry]:
         with self._lock:
             found = {source: self._programs.get(source) for source in sources}
-        loaded: dict[str, Executable | None] = {}
+        loaded: dict[bytes, Executable] = {}
         ready = {source: known or self._stored(source, loaded) for source, known in found.items()}
         built = {source: entry for source, entry in ready.items() if entry}
         built.update(self._compile_all([source for source in ready if source not in built]))
@@ -60,31 +53,21 @@ class Library:
             while len(programs) > _MOST_PROGRAMS:
                 programs.popitem(last=False)
 
-    def _stored(self, source: str, loaded: dict[str, Executable | None]) -> Entry | None:
-        """`loaded` has the bundles that were read so far."""
-        record, name = self._cache.read(source), entry_name(0)
-        if record and record.startswith(_POINTER):
-            key, name = record.removeprefix(_POINTER).decode().split()
-            if key not in loaded:
-                loaded[key] = self._from_binary(self._cache.read(key))
-            executable = loaded[key]
-        else:
-            executable = self._from_binary(record)
-        return Entry(executable, name) if executable else None
-
-    def _from_binary(self, binary: bytes | None) -> Executable | None:
-        with suppress(BackendError):
-            return Executable(self.device, binary, self.device.build_options) if binary else None
-        return None
+    def _stored(self, source: str, loaded: dict[bytes, Executable]) -> Entry | None:
+        """A file has the kernel's name, and its whole program. `loaded` has those read so far."""
+        name, _, binary = (self._cache.read(source) or b"").partition(b"\n")
+        if binary and binary not in loaded:
+            with suppress(BackendError):
+                loaded[binary] = Executable(self.device, binary, self.device.build_options)
+        return Entry(loaded[binary], name.decode()) if binary in loaded else None
 
     def _compile_all(self, sources: list[str]) -> Iterator[tuple[str, Entry]]:
         if not sources:
             return
-        task, done, parallel = "Compiling OpenCL kernels", 0, builds_in_parallel(self.device)
-        batches = bundles(sources, _PARALLEL_BUNDLE if parallel else _BUNDLE)
+        task, done, batches = "Compiling OpenCL kernels", 0, bundles(sources)
         progress(task, done, len(sources))
         pool = ThreadPoolExecutor(_THREADS, "moorage-cl-build")
-        each = pool.map if parallel and len(batches) > 1 else map
+        each = pool.map if len(batches) > 1 and builds_in_parallel(self.device) else map
         try:
             for batch, executable in zip(batches, each(self._compile, batches), strict=True):
                 self._store(batch, executable)
@@ -98,13 +81,8 @@ class Library:
         return Executable(self.device, joined(sources), self.device.build_options)
 
     def _store(self, sources: Sequence[str], executable: Executable) -> None:
-        if not self._cache.writable():
-            return
-        with suppress(BackendError):
-            if len(sources) == 1:
-                self._cache.write(sources[0], executable.binary())
-                return
-            key = hashlib.sha256("\0".join(sources).encode()).hexdigest()
-            self._cache.write(key, executable.binary())
-            for position, source in enumerate(sources):
-                self._cache.write(source, _POINTER + f"{key} {entry_name(position)}".encode())
+        if self._cache.writable():
+            with suppress(BackendError):
+                binary = executable.binary()
+                for position, source in enumerate(sources):
+                    self._cache.write(source, f"{entry_name(position)}\n".encode() + binary)

@@ -88,28 +88,25 @@ class BoundProgram:
         for choice, own in zip(self._choices, words, strict=True):
             choice.words = own
         self._unbuilt = list(self._foreseen())
+        self._picks: dict[int, _Form] = {}
+        """For each choice that the present shape launches, by its position."""
         self._kernels: list[Kernel] = []
-        self._picks: list[tuple[_Choice, _Form, list[int]]] = []
 
     def resized(self, symbols: Sequence[int]) -> Self:
         """The first call builds the kernels of every shape that can be foreseen."""
         refuse_fork()
         self._numbers.fill(symbols)
-        grids = self._grids.tolist()
-        active = [0 not in grid for grid in grids]
-        forms = zip(self._tiles(symbols, active), self._widths(), strict=True)
-        everything = zip(self._choices, forms, grids, strict=True)
-        self._picks = [pick for pick, wanted in zip(everything, active, strict=True) if wanted]
-        missing = [(choice, form) for choice, form, _ in self._picks if form not in choice.kernels]
-        if missing or self._unbuilt:
-            self._build([*missing, *self._unbuilt])
-            self._unbuilt = []
-            self._queues.prepare()
-        self._kernels = []
-        for choice, form, (_, first, second, third) in self._picks:
-            kernel = choice.kernels[form]
+        active: list[int] = np.flatnonzero(self._grids.all(axis=1)).tolist()
+        tiles, widths, choices = self._tiles(symbols, active), self._widths(), self._choices
+        self._picks = {at: (tiles[at], widths[at]) for at in active}
+        found = [choices[at].kernels.get(form) for at, form in self._picks.items()]
+        if self._unbuilt or not all(found):
+            self._build()
+            found = [choices[at].kernels[form] for at, form in self._picks.items()]
+        self._kernels = list(filter(None, found))
+        extents = self._grids[active, 1:].T.tolist()
+        for kernel, first, second, third in zip(self._kernels, *extents, strict=True):
             kernel.resize(first, second, third)
-            self._kernels.append(kernel)
         return self
 
     def __call__(self) -> None:
@@ -123,11 +120,11 @@ class BoundProgram:
         """Run once, and return the seconds of each step. One that this shape skips has none."""
         seconds = [0.0] * self._steps
         times = time_kernels(self._kernels, self._library.device)
-        for (choice, _, _), taken in zip(self._picks, times, strict=True):
-            seconds[choice.step] = taken
+        for at, taken in zip(self._picks, times, strict=True):
+            seconds[self._choices[at].step] = taken
         return seconds
 
-    def _tiles(self, symbols: Sequence[int], active: Sequence[bool]) -> list[Tile | Strip | None]:
+    def _tiles(self, symbols: Sequence[int], active: Sequence[int]) -> list[Tile | Strip | None]:
         tiles = self._usual.copy()
         if self._rule:
             best = self._rule.cycles(self._products).argmin(axis=1).tolist()
@@ -138,7 +135,7 @@ class BoundProgram:
         return tiles
 
     def _widths(self) -> list[bool]:
-        large = (self._sizes >= NARROW_INDICES) | (self._sizes <= -NARROW_INDICES)
+        large = np.abs(self._sizes) >= NARROW_INDICES
         widths: list[bool] = np.logical_or.reduceat(large, self._starts).tolist()
         return widths
 
@@ -153,12 +150,16 @@ class BoundProgram:
                 tiles = (*work.tiling.tiles, *self._tuned.possible(at)) if work.tiling else (None,)
                 yield from ((choice, (tile, width)) for tile in tiles for width in widths)
 
-    def _build(self, wanted: Sequence[tuple[_Choice, _Form]]) -> None:
-        distinct = dict.fromkeys(wanted)
+    def _build(self) -> None:
+        picked = ((self._choices[at], form) for at, form in self._picks.items())
+        wanted = dict.fromkeys([*picked, *self._unbuilt])
+        distinct = [(choice, form) for choice, form in wanted if form not in choice.kernels]
         requests = [Request(choice.work, choice.words, *form) for choice, form in distinct]
         kernels = bind_kernels(requests, self._library)
         for (choice, form), kernel in zip(distinct, kernels, strict=True):
             choice.kernels[form] = kernel
+        self._unbuilt = []
+        self._queues.prepare()
 
 
 def _choices(program: Program, memory: Mapping[str, Span]) -> Iterator[_Choice]:

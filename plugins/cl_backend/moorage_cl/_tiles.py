@@ -106,7 +106,7 @@ def ranked(sizes: Sizes, limits: Limits) -> tuple[Tile | Strip, ...]:
     if limits.kind == "cpu":  # a row takes two registers, of 32 with AVX-512 and else often of 16
         return tuple(map(Strip, (8, 12, 6, 4) if limits.vector_width >= 16 else (6, 4, 8, 12)))
     usable = (tile for tile in TILES if tile.fits(limits))
-    return tuple(sorted(usable, key=lambda tile: _cycles(tile, sizes, limits)))
+    return tuple(sorted(usable, key=lambda tile: _cycles(tile, _Costs.of(tile), sizes, limits)))
 
 
 def shortlist(sizes: Sizes, limits: Limits) -> tuple[Tile | Strip, ...]:
@@ -143,20 +143,31 @@ class Rule:
         longest = max(map(len, lists))
         padded = [[*tiles, *[tiles[0]] * (longest - len(tiles))] for tiles in lists]
         self._tiles = Tile(*np.array(padded, np.int64).transpose(2, 0, 1).copy())
-        self._limits = limits
+        self._costs, self._limits = _Costs.of(self._tiles), limits
 
     def cycles(self, sizes: NDArray[np.int64]) -> NDArray[np.float64]:
         """By product and tile. `sizes` has a row for each product."""
         columns: Any = sizes.T[:, :, np.newaxis]
-        return np.asarray(_cycles(self._tiles, Sizes(*columns), self._limits))
+        return np.asarray(_cycles(self._tiles, self._costs, Sizes(*columns), self._limits))
 
 
-def _cycles(tile: Tile, sizes: Sizes, limits: Limits) -> float:
-    """An estimate for the busiest compute unit. The factors are fitted to timings on an H200."""
+class _Costs(NamedTuple):
+    """Of a tile, in cycles. The factors are fitted to timings on an H200."""
+
+    each_round: float
+    ending: float
+    starved: float
+    """In work-groups: what a compute unit loses by having too few to hide each other's waits."""
+
+    @classmethod
+    def of(cls, tile: Tile) -> _Costs:
+        results = tile.rows * tile.columns
+        each_term = results / 180 + (tile.rows + tile.columns) / 7
+        return cls(tile.depth * each_term, tile.slices * results / 12, 40 / tile.group_size)
+
+
+def _cycles(tile: Tile, costs: _Costs, sizes: Sizes, limits: Limits) -> float:
+    """An estimate for the busiest compute unit. It works on arrays too."""
     groups = parts(sizes.batch * tile.groups(sizes), limits.compute_units)
     rounds = parts(sizes.depth, tile.depth)
-    results = tile.rows * tile.columns
-    each_term = results / 180 + (tile.rows + tile.columns) / 7
-    each_group = rounds * tile.depth * each_term + tile.slices * results / 12
-    starved = 1 + 40 / (groups * tile.group_size)  # too few work-items to hide each other's waits
-    return groups * each_group * starved + 460 * rounds
+    return (groups + costs.starved) * (rounds * costs.each_round + costs.ending) + 460 * rounds

@@ -97,13 +97,15 @@ class TunedTiles:
         return list(self._known[at].values())
 
     def chosen(
-        self, symbols: Sequence[int], active: Sequence[bool]
+        self, symbols: Sequence[int], active: Sequence[int]
     ) -> Iterator[tuple[int, Tile | Strip]]:
         """The works that have a tuned tile for this shape, after any timing that it needs."""
-        numbers, names = map(int, self._keys(symbols)), {}
+        if not self._tilings:
+            return
+        numbers, names, launched = map(int, self._keys(symbols)), {}, set(active)
         for at, tiling in self._tilings.items():
             name = tiling.name.format(*[next(numbers) for _ in tiling.key])
-            if active[at]:
+            if at in launched:
                 names[at] = name
         timing = self._level != "none"
         if timing:
