@@ -17,6 +17,7 @@ from moorage.errors import (
     UnsupportedError,
 )
 from moorage.plugins import Capabilities, NumPyBackend, Operator
+from moorage.testing import check_operators
 from tests.support import ROOT
 from tests.support.models import Builder, assert_close, oracle
 
@@ -273,3 +274,12 @@ def test_a_backend_that_declares_it_sees_a_models_function_whole(runtime, declar
     network, feeds = runtime.load(model, backends=["whole", "cpu"]), {"x": noise(3, 6)}
     assert placed_whole(network) == ["Inner"] * declares
     assert_close(network.run(feeds), oracle(model, feeds))
+
+
+def test_the_kit_passes_the_example_and_finds_a_wrong_meaning():
+    verdict = check_operators(example(), backends=["cpu", "reference"])
+    assert str(verdict).startswith("passed   com.example.Snake  1 case on cpu, reference")
+    cases = runpy.run_path(EXAMPLE)["cases"]
+    wrong = Operator("com.example", "Snake", elementwise=lambda f, x, alpha: x, cases=cases)
+    (failure,) = check_operators(plugin(wrong), backends=["reference"]).failures
+    assert "Case 1, with fixed sizes, on 'reference': output 0 differs" in failure.detail

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from moorage import Runtime
+from moorage.cli.files import as_arrays
 from moorage.compilation.signature import Signature
 from moorage.errors import FallbackWarning
 from moorage.formats.load import load
@@ -23,6 +24,8 @@ def difference(ours: Array, theirs: Array) -> float:
     """The largest error, as a share of the largest value. NaNs and infinities must match."""
     if ours.shape != theirs.shape:
         return float("inf")
+    if theirs.dtype.kind == "U":
+        return float(not np.array_equal(ours, theirs))
     first, second = ours.astype(np.float64), theirs.astype(np.float64)
     differing = (first != second) & ~(np.isnan(first) & np.isnan(second))
     if not differing.any():
@@ -33,7 +36,7 @@ def difference(ours: Array, theirs: Array) -> float:
 
 
 def agree(ours: Array, theirs: Array) -> bool:
-    if theirs.dtype.kind in "biu":
+    if theirs.dtype.kind in "biuU":
         return np.array_equal(ours, theirs)
     return difference(ours, theirs) < (TOLERANCE if theirs.dtype.itemsize >= 4 else 1e-2)
 
@@ -48,7 +51,7 @@ def compare(
     """Run on the second side's backends. If the outputs differ, find the first node that does."""
     with warnings.catch_warnings(action="ignore", category=FallbackWarning):
         with runtime.load(model, backends=sides[1]) as network:
-            theirs = network.run(feeds)
+            theirs = as_arrays(network.run(feeds))
         same = all(agree(outputs[name], theirs[name]) for name in outputs)
         return {
             "backend": ",".join(sides[1]),
@@ -64,7 +67,7 @@ def _first_node(
     """Make every tensor an output. That also undoes fusion, so None points to a fused step."""
     results = []
     for backends in sides:
-        graph = load(model)
+        graph = load(model, extensions=runtime._extensions(None))
         every = tuple(t for node in graph.nodes for t in node.writes if t.dtype is not None)
         opened = replace(graph, outputs=every)
         request = LoadRequest(name=model.name, signature=Signature.of(opened), backends=backends)

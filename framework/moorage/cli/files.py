@@ -5,6 +5,7 @@ import sys
 import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -43,6 +44,17 @@ def random_inputs(inputs: Mapping[str, Tensor]) -> dict[str, Array]:
         floating = tensor.dtype is not None and tensor.dtype.kind not in "biu"
         feeds[name] = np.asarray(random.random(dims) if floating else np.ones(dims), tensor.dtype)
     return feeds
+
+
+def as_arrays(outputs: Mapping[str, Any]) -> dict[str, Array]:
+    """A run's outputs as a file can hold them: labels as text, and maps as rows of scores."""
+
+    def plain(value: Any) -> Array:
+        if isinstance(value, list):
+            return np.array([list(row.values()) for row in value], np.float32)
+        return np.asarray(value, str if value.dtype == object else None)
+
+    return {name: plain(value) for name, value in outputs.items()}
 
 
 def write_outputs(path: Path, outputs: Mapping[str, Array]) -> None:

@@ -25,8 +25,11 @@ def plugins(as_json: flags.Json = False) -> None:
     if as_json:
         print_json([asdict(plugin) for plugin in found])
         return
-    rows = ((p.name, p.state, p.distribution or "", ", ".join(p.backends)) for p in found)
-    table(("plugin", "state", "package", "backends"), rows)
+    rows = (
+        (p.name, p.state, p.distribution or "", ", ".join(p.backends), len(p.operators) or "")
+        for p in found
+    )
+    table(("plugin", "state", "package", "backends", "operators"), rows, right=("operators",))
     for plugin in found:
         if plugin.reason:
             say(f"\n{plugin.name}: {plugin.reason}")

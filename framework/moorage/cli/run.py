@@ -67,7 +67,7 @@ def run(
         if not inputs and network.inputs:
             feeds = files.random_inputs(sizes.largest(network.inputs))
             complain("Note", "No --input was given, so the inputs are seeded random values.")
-        outputs, report = network.run(feeds), network.report()
+        outputs, report = files.as_arrays(network.run(feeds)), network.report()
         result: dict[str, Any] = {
             "outputs": {name: _summary(array) for name, array in outputs.items()},
             "top": None if names is None else _top(outputs, names),
@@ -91,14 +91,16 @@ def run(
 
 
 def _summary(array: Array) -> dict[str, Any]:
-    numbers = array.real.astype("float64")
-    ends = (float(numbers.min()), float(numbers.max())) if array.size else (None, None)
+    numbers = None if array.dtype.kind == "U" or not array.size else array.real.astype("float64")
+    ends = (None, None) if numbers is None else (float(numbers.min()), float(numbers.max()))
     return {"shape": list(array.shape), "dtype": str(array.dtype), "min": ends[0], "max": ends[1]}
 
 
 def _top(outputs: Mapping[str, Array], labels: Sequence[str]) -> list[dict[str, Any]]:
     """The best classes of the first item in the first output that has a score for each label."""
-    scored = [a for a in outputs.values() if a.size and len(labels) in a.shape]
+    scored = [
+        a for a in outputs.values() if a.dtype.kind != "U" and a.size and len(labels) in a.shape
+    ]
     scored = [a for a in scored if len(labels) in (a.shape[-1], a.size // len(a))]
     if not scored:
         shapes = {name: list(array.shape) for name, array in outputs.items()}

@@ -10,7 +10,7 @@ from onnx import AttributeProto, helper, numpy_helper
 
 from moorage.errors import UnsupportedError
 from moorage.formats import schemas
-from moorage.graph.edit import walk
+from moorage.graph.edit import bodies, walk
 from moorage.graph.limits import MAX_STRUCTURE_BYTES
 from moorage.graph.values import Node, Subgraph, Tensor
 
@@ -22,30 +22,54 @@ def to_onnx(subgraph: Subgraph) -> onnx.ModelProto:
     """A model with its weights inside, and the oldest IR version that its opsets allow."""
     if sum(tensor.nbytes for tensor in subgraph.constants if tensor.sized) > MAX_STRUCTURE_BYTES:
         raise UnsupportedError("The weights exceed 2 GiB, which is all that one ONNX file holds.")
-    opsets = {node.domain: node.opset for node in walk(subgraph)} or {"": _DEFAULT_OPSET}
+    nodes = sorted(walk(subgraph), key=lambda node: node.opset)
+    opsets = {node.domain: node.opset for node in nodes} or {"": _DEFAULT_OPSET}
     imports = [helper.make_opsetid(domain, version) for domain, version in opsets.items()]
     model = onnx.ModelProto(
         ir_version=max(_OLDEST_IR, helper.find_min_ir_version_for(imports, ignore_unknown=True)),
         opset_import=imports,
         producer_name="moorage",
-        graph=graph_proto(subgraph, "main"),
+        graph=graph_proto(subgraph, "main", opsets.get("")),
     )
     for tensor in subgraph.constants:
         model.graph.initializer.append(numpy_helper.from_array(tensor.value(), tensor.name))
     return model
 
 
-def graph_proto(graph: Subgraph, name: str) -> onnx.GraphProto:
+def graph_proto(graph: Subgraph, name: str, opset: int | None) -> onnx.GraphProto:
     """The graph without its constants, which all belong to the outermost one."""
     return onnx.GraphProto(
         name=name,
-        node=[node_proto(node) for node in graph.nodes],
+        node=[proto for node in graph.nodes for proto in _in_opset(node, opset)],
         input=[_value_info(tensor) for tensor in graph.inputs],
         output=[_value_info(tensor) for tensor in graph.outputs],
     )
 
 
-def node_proto(node: Node) -> onnx.NodeProto:
+def _in_opset(node: Node, opset: int | None) -> list[onnx.NodeProto]:
+    """A file has one opset, and a plugin's expansion may be in a newer one than its neighbours."""
+    own, newer = schemas.of(node), schemas.find(node.op, opset or node.opset, node.domain)
+    changed = own and newer and own.since_version != newer.since_version
+    if opset is None or node.domain or not changed or bodies(node):
+        return [node_proto(node, opset)]
+    fed = {tensor.name: Tensor(tensor.name, tensor.dtype, tensor.shape) for tensor in node.reads}
+    alone = Subgraph((node.with_tensors(fed),), tuple(fed.values()), tuple(node.writes))
+    try:
+        graph = onnx.version_converter.convert_version(to_onnx(alone), opset).graph
+    except Exception as error:
+        raise UnsupportedError(
+            f"{node} cannot be written in opset {opset}: {error!s:.200}"
+        ) from None
+    stored = (helper.make_node("Constant", [], [t.name], value=t) for t in graph.initializer)
+    protos, shared = [*stored, *graph.node], {"", *fed, *(tensor.name for tensor in node.writes)}
+    for number, proto in enumerate(protos):
+        proto.name = f"{node.name}/{number}"
+        for names in (proto.input, proto.output):
+            names[:] = [name if name in shared else f"{node.name}/{name}" for name in names]
+    return protos
+
+
+def node_proto(node: Node, opset: int | None = None) -> onnx.NodeProto:
     schema = schemas.of(node)
     formals = schema.attributes if schema else {}
     kinds = {name: schemas.attribute_type(formal) for name, formal in formals.items()}
@@ -55,7 +79,9 @@ def node_proto(node: Node) -> onnx.NodeProto:
         domain=node.domain,
         input=[tensor.name if tensor else "" for tensor in node.inputs],
         output=[tensor.name if tensor else "" for tensor in node.outputs],
-        attribute=[_attribute(k, value, kinds.get(k)) for k, value in node.attributes.items()],
+        attribute=[
+            _attribute(k, value, kinds.get(k), opset) for k, value in node.attributes.items()
+        ],
     )
 
 
@@ -73,9 +99,9 @@ def _value_info(tensor: Tensor) -> onnx.ValueInfoProto:
     return onnx.ValueInfoProto(name=tensor.name, type=type_proto(tensor))
 
 
-def _attribute(name: str, value: Any, kind: Any) -> AttributeProto:
+def _attribute(name: str, value: Any, kind: Any, opset: int | None) -> AttributeProto:
     if isinstance(value, Subgraph):
-        value = graph_proto(value, name)
+        value = graph_proto(value, name, opset)
     elif isinstance(value, np.ndarray):
         value = numpy_helper.from_array(value)
     elif isinstance(value, bytes):

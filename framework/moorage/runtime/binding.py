@@ -155,8 +155,10 @@ class Connector:
         kept = network, self._borrowed
         return Binding(executor, sources, targets, ports, match, self._copies, kept)
 
-    def _default(self, name: str, value: Array) -> TensorHandle:
+    def _default(self, name: str, value: Array) -> TensorHandle | Array:
         """An input that was left out gets a tensor of its own, which the caller may rewrite."""
+        if self._executor.protected:  # the host cannot write to that memory
+            return value.copy()
         supply = self._executor.loaded().supplies[self._users[name][0].id]
         handle = self._undo.enter_context(_tensors.allocate(supply, value.shape, value.dtype))
         with handle.map("w") as mapped:

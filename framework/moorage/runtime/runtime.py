@@ -24,6 +24,7 @@ from moorage.compilation.signature import (
     parse_shapes,
 )
 from moorage.errors import InputError, UnsupportedError
+from moorage.graph.edit import walk
 from moorage.memory import Allocator, TensorHandle, _tensors
 from moorage.planning import Strategy
 from moorage.plugins._registry import PluginInfo
@@ -248,8 +249,9 @@ class Runtime:
         self, graph: Subgraph, backends: Sequence[str] | None, covered: set[str] | None
     ) -> None:
         """Name a missing operator now, before the types that it leaves unknown are missed."""
-        foreign = any(map(is_foreign, graph.nodes))
-        if not (foreign or any(n.definition and n.definition.refusal for n in graph.nodes)):
+        nodes = list(walk(graph))
+        foreign = any(map(is_foreign, nodes))
+        if not (foreign or any(n.definition and n.definition.refusal for n in nodes)):
             return
         try:
             Placer(self._backends.candidates(backends, covered), shape_values(graph)).check(graph)

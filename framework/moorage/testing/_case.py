@@ -79,10 +79,10 @@ class Case:
 
     def verify(self, outputs: Mapping[str, Array]) -> None:
         for name, expected in self.expected.items():
-            _compare(f"output {name!r}", np.asarray(outputs[name]), expected)
+            compare(f"output {name!r}", np.asarray(outputs[name]), expected, "onnx.reference")
 
 
-def _compare(what: str, actual: Array, expected: Array) -> None:
+def compare(what: str, actual: Array, expected: Array, oracle: str) -> None:
     kinds = [f"{array.dtype}{list(array.shape)}" for array in (actual, expected)]
     expect(kinds[0] == kinds[1], f"{what} is {kinds[0]}, and should be {kinds[1]}.")
     wrong = _differences(actual, expected)
@@ -90,7 +90,7 @@ def _compare(what: str, actual: Array, expected: Array) -> None:
         return
     place = tuple(int(index) for index in np.argwhere(wrong)[0])
     raise ConformanceError(
-        f"{what} differs from onnx.reference in {wrong.sum()} of {wrong.size} elements: "
+        f"{what} differs from {oracle} in {wrong.sum()} of {wrong.size} elements: "
         f"at {list(place)} it is {actual[place]!s}, and should be {expected[place]!s}."
     )
 

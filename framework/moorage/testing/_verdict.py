@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 from moorage._text import printable
@@ -31,10 +31,12 @@ class Result:
 
 @dataclass(frozen=True, slots=True)
 class Verdict:
-    """The results of one backend."""
+    """The results of one backend, or of one plugin's operators."""
 
     backend: str
+    """Its id, or the plugin's name."""
     results: tuple[Result, ...]
+    _kind: str = field(default="Backend", repr=False)
 
     @property
     def failures(self) -> tuple[Result, ...]:
@@ -61,7 +63,7 @@ class Verdict:
             lines.append(lead + f"\n{' ' * len(lead)}".join(detail))
         counts = Counter(result.state for result in self.results)
         total = ", ".join(f"{count} {state}" for state, count in sorted(counts.items()))
-        return "\n".join([*lines, f"Backend {self.backend!r}: {total}."])
+        return "\n".join([*lines, f"{self._kind} {self.backend!r}: {total}."])
 
 
 def expect(condition: object, fault: str) -> None:

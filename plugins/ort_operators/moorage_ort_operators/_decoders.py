@@ -116,6 +116,8 @@ def group_query_attention(
         heads(graph, key, kv_num_heads),
         heads(graph, value, kv_num_heads),
     )
+    width = fixed(query, 3)
+    scale = scale or (width**-0.5 if width else 0.0)
     if q_norm_weight and k_norm_weight:
         query = graph.RMSNormalization(
             query, q_norm_weight, epsilon=q_norm_epsilon or qk_norm_epsilon
@@ -156,7 +158,7 @@ def group_query_attention(
     scores = graph.Add(scores, mask)
     sinks = groups.sinks(head_sink) if head_sink else 0.0 if smooth_softmax == 1 else None
     weights = graph.Softmax(scores) if sinks is None else _with_sink(graph, scores, sinks)
-    return [joined(graph, groups.apart(weighted(graph, weights, value), fixed(query, 3))), *present]
+    return [joined(graph, groups.apart(weighted(graph, weights, value), width)), *present]
 
 
 def _cached(

@@ -64,6 +64,15 @@ _CONTRIB = {
 }
 """The operators of the domain com.microsoft: by module, the function that expands each."""
 
+_WITH_CASES = (
+    "add",
+    "fused_gemm",
+    "matmul_n_bits",
+    "multi_head_attention",
+    "reduce_mean",
+    "skip_rms_norm",
+)
+
 _IN_ONNX_DOMAIN = (
     ("Gelu", range(1, 20), "_layers", "gelu"),
     ("LayerNormalization", range(1, 17), "_norms", "layer_norm"),
@@ -105,7 +114,12 @@ def _for_one_machine(*inputs: Any, **attributes: Any) -> NoReturn:
 @moorage.hookimpl
 def moorage_operators() -> list[Operator]:
     contrib = (
-        Operator("com.microsoft", name, expand=_Imported(module, function))
+        Operator(
+            "com.microsoft",
+            name,
+            expand=_Imported(module, function),
+            cases=_Imported("_cases", function) if function in _WITH_CASES else None,
+        )
         for module, functions in _CONTRIB.items()
         for name, function in functions.items()
     )
