@@ -72,12 +72,11 @@ def test_labels_and_scores_are_onnxruntimes(runtime, kind, labels, zipmap):
 def test_a_binding_holds_the_numbers_that_the_labels_name(runtime):
     model = exported("forest", LABELS["words"])
     network = runtime.load(model, backends=["cpu", "reference"], shapes={"X": (5, 4)})
-    (label, scores), binding = network.outputs.values(), network.bind({"X": X[:5]})
-    binding.run()
-    with binding.outputs[label.name].map("r") as positions:
-        words = [label.labels[position] for position in positions]
-    with binding.outputs[scores.name].map("r") as rows:
-        assert [scores.labels[column] for column in rows.argmax(1)] == words
+    label, scores = network.outputs.values()
+    positions, rows = np.empty(5, np.int64), np.empty((5, 3), np.float32)
+    network.bind({"X": X[:5]}, {label.name: positions, scores.name: rows}).run()
+    words = [label.labels[position] for position in positions]
+    assert [scores.labels[column] for column in rows.argmax(1)] == words
     assert words == network.run({"X": X[:5]})[label.name].tolist()
 
 

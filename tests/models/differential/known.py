@@ -13,7 +13,8 @@ UNCOMPARED = {
     "random, so only distributions are compared": "Bernoulli RandomNormal RandomNormalLike "
     "RandomUniform RandomUniformLike",
     "`reference` does not take it": "Gradient MaxRoiPool Multinomial",
-    "a network cannot take or give a map": "CastMap DictVectorizer ZipMap",
+    "a network cannot take a map": "CastMap DictVectorizer",
+    "no backend sees it, and test_classifiers.py holds it": "ZipMap",
     "the reader makes it a constant": "Constant",
 }
 """By reason, the operators that have no draws."""
