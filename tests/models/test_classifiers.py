@@ -1,12 +1,14 @@
 """Files of scikit-learn and LightGBM give their labels and maps as onnxruntime does."""
 
 import json
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
 
 import moorage
 from moorage.cli import main
+from tests.support import require
 from tests.support.models import assert_close, oracle
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -27,7 +29,8 @@ def runtime():
 
 
 def exported(kind, labels, zipmap=True):
-    skl2onnx = pytest.importorskip("skl2onnx")
+    require(all(map(find_spec, ("skl2onnx", "lightgbm", "onnxmltools"))), "the extra `test`")
+    import skl2onnx
     from sklearn import (
         ensemble,
         linear_model,
@@ -39,7 +42,9 @@ def exported(kind, labels, zipmap=True):
     )
 
     if kind == "lightgbm":
-        lightgbm, tools = pytest.importorskip("lightgbm"), pytest.importorskip("onnxmltools")
+        import lightgbm
+        import onnxmltools as tools
+
         fitted = lightgbm.LGBMClassifier(n_estimators=5, verbose=-1, n_jobs=1).fit(X, labels)
         types = [("X", tools.convert.common.data_types.FloatTensorType([None, 4]))]
         return tools.convert_lightgbm(fitted, initial_types=types, zipmap=zipmap)

@@ -48,7 +48,7 @@ def quantised(source, mode, feeds, target):
 
     settings = {
         "reduce_range": True,
-        "per_channel": True,
+        "per_channel": "input" in feeds,  # MiniLM's opset has no scales by channel
         "extra_options": {"DefaultTensorType": 1},
     }
     if mode == "dynamic":
