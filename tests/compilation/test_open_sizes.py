@@ -318,3 +318,11 @@ def test_bind_gets_plain_numbers_in_the_values_that_decide_shapes(runtime):
     for count in (3, 5):
         Case(model, n=count).check(network)
     assert [(value.dtype, value.tolist()) for value in seen] == [(np.int64, [3]), (np.int64, [5])]
+
+
+@pytest.mark.parametrize("most", [2**63 - 1, 10**30])
+def test_a_range_that_ends_past_any_size_has_no_upper_bound(runtime, most):
+    network = runtime.load(encoder(), backends=["cpu"], dims={"batch": 1, "length": (2, most)})
+    Case(encoder(), batch=1, length=5).check(network)
+    with pytest.raises(InputError, match="the network takes"):
+        network.run(random_feeds(encoder(), batch=1, length=1))

@@ -111,7 +111,7 @@ class Signature:
             if tensor.shape is None:
                 return None
             for dim, allowed in zip(tensor.shape, self._allowed(tensor), strict=True):
-                if isinstance(allowed, range):
+                if isinstance(allowed, range) and allowed[-1] < LARGEST_SIZE:
                     axes.append((dim if isinstance(dim, str) else None, allowed))
                 elif type(dim) is not int:
                     return None
