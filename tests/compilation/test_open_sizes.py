@@ -326,3 +326,15 @@ def test_a_range_that_ends_past_any_size_has_no_upper_bound(runtime, most):
     Case(encoder(), batch=1, length=5).check(network)
     with pytest.raises(InputError, match="the network takes"):
         network.run(random_feeds(encoder(), batch=1, length=1))
+
+
+def test_a_reshape_that_joins_neighbours_reserves_only_what_its_largest_shape_needs(runtime):
+    graph = Builder()
+    x = graph.input("x", ("batch", "length", 64))
+    pairs = graph.Concat(graph.Slice(graph.Shape(x), [0], [1]), [-1, 128], axis=0)
+    model = graph.model(y=graph.Softmax(graph.Reshape(graph.Relu(x), pairs)))
+    network = runtime.load(model, backends=["cpu"], dims={"batch": (1, 8), "length": (2, 300)})
+    for batch, length in [(3, 10), (1, 2), (8, 300)]:
+        Case(model, batch=batch, length=length).check(network)
+    report = network.report()
+    assert report.memory["cpu"].working_bytes == report.arenas[0].plan.size

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 from moorage.symbolic._bounds import Bounds, Interval
 from moorage.symbolic._expressions import (
@@ -50,8 +50,11 @@ class Algebra:
 
     def floordiv(self, left: Value, right: Value) -> Value:
         if isinstance(right, Expr):
-            quotient = exact_quotient(polynomial(left), polynomial(right))
-            return self.atom("floordiv", left, right) if quotient is None else expression(quotient)
+            common = math.gcd(*polynomial(right).values())  # `n * m // (2 * n)` is `m // 2`
+            divisor = {atoms: c // common for atoms, c in polynomial(right).items()}
+            if (quotient := exact_quotient(polynomial(left), divisor)) is None:
+                return cast("Value", self.atom("floordiv", left, right))
+            return self.floordiv(expression(quotient), common)
         if right < 0:
             return self.floordiv(self.sub(0, left), -right)
         terms = polynomial(left)
