@@ -338,3 +338,15 @@ def test_a_reshape_that_joins_neighbours_reserves_only_what_its_largest_shape_ne
         Case(model, batch=batch, length=length).check(network)
     report = network.report()
     assert report.memory["cpu"].working_bytes == report.arenas[0].plan.size
+
+
+def test_a_backend_that_has_not_opted_in_is_bound_once_for_each_place_of_its_tensors(runtime):
+    plugin = host_plugin("head", ops={"Tanh"})
+    runtime.register(plugin, "head")
+    graph = Builder()
+    x = graph.input("x", ("n", 16))
+    model = graph.model(y=graph.Add(x, graph.Tanh(graph.ReduceMax(x, axes=[0]))))
+    network = runtime.load(model, backends=["head", "cpu"])
+    for count in (90, 5) * 4:
+        Case(model, n=count).check(network)
+    assert network.report().delayed_runs == 1 and plugin.backend.calls["bind"] <= 2

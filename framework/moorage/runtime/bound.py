@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field
-from functools import partial
+from functools import lru_cache, partial
 from types import MappingProxyType
 from typing import NamedTuple, TypeAlias
 
@@ -37,7 +37,7 @@ from moorage.runtime.memory import ArenaPlans, NetworkMemory, Placed
 from moorage.runtime.open_backend import OpenBackend
 from moorage.runtime.profile import Profiler
 from moorage.runtime.report import Unplanned
-from moorage.symbolic import Evaluator, evaluated, is_symbolic, known, symbol
+from moorage.symbolic import Evaluator, evaluated, known, symbol
 
 
 class Port(NamedTuple):
@@ -92,6 +92,7 @@ _Maker: TypeAlias = Callable[[Sequence[int], Sequence[int]], Task | None]
 
 _LARGE_INPUT, _LARGE_INPUTS = 1 << 15, 1 << 20
 """The bytes of one input, and of all such, from which they are not copied into the arena."""
+_KEPT_BINDINGS = 32
 _NOTHING: Mapping[str, int] = MappingProxyType({})
 
 
@@ -333,10 +334,8 @@ class _BoundCall:
         elif call.symbolic:
             with backend.blamed("bind a program"):
                 self._resize = plugin.bind_symbolic(call.program, memory)
-        elif any(is_symbolic(span.offset) or is_symbolic(span.size) for span in memory.values()):
-            self._resize = Backend.bind_symbolic(plugin, call.program, memory)  # it binds anew
         else:
-            self._resize = _once(partial(plugin.bind, call.program, memory))
+            self._resize = _by_places(partial(plugin.bind, call.program), memory)
 
     def task(self, _: object, symbols: Sequence[int]) -> Task:
         backend = self._backend
@@ -349,15 +348,18 @@ class _BoundCall:
         return partial(_call, backend, run)
 
 
-def _once(bind: Callable[[], Run]) -> Callable[[Sequence[int]], Run]:
-    runs: list[Run] = []
+def _by_places(
+    bind: Callable[[Mapping[str, Span]], Run], memory: Mapping[str, Span]
+) -> Callable[[Sequence[int]], Run]:
+    """A program of plain sizes moves with the shape if it reads another backend's arena."""
+    places = Evaluator(number for span in memory.values() for number in span[1:])
 
-    def resize(_: Sequence[int]) -> Run:
-        if not runs:
-            runs.append(bind())
-        return runs[0]
+    @lru_cache(maxsize=_KEPT_BINDINGS)
+    def bound(*numbers: int) -> Run:
+        spans = map(Span, (span.region for span in memory.values()), numbers[::2], numbers[1::2])
+        return bind(dict(zip(memory, spans, strict=True)))
 
-    return resize
+    return lambda symbols: bound(*places(symbols))
 
 
 def _check_port(port: Port, tensor: Tensor) -> None:
