@@ -78,16 +78,18 @@ def test_ranges_cover_empty_tensors_branches_and_equal_names_with_other_sizes(ru
         feeds = {"a": np.ones(first, np.float32), "b": np.arange(second, dtype=np.float32)}
         assert_close(network.run(feeds), oracle(model, feeds))
     assert (network.report().delayed_runs, allocator.allocations) == (0, taken)
-    with pytest.raises(InputError, match=r"do not fit the model.*\[3\], \[4\]"):
+    with pytest.raises(InputError, match=r"do not fit the model.*\[3\], \[4\]") as refusal:
         network.run({"a": np.ones(3, np.float32), "b": np.ones(4, np.float32)})
+    assert refusal.type is InputError
 
 
 def test_a_range_may_end_on_a_size_that_the_model_refuses(runtime):
     network = runtime.load(detector(), backends=["cpu"], dims={"height": (5, 50), "width": (5, 50)})
     Case(detector(), height=48, width=47).check(network)
     assert network.report().delayed_runs == 0 and not network.report().unplanned
-    with pytest.raises(InputError, match="do not fit the model"):
+    with pytest.raises(InputError, match="do not fit the model") as refusal:
         runtime.load(detector(), backends=["cpu"], dims={"height": (49, 50), "width": 8})
+    assert refusal.type is InputError
 
 
 @pytest.mark.parametrize(

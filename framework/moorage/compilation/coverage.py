@@ -51,7 +51,7 @@ def covering(specialiser: Specialiser, start: Stage, signature: Signature) -> li
             search.explore([[number] for number in range(len(axes))])
     variants = [variant for search in searches for variant in search.variants]
     if not variants:
-        raise searches[0].failures[0]
+        raise InputError(str(searches[0].failures[0]))
     return variants
 
 

@@ -10,7 +10,8 @@ from typing import NamedTuple
 from moorage._fork import watch_forks
 from moorage._interrupts import interruptibly, uninterrupted, waiting_for
 from moorage.compilation.compiled import CompiledNetwork, Stage, Variant
-from moorage.compilation.specialise import Specialiser
+from moorage.compilation.specialise import MisfitError, Specialiser
+from moorage.errors import InputError
 from moorage.graph.values import Tensor
 from moorage.symbolic import Evaluator
 
@@ -65,7 +66,10 @@ class Variants:
         with waiting_for(self._lock):
             if variant := self._known(*stage.symbols(given)):  # another thread was first
                 return variant, False
-            variant = interruptibly(self._specialiser.variant, stage, given)
+            try:
+                variant = interruptibly(self._specialiser.variant, stage, given)
+            except MisfitError as error:
+                raise InputError(str(error)) from None
             self._made[variant] = _test(variant)
             if len(self._made) > self._room:
                 self._made.popitem(last=False)
