@@ -352,3 +352,15 @@ def test_a_backend_that_has_not_opted_in_is_bound_once_for_each_place_of_its_ten
     for count in (90, 5) * 4:
         Case(model, n=count).check(network)
     assert network.report().delayed_runs == 1 and plugin.backend.calls["bind"] <= 2
+
+
+def test_ranges_are_refused_only_if_no_shape_in_them_fits(runtime):
+    """Only 7 × 5 and 5 × 7 fit, and no walk along one axis from a corner meets either."""
+    b = Builder()
+    flat = b.Reshape(b.input("x", ["rows", "columns"]), np.array([35]))
+    model = b.model(b.Relu(flat))
+    network = runtime.load(model, backends=["cpu"], dims={"rows": (2, 9), "columns": (2, 9)})
+    (result,) = network.run({"x": np.ones((7, 5), np.float32)}).values()
+    assert result.tolist() == [1] * 35
+    with pytest.raises(InputError, match="do not fit the model"):
+        runtime.load(model, backends=["cpu"], dims={"rows": (2, 4), "columns": (2, 4)})

@@ -7,6 +7,7 @@ it walks along every axis in turn, and specialises any size that nothing known s
 from __future__ import annotations
 
 import itertools
+import math
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -34,7 +35,10 @@ Point: TypeAlias = tuple[int, ...]
 
 
 def covering(specialiser: Specialiser, start: Stage, signature: Signature) -> list[Variant]:
-    """The variant of the largest shape comes first. None does if a size or a value is unbounded."""
+    """The variant of the largest shape comes first. None does if a size or a value is unbounded.
+
+    Ranges are refused only if no shape in them fits. One that the walk misses is left to its run.
+    """
     axes, switches = signature.open_axes(), [signature.inputs[name] for name in start.valued]
     if axes is None or len(switches) > _MOST_SWITCHES or not all(map(_is_switch, switches)):
         return []
@@ -50,7 +54,7 @@ def covering(specialiser: Specialiser, start: Stage, signature: Signature) -> li
         if 0 < sum(len(group) for group in groups.values() if len(group) > 1) <= _MOST_TIED_AXES:
             search.explore([[number] for number in range(len(axes))])
     variants = [variant for search in searches for variant in search.variants]
-    if not variants:
+    if not variants and all(search.saw_every_shape() for search in searches):
         raise InputError(str(searches[0].failures[0]))
     return variants
 
@@ -89,6 +93,14 @@ class _Search:
                     waiting.append(point)
                     if self._is_hopeless():
                         return
+
+    def saw_every_shape(self) -> bool:
+        """Whether the walk was along one short axis, or a failure holds under no condition."""
+        lengths = [len(sizes) for sizes in self._ranges]
+        if math.prod(lengths) == max(lengths, default=1) <= _MOST_SIZES:
+            return len(self.failures) < _MOST_FAILURES
+        domains = (error.domain for error in self.failures if isinstance(error, MisfitError))
+        return any(domain and not domain.conditions for domain in domains)
 
     def _is_hopeless(self) -> bool:
         """Whether each size needs a variant of its own. The ends must then do."""
