@@ -23,9 +23,10 @@ from moorage.memory._in_use import Reservation, guarded
 from moorage.memory._lease import Lease
 from moorage.memory._transfers import Value
 from moorage.runtime.arenas import Workspace
-from moorage.runtime.bound import Port, RunState
+from moorage.runtime.bound import Port
 from moorage.runtime.executor import Executor, Ports
 from moorage.runtime.open_backend import OpenBackend
+from moorage.runtime.tasks import RunState
 from moorage.runtime.variants import Match
 from moorage.symbolic import evaluated
 

@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack
-from dataclasses import dataclass, field
-from functools import lru_cache, partial
+from functools import partial
 from types import MappingProxyType
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from moorage._interrupts import interruptibly, uninterrupted
 from moorage.compilation.compiled import (
     Action,
     BufferId,
@@ -24,20 +21,18 @@ from moorage.compilation.compiled import (
     ProgramCall,
     Variant,
 )
-from moorage.errors import InputError, MoorageError, PluginError
+from moorage.errors import InputError
 from moorage.graph.values import Array, Tensor
-from moorage.memory import Region, Span, bracket
-from moorage.memory._lease import Lease
-from moorage.memory._region import Mode
-from moorage.memory._supply import Supply
-from moorage.memory._transfers import Value, direct_bytes, fetch, put
-from moorage.plugins import Backend, Run
+from moorage.memory import Region, Span
+from moorage.memory._transfers import Value, direct_bytes
+from moorage.plugins import Backend
+from moorage.runtime import tasks
 from moorage.runtime.arenas import Workspace
+from moorage.runtime.calls import BoundCall
 from moorage.runtime.memory import ArenaPlans, NetworkMemory, Placed
-from moorage.runtime.open_backend import OpenBackend
 from moorage.runtime.profile import Profiler
-from moorage.runtime.report import Unplanned
-from moorage.symbolic import Evaluator, evaluated, known, symbol
+from moorage.runtime.tasks import Task
+from moorage.symbolic import Evaluator, known, symbol
 
 
 class Port(NamedTuple):
@@ -56,43 +51,12 @@ class Port(NamedTuple):
             )
 
 
-@dataclass(slots=True)
-class RunState:
-    """What one run holds outside its arenas, and what it had to do on the way."""
-
-    inputs: Mapping[str, Tensor]
-    values: dict[str, Value]
-    held: dict[str, Tensor] = field(default_factory=dict)
-    """The tensors behind the values that are neither inputs nor arrays."""
-    leases: list[Lease] = field(default_factory=list)
-    unplanned: list[Unplanned] = field(default_factory=list)
-    specialised: int = 0
-    compiled: int = 0
-
-    def tensor(self, name: str) -> Tensor:
-        if isinstance(value := self.values[name], Span):
-            return self.held.get(name) or self.inputs[name]
-        return Tensor(name, value.dtype, value.shape)
-
-    def note(self, tensor: Tensor, span: Span) -> None:
-        self.held[tensor.name], self.values[tensor.name] = tensor, span
-
-    def hold(self, tensor: Tensor, value: Value, supply: Supply, reason: str) -> None:
-        """Keep a copy of the value, in a block of its own, until the run ends."""
-        self.leases.append(supply.lease(tensor.nbytes, f"unplanned tensor {tensor.name!r}"))
-        self.note(tensor, span := self.leases[-1].span(0, tensor.nbytes))
-        put(value, span, tensor.nbytes)
-        self.unplanned.append(Unplanned(tensor.name, supply.opener.backend, tensor.nbytes, reason))
-
-
-Task: TypeAlias = Callable[[RunState], object]
 _Maker: TypeAlias = Callable[[Sequence[int], Sequence[int]], Task | None]
 """Makes a task, given the values of a bound variant's sizes and those of its symbols."""
 
 
 _LARGE_INPUT, _LARGE_INPUTS = 1 << 15, 1 << 20
 """The bytes of one input, and of all such, from which they are not copied into the arena."""
-_KEPT_BINDINGS = 32
 _NOTHING: Mapping[str, int] = MappingProxyType({})
 
 
@@ -231,13 +195,13 @@ class Binder:
         """A shape value that a program reads, or that leaves this variant."""
         name, start, end = tensor.name, len(self._sizes), len(self._sizes) + value.size
         if not value.dtype.hasobject:
-            self._makers.append(lambda *_: partial(_give, name, value))
+            self._makers.append(lambda *_: partial(tasks.give, name, value))
             return
         self._sizes += value.flat
         dtype, shape = tensor.dtype, value.shape
         self._makers.append(
             lambda numbers, _: partial(
-                _give, name, np.array(numbers[start:end], dtype).reshape(shape)
+                tasks.give, name, np.array(numbers[start:end], dtype).reshape(shape)
             )
         )
 
@@ -247,14 +211,14 @@ class Binder:
             return
         name, span = action.buffer.name, self._span(action.buffer)
         if isinstance(action, CopyAcross):
-            self._add(_copy_across, name, span, self._span(action.target))
+            self._add(tasks.copy_across, name, span, self._span(action.target))
         elif isinstance(action, CopyIn):
             if self._in_place(action.buffer) is None:
-                self._add_transfer(_write_view, _copy_in, name, span)
+                self._add_transfer(tasks.write_view, tasks.copy_in, name, span)
             elif name not in self._memory.compiled.signature.inputs:
-                self._add(partial(partial, _copy_in), name, self._ports[name].span)
+                self._add(partial(partial, tasks.copy_in), name, self._ports[name].span)
         elif name not in self._ports and (name in self._outputs or name in self._awaited):
-            self._add_transfer(_read_view, _copy_to_host, name, span)
+            self._add_transfer(tasks.read_view, tasks.copy_to_host, name, span)
         else:
             self._add(self._copy_out(action.buffer), name, span)
 
@@ -281,12 +245,12 @@ class Binder:
         following = self._variant.following
         if (port := self._ports.get(buffer.name)) is not None:
             if self._in_place(buffer) is None:
-                return lambda tensor, span: partial(_deliver, tensor, span, port.span)
+                return lambda tensor, span: partial(tasks.deliver, tensor, span, port.span)
             return lambda tensor, _: (
-                partial(_deliver, tensor, None, port.span) if following else None
+                partial(tasks.deliver, tensor, None, port.span) if following else None
             )
         supply = self._memory.supplies[buffer.backend]
-        return lambda tensor, span: partial(_carry, tensor, span, supply)
+        return lambda tensor, span: partial(tasks.carry, tensor, span, supply)
 
     def _in_place(self, buffer: BufferId) -> Region | None:
         port = self._ports.get(buffer.name) if buffer.call is None else None
@@ -309,57 +273,7 @@ class Binder:
         spans = {name: weights.span(name) for name in read if name in weights.layout.places}
         spans |= {name: self._span(buffer, backend.id) for name, buffer in buffers.items()}
         supply = self._memory.supplies[backend.id]
-        self._makers.append(_BoundCall(backend, call, spans, supply, self._profiler).task)
-
-
-class _BoundCall:
-    """One program with its memory."""
-
-    def __init__(
-        self,
-        backend: OpenBackend,
-        call: ProgramCall,
-        memory: Mapping[str, Span],
-        supply: Supply,
-        profiler: Profiler | None,
-    ) -> None:
-        self._backend, self._unsized, self._supply = backend, call.unsized, supply
-        self._brackets = _brackets(call, memory)
-        self._resize: Callable[[Sequence[int]], Run]
-        plugin = backend.backend
-        if profiler is not None:
-            self._resize = lambda s: partial(
-                profiler.measure, plugin, *evaluated((call, memory), s)
-            )
-        elif call.symbolic:
-            with backend.blamed("bind a program"):
-                self._resize = plugin.bind_symbolic(call.program, memory)
-        else:
-            self._resize = _by_places(partial(plugin.bind, call.program), memory)
-
-    def task(self, _: object, symbols: Sequence[int]) -> Task:
-        backend = self._backend
-        with backend.blamed("bind a program"):
-            run = self._resize(symbols)
-        if self._brackets or backend.turn is not None:
-            run = partial(_in_turn, run, self._brackets, backend.turn)
-        if self._unsized:
-            return partial(_call_and_hold, backend, run, self._unsized, self._supply)
-        return partial(_call, backend, run)
-
-
-def _by_places(
-    bind: Callable[[Mapping[str, Span]], Run], memory: Mapping[str, Span]
-) -> Callable[[Sequence[int]], Run]:
-    """A program of plain sizes moves with the shape if it reads another backend's arena."""
-    places = Evaluator(number for span in memory.values() for number in span[1:])
-
-    @lru_cache(maxsize=_KEPT_BINDINGS)
-    def bound(*numbers: int) -> Run:
-        spans = map(Span, (span.region for span in memory.values()), numbers[::2], numbers[1::2])
-        return bind(dict(zip(memory, spans, strict=True)))
-
-    return lambda symbols: bound(*places(symbols))
+        self._makers.append(BoundCall(backend, call, spans, supply, self._profiler).task)
 
 
 def _check_port(port: Port, tensor: Tensor) -> None:
@@ -372,92 +286,3 @@ def _check_room(backend: str, tensor: Tensor, span: Span) -> None:
             f"Backend {backend!r} needs {span.offset + span.size} bytes for {tensor.name!r}, "
             f"padding included, but its memory has {span.region.block.size}."
         )
-
-
-def _give(name: str, value: Array, state: RunState) -> None:
-    state.values[name] = value
-
-
-def _write_view(name: str, view: Array, region: Region, offset: int, state: RunState) -> None:
-    if isinstance(value := state.values[name], Span):
-        put(value, Span(region, offset, view.nbytes), view.nbytes)
-    else:
-        view[...] = value
-
-
-def _read_view(name: str, view: Array, region: Region, offset: int, state: RunState) -> None:
-    state.values[name] = view.copy()
-
-
-def _copy_in(tensor: Tensor, span: Span, state: RunState) -> None:
-    """The span may be a bound output, which an earlier stage may or may not have written."""
-    if not (isinstance(value := state.values[tensor.name], Span) and value == span):
-        put(value, span, tensor.nbytes)
-
-
-def _copy_to_host(tensor: Tensor, span: Span, state: RunState) -> None:
-    state.values[tensor.name] = fetch(span, tensor)
-
-
-def _copy_across(tensor: Tensor, source: Span, target: Span) -> Task:
-    size = tensor.nbytes
-    return lambda _: put(source, target, size)
-
-
-def _deliver(tensor: Tensor, source: Span | None, target: Span, state: RunState) -> None:
-    if source is not None:
-        put(source, target, tensor.nbytes)
-    state.note(tensor, target)
-
-
-def _carry(tensor: Tensor, span: Span, supply: Supply, state: RunState) -> None:
-    state.hold(tensor, span, supply, "it outlives a point where the data decides what follows")
-
-
-def _call(backend: OpenBackend, run: Run, state: object) -> Mapping[str, Array] | None:
-    try:
-        return run()
-    except MoorageError:
-        raise
-    except (Exception, SystemExit) as error:
-        raise backend.failure("run a program", error) from error
-
-
-def _call_and_hold(
-    backend: OpenBackend, run: Run, unsized: tuple[Tensor, ...], supply: Supply, state: RunState
-) -> None:
-    results = _call(backend, run, state) or {}
-    for declared in unsized:
-        array = results.get(declared.name)
-        if not isinstance(array, np.ndarray) or array.dtype != declared.dtype:
-            raise PluginError(
-                f"Backend {backend.id!r} must return {declared.name!r} as an array of "
-                f"{declared.dtype}, since its size depends on the data. It gave {array!r:.60}."
-            )
-        tensor = Tensor(declared.name, array.dtype, array.shape)
-        state.hold(tensor, array, supply, "its size depends on the data")
-
-
-def _brackets(call: ProgramCall, memory: Mapping[str, Span]) -> dict[Region, Mode]:
-    """The regions that must be handed to the backend for each run, and back after it."""
-    if not any(span.region.bracketed for span in memory.values()):
-        return {}
-    modes: dict[Region, Mode] = {}
-    for step in call.program.steps:
-        for name in step.reads:
-            modes.setdefault(memory[name].region, "r")
-        for name in (*step.writes, *step.scratch):
-            modes[memory[name].region] = "rw"
-    return {region: mode for region, mode in modes.items() if region.bracketed}
-
-
-@uninterrupted
-def _in_turn(
-    run: Run, brackets: Mapping[Region, Mode], turn: AbstractContextManager[object] | None
-) -> Mapping[str, Array] | None:
-    with ExitStack() as stack:
-        if turn is not None:
-            stack.enter_context(turn)
-        if brackets:
-            stack.enter_context(bracket(brackets))
-        return interruptibly(run)

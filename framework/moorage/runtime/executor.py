@@ -14,12 +14,13 @@ from moorage.errors import InputError, ProtectedError, StateError
 from moorage.graph.values import Tensor
 from moorage.memory._transfers import Value, fetch, put
 from moorage.runtime.arenas import ArenaGroup, Workspace, release_all
-from moorage.runtime.bound import Binder, BoundVariant, Port, RunState
+from moorage.runtime.bound import Binder, BoundVariant, Port
 from moorage.runtime.memory import NetworkMemory, Placed
 from moorage.runtime.open_backend import OpenBackend
 from moorage.runtime.profile import Profiler
 from moorage.runtime.queue import RunQueue
 from moorage.runtime.report import Unplanned
+from moorage.runtime.tasks import RunState
 from moorage.runtime.variants import Match, Variants
 
 

@@ -19,11 +19,11 @@ from moorage.memory import TensorHandle
 from moorage.memory._in_use import guarded
 from moorage.memory._transfers import Value
 from moorage.runtime.binding import Binding, Connector, check_protection
-from moorage.runtime.bound import RunState
 from moorage.runtime.executor import Executor
 from moorage.runtime.memory import NetworkMemory
 from moorage.runtime.profile import Profile, Profiler
 from moorage.runtime.report import BackendMemory, Report, arena_plans
+from moorage.runtime.tasks import RunState
 from moorage.symbolic import evaluated
 
 

@@ -1,0 +1,86 @@
+"""What a run does between the calls of its programs, and the state that all its tasks share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from moorage.graph.values import Array, Tensor
+from moorage.memory import Region, Span
+from moorage.memory._lease import Lease
+from moorage.memory._supply import Supply
+from moorage.memory._transfers import Value, fetch, put
+from moorage.runtime.report import Unplanned
+
+
+@dataclass(slots=True)
+class RunState:
+    """What one run holds outside its arenas, and what it had to do on the way."""
+
+    inputs: Mapping[str, Tensor]
+    values: dict[str, Value]
+    held: dict[str, Tensor] = field(default_factory=dict)
+    """The tensors behind the values that are neither inputs nor arrays."""
+    leases: list[Lease] = field(default_factory=list)
+    unplanned: list[Unplanned] = field(default_factory=list)
+    specialised: int = 0
+    compiled: int = 0
+
+    def tensor(self, name: str) -> Tensor:
+        if isinstance(value := self.values[name], Span):
+            return self.held.get(name) or self.inputs[name]
+        return Tensor(name, value.dtype, value.shape)
+
+    def note(self, tensor: Tensor, span: Span) -> None:
+        self.held[tensor.name], self.values[tensor.name] = tensor, span
+
+    def hold(self, tensor: Tensor, value: Value, supply: Supply, reason: str) -> None:
+        """Keep a copy of the value, in a block of its own, until the run ends."""
+        self.leases.append(supply.lease(tensor.nbytes, f"unplanned tensor {tensor.name!r}"))
+        self.note(tensor, span := self.leases[-1].span(0, tensor.nbytes))
+        put(value, span, tensor.nbytes)
+        self.unplanned.append(Unplanned(tensor.name, supply.opener.backend, tensor.nbytes, reason))
+
+
+Task: TypeAlias = Callable[[RunState], object]
+
+
+def give(name: str, value: Array, state: RunState) -> None:
+    state.values[name] = value
+
+
+def write_view(name: str, view: Array, region: Region, offset: int, state: RunState) -> None:
+    if isinstance(value := state.values[name], Span):
+        put(value, Span(region, offset, view.nbytes), view.nbytes)
+    else:
+        view[...] = value
+
+
+def read_view(name: str, view: Array, region: Region, offset: int, state: RunState) -> None:
+    state.values[name] = view.copy()
+
+
+def copy_in(tensor: Tensor, span: Span, state: RunState) -> None:
+    """The span may be a bound output, which an earlier stage may or may not have written."""
+    if not (isinstance(value := state.values[tensor.name], Span) and value == span):
+        put(value, span, tensor.nbytes)
+
+
+def copy_to_host(tensor: Tensor, span: Span, state: RunState) -> None:
+    state.values[tensor.name] = fetch(span, tensor)
+
+
+def copy_across(tensor: Tensor, source: Span, target: Span) -> Task:
+    size = tensor.nbytes
+    return lambda _: put(source, target, size)
+
+
+def deliver(tensor: Tensor, source: Span | None, target: Span, state: RunState) -> None:
+    if source is not None:
+        put(source, target, tensor.nbytes)
+    state.note(tensor, target)
+
+
+def carry(tensor: Tensor, span: Span, supply: Supply, state: RunState) -> None:
+    state.hold(tensor, span, supply, "it outlives a point where the data decides what follows")
