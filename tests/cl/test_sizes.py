@@ -29,8 +29,12 @@ def picks(monkeypatch):
     seen, call = [], _program.BoundProgram.__call__
 
     def spy(program):
-        launches = zip(program._picks.items(), program._kernels, strict=True)
-        seen.append([(at, *form, kernel._group_size) for (at, form), kernel in launches])
+        seen.append(
+            [
+                (at, program._choices[at].tiles[tile], wide, kernel._group_size)
+                for at, tile, wide, kernel in zip(*program._picks, program._kernels, strict=True)
+            ]
+        )
         call(program)
 
     monkeypatch.setattr(_program.BoundProgram, "__call__", spy)

@@ -15,7 +15,7 @@ import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from importlib import resources
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from moorage.errors import UnsupportedError
 from moorage.plugins.sizes import SymInt, known, where
@@ -121,6 +121,11 @@ def kernel_file(name: str) -> str:
 def parts(size: int, part: int) -> int:
     """How many parts cover `size`."""
     return -(-size // part)
+
+
+def groups_for(extent: Any, share: Any) -> Any:
+    """The work-groups that cover a dispatch's extent. Its sides may be arrays, for many at once."""
+    return (-extent[0] // share[0]) * (-extent[1] // share[1]) * extent[2]
 
 
 def is_open(*sizes: int) -> bool:

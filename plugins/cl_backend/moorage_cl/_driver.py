@@ -111,7 +111,7 @@ class Kernel:
     ) -> None:
         """Each `resize` passes on what `words` then holds, as a `Table` if need be.
 
-        A work-group takes its `share` of the work, as in a `Dispatch`.
+        A work-group takes its `share` of the work, as in a `Dispatch`: see `groups_for`.
         """
         self._executable, self._buffers = entry.executable, buffers  # the driver holds neither
         self._handle = _create(_api().clCreateKernel, entry.executable.handle, entry.name.encode())
@@ -120,7 +120,7 @@ class Kernel:
             self._set(position, buffer)
         self._words, self._tabled = words, table
         self._table: Table | None = None
-        self._share, self._group_size = share, group_size
+        self.share, self._group_size = share, group_size
         self._items, handle = c_size_t(), c_void_p(self._handle)
         self._last = (handle, len(buffers), c_size_t(words.nbytes), c_void_p(words.ctypes.data))
         self._set_last = _quick("clSetKernelArg")
@@ -134,10 +134,8 @@ class Kernel:
             None,
         )
 
-    def resize(self, first: int, second: int = 1, third: int = 1) -> None:
-        """Cover work of this extent."""
-        down, across = self._share
-        self._items.value = (-first // down) * (-second // across) * third * self._group_size
+    def resize(self, groups: int) -> None:
+        self._items.value = groups * self._group_size
         if self._tabled:
             table = Table(self._executable.device, self._words)
             self._set(len(self._buffers), table)

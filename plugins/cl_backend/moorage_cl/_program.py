@@ -1,8 +1,9 @@
 """A program with its memory. A new shape picks a kernel for each step, and rewrites numbers."""
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Self, TypeAlias
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,15 +13,12 @@ from moorage.plugins import Program
 from moorage.plugins.sizes import Evaluator
 from moorage_cl._binding import Operand, Request, Work, bind_kernels
 from moorage_cl._device import refuse_fork
-from moorage_cl._dispatch import NARROW_INDICES, is_open
+from moorage_cl._dispatch import NARROW_INDICES, groups_for, is_open
 from moorage_cl._driver import Kernel
 from moorage_cl._library import Library
 from moorage_cl._queues import Queues, time_kernels
-from moorage_cl._tiles import Rule, Strip, Tile
+from moorage_cl._tiles import TILES, Rule, Strip, Tile
 from moorage_cl._tuner import TunedTiles, Tuner
-
-_Form: TypeAlias = tuple[Tile | Strip | None, bool]
-"""A kernel's tile, and whether its indices are wide."""
 
 
 class _Numbers:
@@ -39,13 +37,19 @@ class _Numbers:
 
 @dataclass(slots=True, eq=False)
 class _Choice:
-    """One dispatch of one step's menu, and the kernels that were made for it."""
+    """One dispatch of one step's menu."""
 
     step: int
     work: Work
     reach: int
+    tiles: list[Tile | Strip | None]
+    """The menu's, and then tuned ones. A kernel that is no product has a lone None."""
     words: NDArray[np.int64] = field(init=False)
-    kernels: dict[_Form, Kernel] = field(default_factory=dict)
+
+    def number(self, tile: Tile | Strip) -> int:
+        if tile not in self.tiles:
+            self.tiles.append(tile)
+        return self.tiles.index(tile)
 
 
 class BoundProgram:
@@ -67,16 +71,15 @@ class BoundProgram:
         self._tuned = TunedTiles(tuner, works, program.data.options["tuning"])
 
         tilings = {at: work.tiling for at, work in enumerate(works) if work.tiling}
-        self._usual = [work.tiling.tiles[0] if work.tiling else None for work in works]
-        self._lists = {at: each.tiles for at, each in tilings.items() if len(each.tiles) > 1}
-        lists = list(self._lists.values())
-        self._rule = Rule(lists, library.device.limits) if lists else None
+        lists = {at: each.tiles for at, each in tilings.items() if len(each.tiles) > 1}
+        self._ruled = np.array(list(lists), np.intp)
+        self._rule = Rule(list(lists.values()), library.device.limits) if lists else None
 
         sizes = [work.sizes for work in works]
         self._numbers = _Numbers(
             [
                 [n for work in works for n in (work.dispatch.when, *work.dispatch.extent)],
-                [size for at in self._lists for size in tilings[at].sizes],
+                [size for at in lists for size in tilings[at].sizes],
                 [size for each in sizes for size in each],
                 [self._status_span.offset if self._status_span else 0],
                 *(work.words for work in works),
@@ -87,26 +90,27 @@ class BoundProgram:
         self._starts = np.cumsum([0, *map(len, sizes)])[:-1]
         for choice, own in zip(self._choices, words, strict=True):
             choice.words = own
+
+        # By choice, tile, and whether indices are wide. A share of 0 marks what is not built.
+        self._built = np.empty((len(works), len(TILES), 2), object)
+        self._shares = np.zeros((*self._built.shape, 2), np.int64)
         self._unbuilt = list(self._foreseen())
-        self._picks: dict[int, _Form] = {}
-        """For each choice that the present shape launches, by its position."""
+        self._picks: tuple[NDArray[np.intp], ...] = ()
+        """The present shape's launches, as an index into `_built`."""
         self._kernels: list[Kernel] = []
 
     def resized(self, symbols: Sequence[int]) -> Self:
         """The first call builds the kernels of every shape that can be foreseen."""
         refuse_fork()
         self._numbers.fill(symbols)
-        active: list[int] = np.flatnonzero(self._grids.all(axis=1)).tolist()
-        tiles, widths, choices = self._tiles(symbols, active), self._widths(), self._choices
-        self._picks = {at: (tiles[at], widths[at]) for at in active}
-        found = [choices[at].kernels.get(form) for at, form in self._picks.items()]
-        if self._unbuilt or not all(found):
+        active = np.flatnonzero(self._grids.all(axis=1))
+        picks = self._picks = active, self._tiles(symbols, active)[active], self._widths()[active]
+        if self._unbuilt or not self._shares[picks].all():
             self._build()
-            found = [choices[at].kernels[form] for at, form in self._picks.items()]
-        self._kernels = list(filter(None, found))
-        extents = self._grids[active, 1:].T.tolist()
-        for kernel, first, second, third in zip(self._kernels, *extents, strict=True):
-            kernel.resize(first, second, third)
+        self._kernels = self._built[picks].tolist()
+        counts = groups_for(self._grids[active, 1:].T, self._shares[picks].T).tolist()
+        for kernel, groups in zip(self._kernels, counts, strict=True):
+            kernel.resize(groups)
         return self
 
     def __call__(self) -> None:
@@ -120,44 +124,44 @@ class BoundProgram:
         """Run once, and return the seconds of each step. One that this shape skips has none."""
         seconds = [0.0] * self._steps
         times = time_kernels(self._kernels, self._library.device)
-        for at, taken in zip(self._picks, times, strict=True):
+        for at, taken in zip(self._picks[0], times, strict=True):
             seconds[self._choices[at].step] = taken
         return seconds
 
-    def _tiles(self, symbols: Sequence[int], active: Sequence[int]) -> list[Tile | Strip | None]:
-        tiles = self._usual.copy()
+    def _tiles(self, symbols: Sequence[int], active: NDArray[np.intp]) -> NDArray[np.intp]:
+        """For each choice, the number of its tile."""
+        tiles = np.zeros(len(self._choices), np.intp)
         if self._rule:
-            best = self._rule.cycles(self._products).argmin(axis=1).tolist()
-            for (at, listed), number in zip(self._lists.items(), best, strict=True):
-                tiles[at] = listed[number]
+            tiles[self._ruled] = self._rule.cycles(self._products).argmin(axis=1)
         for at, tile in self._tuned.chosen(symbols, active):
-            tiles[at] = tile
+            tiles[at] = self._choices[at].number(tile)
         return tiles
 
-    def _widths(self) -> list[bool]:
+    def _widths(self) -> NDArray[np.intp]:
+        """For each choice, 1 if it needs wide indices."""
         large = np.abs(self._sizes) >= NARROW_INDICES
-        widths: list[bool] = np.logical_or.reduceat(large, self._starts).tolist()
-        return widths
+        return np.logical_or.reduceat(large, self._starts).astype(np.intp)
 
-    def _foreseen(self) -> Iterator[tuple[_Choice, _Form]]:
+    def _foreseen(self) -> Iterator[tuple[int, int, int]]:
         """What other shapes may pick. Without a range, wide indices wait until one needs them."""
         reach = max((choice.reach for choice in self._choices), default=0)
         ranged = reach <= self._library.device.largest_buffer  # or no load could reserve it
         for at, (choice, wide) in enumerate(zip(self._choices, self._widths(), strict=True)):
-            work = choice.work
-            if is_open(work.dispatch.when, *work.sizes):
-                widths = {wide, wide or (ranged and choice.reach >= NARROW_INDICES)}
-                tiles = (*work.tiling.tiles, *self._tuned.possible(at)) if work.tiling else (None,)
-                yield from ((choice, (tile, width)) for tile in tiles for width in widths)
+            if is_open(choice.work.dispatch.when, *choice.work.sizes):
+                for tile in self._tuned.possible(at):
+                    choice.number(tile)
+                widths = {int(wide), int(wide or (ranged and choice.reach >= NARROW_INDICES))}
+                yield from itertools.product([at], range(len(choice.tiles)), widths)
 
     def _build(self) -> None:
-        picked = ((self._choices[at], form) for at, form in self._picks.items())
-        wanted = dict.fromkeys([*picked, *self._unbuilt])
-        distinct = [(choice, form) for choice, form in wanted if form not in choice.kernels]
-        requests = [Request(choice.work, choice.words, *form) for choice, form in distinct]
-        kernels = bind_kernels(requests, self._library)
-        for (choice, form), kernel in zip(distinct, kernels, strict=True):
-            choice.kernels[form] = kernel
+        wanted = dict.fromkeys([*zip(*self._picks, strict=True), *self._unbuilt])
+        missing = [key for key in wanted if not self._shares[key].all()]
+        requests = []
+        for at, tile, wide in missing:
+            choice = self._choices[at]
+            requests.append(Request(choice.work, choice.words, choice.tiles[tile], bool(wide)))
+        for key, kernel in zip(missing, bind_kernels(requests, self._library), strict=True):
+            self._built[key], self._shares[key] = kernel, kernel.share
         self._unbuilt = []
         self._queues.prepare()
 
@@ -165,5 +169,6 @@ class BoundProgram:
 def _choices(program: Program, memory: Mapping[str, Span]) -> Iterator[_Choice]:
     for number, step in enumerate(program.steps):
         menu, operands = step.data.kernel, [Operand.of(span) for span in step.data.spans(memory)]
+        tiles = menu.tiling.tiles if menu.tiling else (None,)
         for dispatch in menu.dispatches:
-            yield _Choice(number, Work(dispatch, menu.tiling, operands), menu.reach)
+            yield _Choice(number, Work(dispatch, menu.tiling, operands), menu.reach, list(tiles))

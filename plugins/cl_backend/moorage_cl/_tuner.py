@@ -2,7 +2,7 @@
 
 import re
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +13,7 @@ from moorage.plugins.sizes import Evaluator, evaluated
 from moorage_cl import _tuning_file
 from moorage_cl._binding import Operand, Request, Work, bind_kernels
 from moorage_cl._device import driver_errors
-from moorage_cl._dispatch import NARROW_INDICES, is_open
+from moorage_cl._dispatch import NARROW_INDICES, groups_for, is_open
 from moorage_cl._library import Library
 from moorage_cl._menus import Tiling
 from moorage_cl._queues import time_kernels
@@ -70,7 +70,7 @@ class Tuner:
         words, wide = np.array(work.words, np.int64), max(work.sizes) >= NARROW_INDICES
         kernels = bind_kernels([Request(work, words, tile, wide) for tile in tiles], self._library)
         for kernel in kernels:
-            kernel.resize(*work.dispatch.extent)
+            kernel.resize(groups_for(work.dispatch.extent, kernel.share))
         seconds = np.reshape(time_kernels(kernels * _REPEATS, self._device), (_REPEATS, -1))
         return Choice(tuple(tiles[seconds.min(axis=0).argmin()]), level)
 
@@ -94,10 +94,10 @@ class TunedTiles:
 
     def possible(self, at: int) -> list[Tile | Strip]:
         """The tiles that are known for any shape of one product."""
-        return list(self._known[at].values())
+        return list(self._known.get(at, {}).values())
 
     def chosen(
-        self, symbols: Sequence[int], active: Sequence[int]
+        self, symbols: Sequence[int], active: Iterable[int]
     ) -> Iterator[tuple[int, Tile | Strip]]:
         """The works that have a tuned tile for this shape, after any timing that it needs."""
         if not self._tilings:

@@ -70,9 +70,8 @@ class Transfers:
         group = min(64, self.buffers.device.limits.group_size)
         words = np.array([source.offset, target.offset, size], np.int64)
         with self.buffers.calling("copy between buffers"):
-            buffers, share = (source.buffer, target.buffer), (_ITEM_BYTES * group, 1)
-            kernel = Kernel(Entry(self._copier), buffers, words, group, share)
-            kernel.resize(size)
+            kernel = Kernel(Entry(self._copier), (source.buffer, target.buffer), words, group)
+            kernel.resize(-(-size // (_ITEM_BYTES * group)))
             try:
                 launch_all(self._queue, [kernel])
             finally:
