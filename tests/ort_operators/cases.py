@@ -74,11 +74,13 @@ class Draw:
 
 
 def build(name, seed):
-    """The model, its feeds, and the tolerance. Odd seeds leave the sizes open."""
+    """The model, its feeds and the tolerance. Odd seeds leave sizes open; some feed the weights."""
     draw = Draw(seed)
     inputs, attributes = MAKERS[name](draw)
     graph, feeds, names = Builder(draw.opset), {}, []
     for position, value in enumerate(inputs):
+        if seed % 5 == 4 and isinstance(value, np.ndarray) and value.dtype.isbuiltin == 1:
+            value = fed(value)
         if isinstance(value, Fed):
             key, array = f"x{position}", value.array
             axes = value.open_axes if seed % 2 else ()
@@ -323,6 +325,7 @@ def _angles(d, half):
 def _(d, name):
     batch, tokens, count, head = d.int(1, 3), d.int(1, 5), d.int(1, 3), d.one(4, 16)
     part = d.one(None, head // 2)
+    half = d.one(part or head, head) // 2
     x = d.one(
         fed(d.floats(batch, tokens, count * head), 0, 1),
         fed(d.floats(batch, count, tokens, head), 0, 2),
@@ -335,7 +338,7 @@ def _(d, name):
         "rotary_embedding_dim": part,
         "num_heads": count if part else d.maybe(count),
     }
-    return [x, positions, *_angles(d, (part or head) // 2)], settings
+    return [x, positions, *_angles(d, half)], settings
 
 
 @maker("GroupQueryAttention")
@@ -360,8 +363,8 @@ def _(d, name):
     positions = d.maybe(fed(d.ints((batch, tokens), 0, 15, np.int64), 0, 1)) if rotary else None
     bias = d.maybe(fed(d.floats(d.one(1, batch), d.one(1, count), tokens, total), 2, 3))
     sink = d.one(None, None, d.floats(count))
-    d.outputs = (0, 1, 2)
-    caches = [fed(cache, 0, 2) for cache in past]
+    d.outputs, causal = (0, 1, 2), d.one(None, None, None, 0)
+    caches = [fed(cache, 0, 2) if cache.size or total > 1 else None for cache in past]
     inputs = [*parts, *caches, fed(last, 0), fed(np.int32(total)), *angles, positions, bias, sink]
     return inputs, {
         "num_heads": count,
@@ -370,7 +373,8 @@ def _(d, name):
         "rotary_interleaved": d.flag(),
         "scale": d.one(None, 0.1),
         "softcap": d.one(None, None, 2.0),
-        "local_window_size": d.one(None, 2, 4),
+        "causal": causal,
+        "local_window_size": d.one(None, 2, 4) if causal is None else None,
         "smooth_softmax": d.one(None, None, 1),
     }
 

@@ -17,7 +17,7 @@ from moorage.plugins import NumPyBackend
 from moorage.testing import check_operators
 from tests.ort_operators.cases import MAKERS, Draw, build
 from tests.support import shared_file
-from tests.support.models import Builder, assert_close, oracle, random_feeds
+from tests.support.models import Builder, assert_close, oracle, random_feeds, single
 
 MS = {"domain": "com.microsoft"}
 
@@ -180,3 +180,19 @@ def test_float16_is_close_to_float32(runtime, name):
 
 def halved(array):
     return array.astype(np.float16) if array.dtype == np.float32 else array
+
+
+@pytest.mark.filterwarnings("ignore::moorage.errors.FallbackWarning")
+def test_a_padded_prompt_with_normalised_heads(runtime):
+    """onnxruntime's processor lacks the norms, so it gets queries and keys that have had them."""
+    draw = Draw(0)
+    (query, key, value), gains = draw.floats(3, 2, 5, 16), draw.floats(2, 16)
+    rest = [value, None, None, np.int32([4, 2]), np.array(5, np.int32)]
+    settings = {"num_heads": 1, "kv_num_heads": 1, "outputs": 3, **MS}
+    normed = [
+        x / np.sqrt(np.mean(x * x, -1, keepdims=True) + 1e-6) * gain
+        for x, gain in zip((query, key), gains, strict=True)
+    ]
+    expected = oracle(*single("GroupQueryAttention", *normed, *rest, **settings))
+    model, feeds = single("GroupQueryAttention", query, key, *rest, *[None] * 7, *gains, **settings)
+    assert_close(runtime.load(model, backends=["reference"]).run(feeds), expected)

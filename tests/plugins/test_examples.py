@@ -92,3 +92,17 @@ def test_the_tutorial_shows_the_first_example_whole_and_it_is_under_fifty_lines(
     assert len(source.splitlines()) < 50
     assert source in tutorial
     assert (EXAMPLES / "plugin/pyproject.toml").read_text() in tutorial
+
+
+def test_the_operator_example_installs_and_passes_its_check(python):
+    offline = ("--no-index", "--no-deps", "--no-build-isolation")
+    python("-m", "pip", "install", *offline, EXAMPLES / "plugin-operator")
+    verdict = json.loads(python("-m", "moorage", "check", "snake", "--json"))
+    assert [(r["check"], r["state"]) for r in verdict["results"]] == [
+        ("com.example.Snake", "passed")
+    ]
+
+
+def test_the_operator_tutorial_shows_its_example_whole():
+    source = (EXAMPLES / "plugin-operator/moorage_snake.py").read_text()
+    assert source in (ROOT / "docs/custom-operators.md").read_text()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from functools import partial
 from typing import Any
 
 import ml_dtypes
@@ -93,6 +92,10 @@ def _levels(
     dtype: Any = None,
 ) -> Tensor:
     """Packed numbers in ONNX's own narrow type: signed if the middle of their range is zero."""
+    if not packed.constant:
+        spread = _spread(graph, graph.Reshape(packed, [shape[0], -1]), bits)
+        levels = graph.Slice(spread, [0], [shape[1]], [1])
+        return _centred(graph, levels, bits) if centred else levels
     kinds = (np.uint8, np.int8) if bits == 8 else (ml_dtypes.uint4, ml_dtypes.int4)
     dtype = dtype or kinds[centred]
 
@@ -103,6 +106,10 @@ def _levels(
         return np.asarray(levels.view(dtype))
 
     return graph.derived(unpack, packed, dtype=dtype, shape=shape)
+
+
+def _centred(graph: Expansion, levels: Tensor, bits: int) -> Tensor:
+    return graph.Sub(graph.Cast(levels, to=np.int16), np.int16(2 ** (bits - 1)))
 
 
 def _by_groups(
@@ -121,6 +128,11 @@ def _by_groups(
         return np.asarray((levels.astype(np.float32) - zero) * scales[:, groups])
 
     given = (levels, scales, groups, *filter(None, [zeros]))
+    if not all(tensor.constant for tensor in given):
+        zeros = zeros and graph.CastLike(graph.Reshape(zeros, scales.dims), scales)
+        zero = graph.Gather(zeros, groups, axis=1) if zeros else float(middle)
+        centred = graph.Sub(graph.CastLike(levels, scales), zero)
+        return graph.Mul(centred, graph.Gather(scales, groups, axis=1))
     return graph.derived(weights, *given, dtype=np.dtype(scales.dtype), shape=levels.dims)
 
 
@@ -151,14 +163,13 @@ def gather_block_quantised(
         kept = graph.Unsqueeze(kept, list(range(-trailing, 0)))
     if packed and bits < 8:
         require(along < blocked == rank(data) - 1, "packed data has its blocks along the last axis")
-        unpack = partial(_unpacked, bits=bits, count=size(scales, -1))
-        zeros = zeros and graph.derived(unpack, zeros, dtype=np.uint8, shape=scales.dims)
+        zeros = zeros and graph.Slice(_spread(graph, zeros, bits), [0], [size(scales, -1)], [-1])
     elif not packed:
         data, zeros = _in_bytes(graph, data), zeros and _in_bytes(graph, zeros)
 
     def dequantised(levels: Tensor, scales: Tensor, zeros: Tensor | None, axis: int) -> Tensor:
         if packed and zeros is None:
-            levels = graph.Sub(graph.Cast(levels, to=np.int16), np.int16(2 ** (bits - 1)))
+            levels = _centred(graph, levels, bits)
         return graph.DequantizeLinear(levels, scales, zeros, axis=axis, block_size=block_size)
 
     def rows(table: Tensor) -> Tensor:

@@ -31,7 +31,15 @@ def rotary_embedding(
     if rank(x) == 3 and not num_heads:
         require(size(cos, 1), "its cos_cache is empty")
         num_heads = size(x, 2) // (2 * size(cos, 1))
+    if 0 < rotary_embedding_dim < 2 * size(cos, 1):
+        cos, sin = (_narrowed(graph, table, rotary_embedding_dim // 2) for table in (cos, sin))
     return _rotated(graph, x, positions, cos, sin, num_heads if rank(x) == 3 else None, interleaved)
+
+
+def _narrowed(graph: Expansion, table: Tensor, width: int) -> Tensor:
+    """onnxruntime reads a table that is too wide as if its rows were narrower, end to end."""
+    used = graph.Mul(graph.Shape(table, end=1), width)
+    return graph.Reshape(graph.Slice(graph.Reshape(table, [-1]), [0], used), [-1, width])
 
 
 def _rotated(
