@@ -124,7 +124,9 @@ def _shortcut(
 ) -> Array:
     (result,) = filter(None, builder.outputs)
     with np.errstate(all="ignore"):
-        return np.asarray(function(*arrays), result.dtype)
+        value = np.asarray(function(*arrays), result.dtype)
+    builder.release()
+    return value
 
 
 def _found(node: Node) -> Operator | None:

@@ -250,6 +250,10 @@ class Builder:
     def sum(self, extents: Shape, body: Reader) -> Term:
         return self.reduce("add", extents, body)
 
+    def release(self) -> None:
+        """Let go of the arrays, which a builder's cycles would hold until a collection."""
+        self._arrays = None
+
     def formulas(self) -> tuple[Formula, ...]:
         stages, self._stages = self._stages, []
         for stage in stages:
