@@ -6,16 +6,25 @@ import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from moorage.symbolic._expressions import FUNCTIONS, OPERATIONS, Expr, operands_first
+from moorage.symbolic._expressions import (
+    FUNCTIONS,
+    OPERATIONS,
+    Expr,
+    Value,
+    expression,
+    operands_first,
+    polynomial,
+)
 from moorage.symbolic._sizes import is_symbolic
 from moorage.symbolic._trace import Domain
 
 _Value = TypeVar("_Value")
+_Function: TypeAlias = Callable[[Sequence[int]], Any]
 
 
 class Evaluator:
@@ -26,34 +35,34 @@ class Evaluator:
 
     def __init__(self, sizes: Iterable[Any]) -> None:
         self._sizes = [size.expr if is_symbolic(size) else size for size in sizes]
-        names: dict[Expr, str] = {}
-        self._lines, self._names = _lines(self._sizes, names), names
-        self.symbols = frozenset(expr.args[0] for expr in names if expr.op == "symbol")
+
+    @functools.cached_property
+    def symbols(self) -> frozenset[int]:
         """The numbers of those that the sizes depend on."""
+        exprs = operands_first(self._sizes, {})
+        return frozenset(expr.args[0] for expr in exprs if expr.op == "symbol")
 
     def __call__(self, symbols: Sequence[int]) -> list[int]:
         values: list[int] = self._all(symbols)
         return values
 
     def array(self, symbols: Sequence[int]) -> NDArray[np.int64]:
-        """The same as an array, which is quicker where many sizes are equal."""
-        distinct, positions = self._distinct
-        return np.array(distinct(symbols), np.int64)[positions]
+        """The same as an array, which is quicker where many sizes differ by a constant."""
+        distinct, positions, constants = self._distinct
+        return np.array(distinct(symbols), np.int64)[positions] + constants
 
     @functools.cached_property
-    def _all(self) -> Callable[[Sequence[int]], Any]:
-        return self._giving(self._sizes)
+    def _all(self) -> _Function:
+        return _function(self._sizes)
 
     @functools.cached_property
-    def _distinct(self) -> tuple[Callable[[Sequence[int]], Any], NDArray[np.intp]]:
-        numbers = {size: number for number, size in enumerate(dict.fromkeys(self._sizes))}
-        return self._giving(list(numbers)), np.array([numbers[s] for s in self._sizes], np.intp)
-
-    def _giving(self, results: list[Any]) -> Callable[[Sequence[int]], Any]:
-        if not self._lines:
-            return lambda _: results[:]
-        texts = (_text(result, self._names) for result in results)
-        return _compiled(*self._lines, f"return [{', '.join(texts)}]")
+    def _distinct(self) -> tuple[_Function, NDArray[np.intp], NDArray[np.int64]]:
+        """Constant terms stay out of the code, so addresses in a new arena need no new code."""
+        terms = [polynomial(size) for size in self._sizes]
+        constants = np.array([each.pop((), 0) for each in terms], np.int64)
+        numbers: dict[Value, int] = {}
+        positions = [numbers.setdefault(expression(each), len(numbers)) for each in terms]
+        return _shared_function(tuple(numbers)), np.array(positions, np.intp), constants
 
     @staticmethod
     def of_domain(domain: Domain) -> Callable[[Sequence[int]], bool]:
@@ -66,6 +75,16 @@ class Evaluator:
             lines.append(f" {check.format(names[truth])}")
         # A condition may divide by something that only a later one keeps from being 0.
         return _compiled(*lines, " return True", "except ArithmeticError: return False")
+
+
+def _function(results: Sequence[Any]) -> _Function:
+    names: dict[Expr, str] = {}
+    if not (lines := _lines(results, names)):
+        return lambda _: list(results)
+    return _compiled(*lines, f"return [{', '.join(_text(each, names) for each in results)}]")
+
+
+_shared_function = functools.lru_cache(maxsize=64)(_function)
 
 
 def _lines(roots: Iterable[Any], names: dict[Expr, str]) -> list[str]:
@@ -96,10 +115,10 @@ def _text(value: Any, names: dict[Expr, str]) -> str:
 
 
 @functools.lru_cache(maxsize=64)
-def _compiled(*lines: str) -> Callable[[Sequence[int]], Any]:
+def _compiled(*lines: str) -> _Function:
     scope: dict[str, Any] = dict(FUNCTIONS)
     exec("\n ".join(["def evaluate(symbols):", *lines]), scope)
-    function: Callable[[Sequence[int]], Any] = scope.pop("evaluate")
+    function: _Function = scope.pop("evaluate")
     return function
 
 
