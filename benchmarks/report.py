@@ -152,8 +152,9 @@ def memory_tables(figures):
     }
 
 
-def stream_tables(rows):
+def stream_tables(kept):
     """The tables of `benchmarks.shapes` or `benchmarks.decoding`, by the kind of their rows."""
+    rows = kept["results"]
 
     def time(row):
         sides = row["moorage"], row["onnxruntime"]
@@ -178,50 +179,31 @@ def stream_tables(rows):
 
     totals = "Work, in ms", "Runs", "Moorage", "onnxruntime", "Ratio", "Goal"
     return {
+        "machine": kept["machine"],
         "time": of(time, *totals, "The first run of each", "Ratio without it"),
         "added": of(added, "Work, in ms", "A run", "Added", "Goal", "Control", "In onnxruntime"),
         "plans": of(plans, "Work", "Plan over its bound", "Goal", "Arena over plan", "Goal"),
     }
 
 
-def stream_figures(kept):
-    found = dict(kept.get("gpu_shapes", {}))
-    if "shapes" in kept:
-        rows = kept["shapes"]["results"]
-        found["shapes"] = stream_tables(rows)
-        (found["flat"],) = (row for row in rows if row["kind"] == "flat")
-    if "decoding" in kept:
-        rows = kept["decoding"]["results"]
-        found["decoding"] = stream_tables(rows)
-        same = all(row["same_tokens"] for row in rows if row["kind"] == "time")
-        found["tokens"] = "Both sides give the same tokens." if same else "**The tokens differ.**"
-    return found
-
-
-def template(kept):
-    """The page's template. A section whose figures are not kept yet stays as the page has it."""
-
-    def sections(path):
-        return {part.split("\n")[0]: part for part in re.split("(?m)^(?=## )", path.read_text())}
-
-    needs = {
-        "## New shapes": "shapes",
-        "## A token at a time": "decoding",
-        "## Empty caches on a GPU": "gpu_shapes",
+def stream_figures(shapes, decoding):
+    (flat,) = (row for row in shapes["results"] if row["kind"] == "flat")
+    same = all(row["same_tokens"] for row in decoding["results"] if row["kind"] == "time")
+    return {
+        "shapes": stream_tables(shapes),
+        "flat": flat,
+        "decoding": stream_tables(decoding),
+        "tokens": "Both sides give the same tokens." if same else "**The tokens differ.**",
     }
-    page = sections(DOCS / "performance.md")
-    waiting = {title: page.get(title, "") for title, work in needs.items() if work not in kept}
-    return "".join((sections(HERE / "performance.md.in") | waiting).values())
 
 
 def render():
     """The page and the chart, by file name."""
     kept = {path.stem: json.loads(path.read_text()) for path in RESULTS.glob("*.json")}
-    if isinstance(kept["shapes"]["results"], dict):  # not yet measured beside onnxruntime
-        del kept["shapes"]
     cpu, gpu, camera = kept["cpu"]["results"], kept["gpu"]["results"], kept["camera"]["results"]
     timed = [row for row in gpu if "ratio" in row]
-    page = template(kept).format(
+    template = (HERE / "performance.md.in").read_text()
+    page = template.format(
         machine=kept["cpu"]["machine"],
         cpu=cpu_table(cpu),
         cpu_error=max(row["error"] or 0 for row in cpu),
@@ -231,7 +213,8 @@ def render():
         gpu_error=max(row["error"] for row in gpu),
         camera=camera,
         training=training_table(kept["training"]["results"]),
-        **stream_figures(kept),
+        **kept["gpu_shapes"],
+        **stream_figures(kept["shapes"], kept["decoding"]),
         **memory_tables(kept["memory"]["results"]),
     )
     groups = {
