@@ -3,10 +3,11 @@
 import math
 import re
 
+import onnx
 import pytest
 
 import moorage
-from moorage.testing import BackendSuite, check_backend
+from moorage.testing import BackendSuite, _onnx_cases, check_backend
 from tests.support import require
 from tests.support.backends import device_plugin, example_plugin
 
@@ -55,3 +56,11 @@ def test_a_built_in_backend_passes(backend, depth):
 def test_a_check_that_runs_out_of_time_says_how_much_it_did_not_reach():
     (result,) = check_backend("reference", only=["operators"], time_limit=0).results
     assert re.fullmatch(r"1 cases of 3 operators; \d+ NOT REACHED in the time limit", result.detail)
+
+
+@pytest.mark.parametrize(("version", "kept"), [("1.23.1", False), ("1.24.0", True)])
+def test_cases_that_an_older_onnx_has_wrong_are_left_out(monkeypatch, version, kept):
+    monkeypatch.setattr(onnx, "__version__", version)
+    names = {case.name for case in _onnx_cases.by_operator.__wrapped__()["MaxUnpool"]}
+    assert "test_maxunpool_export_without_output_shape" in names
+    assert ("test_maxunpool_export_with_output_shape" in names) == kept

@@ -6,6 +6,7 @@ from functools import cache
 from typing import Any
 
 import numpy as np
+import onnx
 from onnx.backend.test.loader import load_model_tests
 
 from moorage.testing._case import Case
@@ -16,6 +17,14 @@ _COMMON = frozenset(
     | {"LayerNormalization", "ReduceMean", "Resize", "Sigmoid", "Slice", "Transpose", "Where"}
 )
 """These go first, so that a check that runs out of time has seen them."""
+_WRONG_IN_ONNX_1_23 = frozenset(
+    {
+        "test_maxunpool_export_with_output_shape",
+        "test_resize_downsample_scales_cubic_align_corners",
+        "test_resize_downsample_scales_linear_align_corners",
+    }
+)
+"""onnx 1.24 corrected what these expect. A backend that is right would fail the old ones."""
 
 
 @cache
@@ -39,6 +48,8 @@ def _generate() -> Sequence[Any]:
 def _case(test: Any) -> Case | None:
     graph = test.model.graph
     if len(graph.node) != 1 or graph.node[0].op_type.startswith(_RANDOM):
+        return None
+    if test.name in _WRONG_IN_ONNX_1_23 and onnx.__version__.startswith("1.23."):
         return None
     inputs, outputs = test.data_sets[0]
     if "training_dropout" in test.name or not inputs or not all(map(_plain, (*inputs, *outputs))):
