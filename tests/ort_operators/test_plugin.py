@@ -196,3 +196,13 @@ def test_a_padded_prompt_with_normalised_heads(runtime):
     expected = oracle(*single("GroupQueryAttention", *normed, *rest, **settings))
     model, feeds = single("GroupQueryAttention", query, key, *rest, *[None] * 7, *gains, **settings)
     assert_close(runtime.load(model, backends=["reference"]).run(feeds), expected)
+
+
+@pytest.mark.parametrize("approximate", ["none", "tanh"])
+def test_gelu_in_an_opset_before_its_own(runtime, backend, approximate):
+    def model(opset):
+        graph = Builder(opset)
+        return graph.model(y=graph.Gelu(graph.input("x", (3, 8)), approximate=approximate))
+
+    feeds = random_feeds(model(20))
+    assert_close(runtime.load(model(14), backends=[backend]).run(feeds), oracle(model(20), feeds))
