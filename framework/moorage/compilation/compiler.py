@@ -17,6 +17,7 @@ from moorage.compilation.shape_values import SMALL_BYTES, branches, shape_values
 from moorage.compilation.signature import Signature
 from moorage.compilation.specialise import Specialiser
 from moorage.errors import PluginError
+from moorage.graph.edit import with_origins
 from moorage.graph.values import Subgraph, Tensor
 from moorage.memory._sizes import round_up
 from moorage.plugins import Constant
@@ -76,7 +77,7 @@ class Compilation:
         def kept(tensor: Tensor) -> bool:
             return not tensor.sized or tensor.nbytes <= SMALL_BYTES or tensor.name in deciding
 
-        constants = self._graph.constants
+        constants = with_origins(self._graph.constants).values()
         keep = {tensor.data for tensor in constants if tensor.data and kept(tensor)}
         for data in keep:  # first, as a folded constant may be read from one that is dropped
             data.keep()
@@ -94,7 +95,7 @@ def _used(schedule: Schedule, targets: Sequence[Target]) -> list[Target]:
 def _constants(target: Target, schedule: Schedule) -> list[tuple[Constant, Tensor]]:
     found: dict[str, tuple[Constant, Tensor]] = {}
     for part in (part for part in parts(schedule) if part.target is target):
-        sources = {tensor.name: tensor for tensor in part.subgraph.constants}
+        sources = with_origins(part.subgraph.constants)
         for constant in part.prepared.constants:
             if constant.source not in sources:
                 raise PluginError(

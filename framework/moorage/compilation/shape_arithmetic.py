@@ -36,6 +36,7 @@ class _Elements(Data):
     items: tuple[Any, ...]
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
+    origin: Node | None = None
 
     @property
     def symbolic(self) -> bool:

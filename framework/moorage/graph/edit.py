@@ -41,6 +41,18 @@ def walk(graph: Subgraph) -> Iterator[Node]:
             yield from walk(body)
 
 
+def with_origins(constants: Iterable[Tensor]) -> dict[str, Tensor]:
+    """These constants and all that they were computed from, by name."""
+    found: dict[str, Tensor] = {}
+    waiting = list(constants)
+    while waiting:
+        tensor = waiting.pop()
+        if tensor.name not in found:
+            found[tensor.name] = tensor
+            waiting += tensor.origin.reads if tensor.origin else ()
+    return found
+
+
 def with_bodies(node: Node, graphs: Mapping[str, Subgraph]) -> Node:
     """The node with these nested graphs, and with what they capture. Constants count as that."""
     if not graphs:

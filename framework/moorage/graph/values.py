@@ -31,10 +31,11 @@ PRIVATE_DOMAIN = "moorage"
 class Data:
     """A constant's value, read when it is asked for, so that a load holds one weight at a time."""
 
-    __slots__ = ("_read",)
+    __slots__ = ("_read", "origin")
 
-    def __init__(self, read: Callable[[], Array]) -> None:
+    def __init__(self, read: Callable[[], Array], origin: Node | None = None) -> None:
         self._read: Callable[[], Array] | None = read
+        self.origin = origin
 
     @property
     def symbolic(self) -> bool:
@@ -42,8 +43,8 @@ class Data:
         return False
 
     @classmethod
-    def of(cls, array: Array) -> Data:
-        return cls(lambda: array)
+    def of(cls, array: Array, origin: Node | None = None) -> Data:
+        return cls(lambda: array, origin)
 
     def read(self) -> Array:
         if self._read is None:
@@ -82,6 +83,14 @@ class Tensor:
     @property
     def constant(self) -> bool:
         return self.data is not None
+
+    @property
+    def origin(self) -> Node | None:
+        """For a constant that the load computed from others, the node that computes it.
+
+        Quantised weights have a DequantizeLinear here, whose inputs are as the file stores them.
+        """
+        return self.data.origin if self.data else None
 
     @property
     def sized(self) -> bool:

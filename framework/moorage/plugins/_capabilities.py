@@ -22,6 +22,8 @@ class Capabilities:
     """The largest block that it can open, if its device has a limit."""
     dtypes: frozenset[str] = frozenset({"float32"})
     """NumPy's names of the element types that it computes on."""
+    native_dtypes: frozenset[str] = frozenset({"float32"})
+    """The types that its convolutions and products read as they are, without widening them."""
     protected_content: bool = False
     """Whether it can run in memory that the host cannot read."""
     async_execution: bool = False
@@ -42,7 +44,7 @@ class Capabilities:
     """Anything else worth knowing, as JSON values: the device's name, say."""
 
     def __post_init__(self) -> None:
-        for name in ("sources", "shared_sources", "dtypes"):
+        for name in ("sources", "shared_sources", "dtypes", "native_dtypes"):
             object.__setattr__(self, name, frozenset(getattr(self, name)))
         object.__setattr__(self, "shared_sources", self.shared_sources & self.sources)
         object.__setattr__(self, "extras", MappingProxyType(dict(self.extras)))
@@ -52,5 +54,6 @@ class Capabilities:
             "sources": sorted(source.name for source in self.sources),
             "shared_sources": sorted(source.name for source in self.shared_sources),
             "dtypes": sorted(self.dtypes),
+            "native_dtypes": sorted(self.native_dtypes),
             "extras": dict(self.extras),
         }

@@ -14,7 +14,7 @@ class Constant:
 
     name: str
     source: str
-    """The constant tensor of the subgraph that `Backend.pack` makes it from."""
+    """What `Backend.pack` makes it from: a constant of the subgraph, or one in its `origin`."""
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     packing: Hashable = None
@@ -60,6 +60,8 @@ class Step:
     """Pairs (written, read) that may start at one address, if nothing needs the read one later."""
     copy: Copy | None = None
     """Set if the step does only this. The plan may lay one buffer in the other, and drop it."""
+    dtype: str | None = None
+    """For reports: NumPy's name of the narrowest type that it multiplies, or else of its result."""
     data: Any = None
 
 

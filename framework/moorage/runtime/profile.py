@@ -22,6 +22,8 @@ class TimedStep:
     label: str
     nodes: tuple[str, ...]
     seconds: float
+    dtype: str | None = None
+    """The element type that it computes in, if its backend says."""
 
 
 @dataclass(frozen=True)
@@ -51,10 +53,11 @@ class Profile:
 
     def __str__(self) -> str:
         total = self.seconds or 1.0
-        lines = [f"{'ms':>9} {'share':>6}  {'backend':<9} step"]
+        lines = [f"{'ms':>9} {'share':>6}  {'backend':<9} {'type':<8} step"]
         for step in sorted(self.steps, key=lambda step: -step.seconds):
             times = f"{step.seconds * 1e3:9.3f} {step.seconds / total:6.1%}"
-            line = f"{times}  {step.backend:<9} {step.label} {' '.join(step.nodes[:1])}"
+            what = " ".join((step.label, *step.nodes[:1]))
+            line = f"{times}  {step.backend:<9} {step.dtype or '':<8} {what}"
             lines.append(printable(line)[:80])
         return "\n".join([*lines, f"{self.seconds * 1e3:9.3f} in {len(self.steps)} steps"])
 
@@ -72,7 +75,9 @@ class Profiler:
         seconds = None if call.unsized else backend.profile(call.program, memory)
         if seconds is not None:
             timed = zip(steps, seconds, strict=True)
-            self.steps += (TimedStep(backend.id, s.label, s.nodes, float(t)) for s, t in timed)
+            self.steps += (
+                TimedStep(backend.id, s.label, s.nodes, float(t), s.dtype) for s, t in timed
+            )
             return None
         run = backend.bind(call.program, memory)
         start = time.perf_counter()

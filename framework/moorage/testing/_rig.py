@@ -13,6 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from moorage.compilation.shape_values import shape_values
+from moorage.graph.edit import with_origins
 from moorage.graph.values import Array, Subgraph
 from moorage.memory import Region, Span
 from moorage.memory._handle import bytes_of
@@ -53,8 +54,9 @@ class Rig:
             Subgraph(graph.nodes, inputs, graph.outputs), dict(opened.options)
         )
         self.movable = prepared.movable
+        sources = with_origins(tensors.values())
         self._given = {tensor.name: _flat(case.inputs[tensor.name]) for tensor in inputs} | {
-            constant.name: _flat(backend.pack(constant, tensors[constant.source].value()))
+            constant.name: _flat(backend.pack(constant, sources[constant.source].value()))
             for constant in prepared.constants
         }
         self._program = backend.specialise(prepared, tensors)

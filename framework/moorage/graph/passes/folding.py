@@ -44,11 +44,15 @@ def _now(node: Node) -> Sequence[Tensor | None]:
     except MoorageError:
         return []  # It may lie in a branch that is never taken. If not, the run reports it.
     pairs = zip(node.outputs, values, strict=False)
-    return [Tensor.of(t.name, value) if t and value is not None else None for t, value in pairs]
+    return [
+        None if t is None or v is None else Tensor(t.name, v.dtype, v.shape, Data.of(v, node))
+        for t, v in pairs
+    ]
 
 
 def _later(node: Node, position: int, output: Tensor) -> Tensor:
-    return Tensor(output.name, output.dtype, output.shape, Data(partial(_output, node, position)))
+    data = Data(partial(_output, node, position), node)
+    return Tensor(output.name, output.dtype, output.shape, data)
 
 
 def _output(node: Node, position: int) -> Array:

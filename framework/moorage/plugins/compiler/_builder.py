@@ -122,6 +122,7 @@ class ProgramBuilder:
                 reads=buffers[1:] + buffers[:1] * formula.serial,
                 writes=(target.buffer, *status),
                 in_place=self.overlays(target, donors),
+                dtype=target.dtype.name,
                 data=launch,
             )
         )

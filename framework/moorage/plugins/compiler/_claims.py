@@ -88,6 +88,8 @@ class Launch:
     """
     label: str = ""
     """For profiles. The operators' names are put before it."""
+    dtype: str = "float32"
+    """For reports: NumPy's name of the narrowest type that the kernel multiplies."""
     offsets: tuple[int, ...] = ()
     """Set by the compiler: where the kernel's memory starts in each buffer, in bytes."""
 

@@ -1,6 +1,6 @@
 """The base class of backends that generate code."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from moorage.graph.values import Array, Node, Subgraph, Tensor
 from moorage.plugins._backend import Backend
 from moorage.plugins._program import Constant, Prepared, Program
 from moorage.plugins.compiler._claims import Anchor, Claim, Launch
-from moorage.plugins.compiler._fusion import Recipe
+from moorage.plugins.compiler._fusion import Fuser, Recipe
 from moorage.plugins.compiler._schedule import prepare
 from moorage.plugins.compiler._steps import StepWriter
 from moorage.plugins.compiler._tasks import Task
@@ -25,6 +25,10 @@ class Compiler(Backend):
     `Compiled`. That alone runs every operator, as nests. `claim`, `pack_weights` and `launches`
     add tuned kernels.
     """
+
+    task_dtypes: Collection[str] = frozenset({"float32"})
+    """NumPy's names of the element types that `claim` may be shown. For any other, it is shown
+    the same work in float32."""
 
     def claim(self, anchor: Anchor, options: Mapping[str, Any]) -> Claim | None:
         """The terms of a tuned kernel for this anchor; None leaves it to nests."""
@@ -51,7 +55,7 @@ class Compiler(Backend):
         return undefined(node)
 
     def prepare(self, subgraph: Subgraph, options: Mapping[str, Any]) -> Prepared:
-        return prepare(subgraph, lambda anchor: self.claim(anchor, options), options)
+        return prepare(subgraph, Fuser(lambda a: self.claim(a, options), self.task_dtypes), options)
 
     def pack(self, constant: Constant, value: Array) -> Array:
         recipe = constant.packing

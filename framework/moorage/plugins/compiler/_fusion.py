@@ -35,8 +35,8 @@ class Recipe:
 class Fuser:
     """Fuses one subgraph, and collects the weights that its claims want stored."""
 
-    def __init__(self, claim: Callable[[Anchor], Claim | None]) -> None:
-        self._claim = claim
+    def __init__(self, claim: Callable[[Anchor], Claim | None], dtypes: Collection[str]) -> None:
+        self._claim, self._dtypes = claim, dtypes
         self.stored: dict[str, Constant] = {}
 
     def units(
@@ -75,7 +75,7 @@ class Fuser:
         return _with_joins([made[node] for node in flow.nodes if node in made])
 
     def _tuned(self, node: Node, flow: Flow, compound: bool) -> Tuned | None:
-        for pattern in patterns(node, flow, compound=compound):
+        for pattern in patterns(node, flow, self._dtypes, compound=compound):
             if claim := self._claim(pattern.anchor()):
                 stored = self._store(pattern, claim.packing)
                 return Tuned(

@@ -38,6 +38,7 @@ def add_launches(site: Site, launches: Sequence[Launch]) -> None:
                 writes=tuple(places[role].buffer for role in written),
                 scratch=tuple(places[role].buffer for role in scratch),
                 in_place=_overlays(site, launch) if first and "output" in written else (),
+                dtype=launch.dtype,
                 data=replace(
                     launch,
                     buffers=tuple(place.buffer for place in used),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, Literal
 
 import numpy as np
@@ -31,8 +31,10 @@ from moorage.plugins.compiler._patterns import (
 from moorage.plugins.compiler._volumes import VolumePattern
 
 
-def patterns(node: Node, flow: Flow, *, compound: bool) -> Iterator[Pattern]:
-    """The patterns that end in this node, the largest first."""
+def patterns(
+    node: Node, flow: Flow, dtypes: Collection[str] = (), *, compound: bool
+) -> Iterator[Pattern]:
+    """The patterns that end in this node, the best first. Tasks may have these `dtypes`."""
     if node.domain or len(list(node.writes)) != 1 or not node.outputs[0]:
         return
     if node.op in _INTEGER and (pattern := integer_pattern(node)):

@@ -48,7 +48,7 @@ class Site:
     def view(self, role: str, place: StridedView | None) -> View:
         assert place is not None
         self.roles[role] = place
-        return View(role, place.shape, place.strides)
+        return View(role, place.shape, place.strides, place.dtype)
 
     def dense(self, place: StridedView, order: Order | None = None) -> StridedView:
         return self.builder.arranged(place, order, FLOAT32)

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from moorage.graph.values import Subgraph, Tensor
 from moorage.plugins._program import Constant, Prepared
 from moorage.plugins.compiler._chains import dtype_of
-from moorage.plugins.compiler._claims import Anchor, Claim
 from moorage.plugins.compiler._fusion import Fuser
 from moorage.plugins.compiler._strides import Order
 from moorage.plugins.compiler._units import Joined, Schedule, Tuned, Unit
@@ -18,11 +17,8 @@ _DEEPEST_HOME = 100
 """How many Concats may lie one inside another."""
 
 
-def prepare(
-    subgraph: Subgraph, claim: Callable[[Anchor], Claim | None], options: Mapping[str, Any]
-) -> Prepared:
+def prepare(subgraph: Subgraph, fuser: Fuser, options: Mapping[str, Any]) -> Prepared:
     outputs = {tensor.name: tensor for tensor in subgraph.outputs}
-    fuser = Fuser(claim)
     units = fuser.units(subgraph.nodes, outputs)
     read = (*(tensor for unit in units for tensor in unit.reads), *subgraph.outputs)
     plain = {t.name: _as_it_came(t, outputs) for t in read if t.constant and t.nbytes}

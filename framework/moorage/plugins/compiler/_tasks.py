@@ -1,14 +1,18 @@
 """What a tuned kernel is asked to do: sized, hashable, and free of the model's names.
 
-All elements are float32, and no tensor of a task is empty.
+No tensor of a task is empty. All elements are float32, except for a generator that declares
+others in `Compiler.task_dtypes`.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
 
 from moorage.graph.meaning import Window
+from moorage.graph.operators.terms import FLOAT32
 from moorage.plugins.compiler._nest import Digested, Instruction
 
 
@@ -24,6 +28,7 @@ class View:
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     """Empty for packed weights, whose arrangement only the backend knows."""
+    dtype: np.dtype[Any] = FLOAT32
 
 
 Extra: TypeAlias = Literal["scalar", "channel", "full"]

@@ -8,7 +8,7 @@ _WORD = np.dtype(np.uint32)
 
 
 def gather(places: Pointer, mask: Value | None) -> Value:
-    if places.k.target.name != "avx512" or places.dtype.itemsize >= _WORD.itemsize:
+    if places.k.target.family != "avx512" or places.dtype.itemsize >= _WORD.itemsize:
         return places.load(mask=mask)
     # There is no gather of narrow elements, so this takes the aligned word around each. Such a
     # word never reaches into another page, which makes it safe even at a buffer's edge.
@@ -27,7 +27,7 @@ def strided(start: Pointer, stride: Value | int, mask: Value | None) -> Value:
         return start.load(k.lanes, mask)
     if isinstance(stride, int) and mask is None:
         return _interleaved(start, stride)
-    if mask is not None or k.target.name == "avx512":
+    if mask is not None or k.target.family == "avx512":
         return gather(start + k.vector(range(k.lanes), INT64) * stride, mask)
     result = Value(k, "poison", start.dtype, k.lanes)
     for lane in range(k.lanes):

@@ -26,6 +26,8 @@ def _assemble(text: str, target: Target) -> bytes:
     llvm.initialize_native_asmparser()
     # Atomics are inlined because the C library does not export the out-of-line ones.
     features = "+neon,-outline-atomics" if target.machine == "aarch64" else ""
+    if target.dot:
+        features = f"{features},+{target.dot}".lstrip(",")
     family = llvm.Target.from_triple(target.triple)
     with (
         family.create_target_machine(

@@ -112,7 +112,7 @@ def _two_to(rounded: Value) -> Value:
 def _scale(fraction: Value, rounded: Value) -> Value:
     """For a power that may lie outside the range of normal floats."""
     k, power = fraction.k, rounded - _ROUNDER
-    if k.target.name == "avx512" and fraction.lanes == k.target.lanes:
+    if k.target.family == "avx512" and fraction.lanes == k.target.lanes:
         every, as_usual = k.number(-1, np.dtype(np.int16)), k.number(4, INT32)
         name = "llvm.x86.avx512.mask.scalef.ps.512"
         return k.call(name, fraction, fraction, power, fraction, every, as_usual)

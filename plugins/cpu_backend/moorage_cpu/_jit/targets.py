@@ -2,7 +2,7 @@
 
 import platform
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from moorage.errors import BackendError
@@ -10,7 +10,8 @@ from moorage.errors import BackendError
 
 @dataclass(frozen=True, slots=True)
 class Target:
-    name: str
+    family: str
+    """The instruction set for floats: avx512, avx2, sse4 or neon."""
     machine: str
     cpu: str
     """What LLVM calls it."""
@@ -19,6 +20,12 @@ class Target:
     registers: int
     needs: str = ""
     """The flags that /proc/cpuinfo must show."""
+    dot: str = ""
+    """LLVM's name of the extension that sums four products of bytes, if the target has one."""
+
+    @property
+    def name(self) -> str:
+        return self.family + {"": "", "dotprod": "-dot"}.get(self.dot, "-vnni")
 
     @property
     def triple(self) -> str:
@@ -29,11 +36,18 @@ _V2 = "cx16 popcnt sse4_1 sse4_2 ssse3"
 _V3 = f"{_V2} abm avx avx2 bmi1 bmi2 f16c fma movbe"
 _V4 = f"{_V3} avx512bw avx512cd avx512dq avx512f avx512vl"
 
+_AVX512 = Target("avx512", "x86_64", "x86-64-v4", lanes=16, registers=32, needs=_V4)
+_AVX2 = Target("avx2", "x86_64", "x86-64-v3", lanes=8, registers=16, needs=_V3)
+_NEON = Target("neon", "aarch64", "generic", lanes=4, registers=32)
+
 TARGETS = (
-    Target("avx512", "x86_64", "x86-64-v4", lanes=16, registers=32, needs=_V4),
-    Target("avx2", "x86_64", "x86-64-v3", lanes=8, registers=16, needs=_V3),
+    replace(_AVX512, needs=f"{_V4} avx512_vnni", dot="avx512vnni"),
+    _AVX512,
+    replace(_AVX2, needs=f"{_V3} avx_vnni", dot="avxvnni"),
+    _AVX2,
     Target("sse4", "x86_64", "x86-64-v2", lanes=4, registers=16, needs=_V2),
-    Target("neon", "aarch64", "generic", lanes=4, registers=32),
+    replace(_NEON, needs="asimddp", dot="dotprod"),
+    _NEON,
 )
 """The best comes first."""
 
@@ -65,6 +79,7 @@ def choose(name: str) -> Target:
 def _flags() -> set[str]:
     try:
         with Path("/proc/cpuinfo").open() as lines:
-            return set(next((line for line in lines if line.startswith("flags")), "").split())
+            listing = (line for line in lines if line.startswith(("flags", "Features")))
+            return set(next(listing, "").split())
     except OSError:
         return set()

@@ -36,7 +36,7 @@ class Tile:
     @classmethod
     def of(cls, vectors: int, target: Target) -> Tile:
         """The tallest tile of this width whose sums and operands fit the registers."""
-        spare = {"sse4": 2, "neon": 5}.get(target.name, 1)
+        spare = {"sse4": 2, "neon": 5}.get(target.family, 1)
         rows = (target.registers - vectors - spare) // vectors
         return cls(min(rows, _MOST_ROWS), vectors, target.lanes)
 
@@ -48,7 +48,7 @@ class Tile:
             loads = (tile.rows + tile.vectors) / tile.rows
             return ceil_div(columns, tile.columns) * (max(tile.vectors, 1.3 * loads) + loads / 3)
 
-        widest = 5 if target.name == "avx512" else 4 if target.name == "neon" else 3
+        widest = 5 if target.family == "avx512" else 4 if target.family == "neon" else 3
         return min((cls.of(vectors, target) for vectors in range(widest, 0, -1)), key=time)
 
     @property
