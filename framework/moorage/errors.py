@@ -34,7 +34,7 @@ class FileError(MoorageError, OSError):
 
 
 class ModelError(MoorageError, ValueError):
-    """The model is not valid ONNX, or is past a stated limit."""
+    """The model is damaged, of an unknown format, or is past a stated limit."""
 
 
 class UnsupportedError(MoorageError, NotImplementedError):

@@ -14,7 +14,7 @@ from moorage.errors import InputError
 if TYPE_CHECKING:
     from moorage import Runtime
 
-Model = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file.", show_default=False)]
+Model = Annotated[Path, typer.Argument(metavar="MODEL", help="A model file.", show_default=False)]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Backends = Annotated[
     str | None,

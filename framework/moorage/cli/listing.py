@@ -26,10 +26,18 @@ def plugins(as_json: flags.Json = False) -> None:
         print_json([asdict(plugin) for plugin in found])
         return
     rows = (
-        (p.name, p.state, p.distribution or "", ", ".join(p.backends), len(p.operators) or "")
+        (
+            p.name,
+            p.state,
+            p.distribution or "",
+            ", ".join(p.backends),
+            ", ".join(p.formats),
+            len(p.operators) or "",
+        )
         for p in found
     )
-    table(("plugin", "state", "package", "backends", "operators"), rows, right=("operators",))
+    heads = ("plugin", "state", "package", "backends", "formats", "operators")
+    table(heads, rows, right=("operators",))
     for plugin in found:
         if plugin.reason:
             say(f"\n{plugin.name}: {plugin.reason}")

@@ -21,7 +21,8 @@ def managers_of(
     if optimiser not in _OPTIMISERS:
         raise unknown("optimizer", optimiser, _OPTIMISERS)
     fixed = {name: [axis[-1] for axis in shape] for name, shape in sizes.shapes.items()}
-    declared = {tensor.name: tensor for tensor in load(model, fixed).inputs}
+    graph = load(model, fixed, extensions=runtime._extensions(None))
+    declared = {tensor.name: tensor for tensor in graph.inputs}
     sizes.check_names(declared)
     inputs = sizes.largest(declared)
     shapes = {name: feed.shape for name, feed in files.random_inputs(inputs).items()}

@@ -30,7 +30,7 @@ def plan(
         Path,
         typer.Argument(
             metavar="MODEL_OR_CSV",
-            help="An ONNX file, or a table with the columns id,lower,upper,size[,alignment].",
+            help="A model file, or a table with the columns id,lower,upper,size[,alignment].",
             show_default=False,
         ),
     ],
@@ -90,7 +90,7 @@ def plan(
             if manager not in managers:
                 raise unknown("memory manager", manager, managers)
             buffers: Sequence[Buffer] = managers[manager].buffers
-        elif _is_model(source):
+        elif _is_model(runtime, source):
             buffers = _largest_arena(runtime, source, backend, sizes.tops())
         elif backend or shape or dim or option:
             raise InputError(
@@ -125,13 +125,16 @@ def _refuse_to_overwrite(*paths: Path | None) -> None:
         raise InputError("The input, --output and --plot must be different files.")
 
 
-def _is_model(source: Path) -> bool:
+def _is_model(runtime: Runtime, source: Path) -> bool:
+    from moorage.formats.sources import File
+
     if source.suffix.lower() == ".onnx":
         return True
     with suppress(OSError):  # reading it as a table will say what is wrong
         if source.is_file():
-            with source.open("rb") as file:
-                return file.read(1) == b"\x08"  # the tag of ModelProto's first field
+            file = File(source)
+            tagged = file.read(0, 1) == b"\x08"  # the tag of ModelProto's first field
+            return tagged or bool(runtime._formats().recognising(file))
     return False
 
 

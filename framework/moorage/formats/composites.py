@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Protocol, TypeAlias
 
 from moorage.errors import ModelError, UnsupportedError
 from moorage.formats.expansion import Expansion
+from moorage.formats.foreign import Formats
 from moorage.graph import custom
 from moorage.graph.definitions import Definition, Definitions, as_list, misfit
 from moorage.graph.edit import without_dead_code
@@ -43,6 +44,7 @@ class Extensions:
 
     operators: Definitions = field(default_factory=dict)
     claims: Claims | None = None
+    formats: Formats = field(default_factory=Formats)
     used: set[str] = field(default_factory=set)
     """The load notes here the plugins whose operators the model has."""
 

@@ -16,6 +16,7 @@ from moorage._arguments import items_of
 from moorage.errors import InputError, ModelError, unknown
 from moorage.formats import weights
 from moorage.formats.composites import Extensions
+from moorage.formats.foreign import Formats
 from moorage.formats.functions import check_calls, inline
 from moorage.formats.inference import Inference
 from moorage.formats.labels import numbered
@@ -23,7 +24,7 @@ from moorage.formats.parse import check_complete, parse
 from moorage.formats.reader import Reader, text
 from moorage.formats.shapes import described
 from moorage.formats.simplify import simplified
-from moorage.formats.sources import Bytes, File, SideFiles
+from moorage.formats.sources import Bytes, File, SideFiles, Source
 from moorage.graph.edit import Names, map_bodies, seal
 from moorage.graph.values import Dim, Label, Subgraph, Tensor
 
@@ -48,8 +49,8 @@ def load(
     inputs with a default value that `overridable` names, or all of them. Large weights are read
     only when asked for.
     """
-    proto, files = _open(model)
     extensions = extensions or Extensions()
+    proto, files = _open(model, extensions.formats)
     if proto.functions:
         check_calls(proto)
         if not (extensions.claims and extensions.claims.wanted()):
@@ -77,13 +78,11 @@ def load(
     graph = _sealed(graph, names, reader)
     labelled = dict(zip(names, labels, strict=True))
     stated = {text(each.name): each.type for each in proto.graph.output}
-    return Subgraph(
-        graph.nodes,
-        tuple(
-            _with_default(t, defaults[t.name]) if t.name in defaults else t for t in graph.inputs
-        ),
-        tuple(_with_labels(_named(t, stated[t.name]), labelled[t.name]) for t in graph.outputs),
+    ends = (
+        [_with_default(t, defaults[t.name]) if t.name in defaults else t for t in graph.inputs],
+        [_with_labels(_named(t, stated[t.name]), labelled[t.name]) for t in graph.outputs],
     )
+    return Subgraph(graph.nodes, *(_with_scales(end, proto.graph, files) for end in ends))
 
 
 def initializers(model: Model) -> dict[str, Tensor]:
@@ -94,17 +93,41 @@ def initializers(model: Model) -> dict[str, Tensor]:
     return stored
 
 
-def _open(model: Model) -> tuple[onnx.ModelProto, SideFiles]:
+def as_onnx(model: Model, formats: Formats) -> Model:
+    """A file of a plugin's format as ONNX with its weights inside, and any other as it is."""
+    if isinstance(model, onnx.ModelProto) or not formats.recognising(_source(model)[0]):
+        return model
+    proto, files = _open(model, formats)
+    for entry in proto.graph.initializer:
+        value = weights.dense(entry.name, entry, files).value()
+        entry.CopyFrom(onnx.numpy_helper.from_array(value, entry.name))
+    return proto
+
+
+def _open(model: Model, formats: Formats | None = None) -> tuple[onnx.ModelProto, SideFiles]:
     if isinstance(model, onnx.ModelProto):
         check_complete(model, "The model")
         return model, SideFiles()
+    source, path = _source(model)
+    files = SideFiles(source, path)
+    try:
+        return parse(source, path.name if path else ""), files
+    except ModelError as error:  # Only now: an ONNX file may start with almost any bytes.
+        if formats is None:
+            raise
+        failure = str(error)
+    if (translated := formats.translated(source)) is None:
+        raise ModelError(f"{failure} {formats}")
+    check_complete(translated, source.name)
+    return translated, files
+
+
+def _source(model: Model) -> tuple[Source, Path | None]:
     if isinstance(model, bytes | bytearray | memoryview):
-        content = Bytes(bytes(model))
-        return parse(content), SideFiles(content)
+        return Bytes(bytes(model)), None
     if isinstance(model, str | os.PathLike):
         path = Path(os.fsdecode(model))
-        file = File(path)
-        return parse(file, path.name), SideFiles(file, path)
+        return File(path), path
     raise InputError(f"A model is a path, bytes or a ModelProto, not {type(model).__name__}.")
 
 
@@ -149,6 +172,27 @@ def _with_labels(output: Tensor, labels: tuple[Label, ...] | None) -> Tensor:
     if isinstance(columns, int) and columns != len(labels):
         raise ModelError(f"Output {output.name!r} has {columns} scores for {len(labels)} labels.")
     return replace(output, labels=labels)
+
+
+def _with_scales(
+    tensors: Sequence[Tensor], graph: onnx.GraphProto, files: SideFiles
+) -> tuple[Tensor, ...]:
+    """Inputs or outputs, each with the one scale and zero point that the file notes for it."""
+    notes = {each.tensor_name: each for each in graph.quantization_annotation}
+    stored = {t.name: t for t in graph.initializer if notes and set(t.dims) <= {1}}
+
+    def noted(tensor: Tensor) -> Tensor:
+        pairs = notes[tensor.name].quant_parameter_tensor_names if tensor.name in notes else ()
+        found = {
+            pair.key: weights.dense(pair.value, stored[pair.value], files).value().item()
+            for pair in pairs
+            if pair.value in stored
+        }
+        scale, zero = found.get("SCALE_TENSOR"), found.get("ZERO_POINT_TENSOR", 0)
+        usable = isinstance(scale, float) and isinstance(zero, int)
+        return replace(tensor, scale=scale, zero_point=zero) if usable else tensor
+
+    return tuple(map(noted, tensors))
 
 
 def _with_shapes(inputs: Sequence[Tensor], shapes: Shapes) -> list[Tensor]:

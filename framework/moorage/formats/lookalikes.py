@@ -18,7 +18,7 @@ HEAD_BYTES = 512
 # Patterns for the start of a file. The first that matches counts.
 _BY_CONTENT = {
     rb"....ORTM": "in ONNX Runtime's own format, `.ort`. Load the `.onnx` file that it came from",
-    rb"....TFL3": f"a TensorFlow Lite model. {_FROM_TENSORFLOW}",
+    rb"....TFL3": "a TensorFlow Lite model. Load it with a plugin for that format",
     rb"....ET\d\d": f"an ExecuTorch program. {_EXPORT}",
     rb"....\0\0\0\0\{": f"a safetensors file, which holds weights and no graph. {_EXPORT}",
     rb"GGUF": f"a GGUF file, as llama.cpp reads. {_EXPORT}",

@@ -74,6 +74,9 @@ class Tensor:
     """For a network's input that may be left out, the value that it then has."""
     labels: tuple[Label, ...] | None = field(default=None, repr=False, compare=False)
     """For a classifier's output: what its integers stand for, or what its columns of floats do."""
+    scale: float | None = field(default=None, repr=False, compare=False)
+    """For a quantised input or output: `q` stands for `(q - zero_point) * scale`."""
+    zero_point: int | None = field(default=None, repr=False, compare=False)
 
     @classmethod
     def of(cls, name: str, array: Array) -> Tensor:

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from moorage._files import atomic_write
 from moorage._progress import count_compiled, progress
+from moorage.formats.foreign import ModelFile, ModelFormat
 from moorage.graph.definitions import Case, Operator
 from moorage.graph.values import Node, Subgraph, Tensor
 from moorage.plugins._backend import Backend, Rejected, Run
@@ -28,6 +29,8 @@ __all__ = [
     "Copy",
     "Expansion",
     "Formulas",
+    "ModelFile",
+    "ModelFormat",
     "NetworkInfo",
     "Node",
     "NumPyBackend",

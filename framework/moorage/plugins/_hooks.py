@@ -12,13 +12,14 @@ from typing import Any, Protocol
 
 import pluggy
 
+from moorage.formats.foreign import ModelFormat
 from moorage.graph.definitions import Operator
 from moorage.memory import Allocator, HandleFactory, MemoryManager
 from moorage.planning import Strategy
 from moorage.plugins._backend import Backend
 from moorage.plugins._capabilities import Capabilities
 
-API_VERSION = 2
+API_VERSION = 3
 """Goes up when the contract grows. A plugin states the least it needs as `MOORAGE_API_VERSION`."""
 
 _hookspec = pluggy.HookspecMarker("moorage")
@@ -90,6 +91,11 @@ def moorage_allocators(backends: Sequence[Backend]) -> Mapping[str, Callable[[],
 @_hookspec(firstresult=True)
 def moorage_operators() -> Sequence[Operator]:
     """More operators, for this runtime's models. Be cheap: every runtime asks when it starts."""
+
+
+@_hookspec(firstresult=True)
+def moorage_model_formats() -> Sequence[ModelFormat]:
+    """More kinds of model file. Be cheap: import a reader only when its `read` is called."""
 
 
 @_hookspec

@@ -5,17 +5,19 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar
 
 import pluggy
 
 from moorage.errors import MoorageError, PluginError, unknown
+from moorage.formats.foreign import ModelFormat
 from moorage.graph.definitions import Operator
 from moorage.plugins import _hooks
 from moorage.plugins._backend import Backend
 from moorage.plugins._options import Option
 
 HOOKS = tuple(name for name in vars(_hooks) if name.startswith("moorage_"))
+_Value = TypeVar("_Value")
 _BACKEND_ID = re.compile(r"\w[\w.:-]*")
 
 
@@ -30,7 +32,8 @@ class Plugin:
         self._answers = _only(self._hooks, wrappers=False)
         self._wrappers = _only(self._hooks, wrappers=True)
         self.backends = self._list_backends()
-        self.operators = self._list_operators()
+        self.operators = self._list_values("moorage_operators", Operator, "operator")
+        self.formats = self._list_values("moorage_model_formats", ModelFormat, "model format")
         self.planners = self._list_callables("moorage_planners")
         self.allocators = self._list_callables("moorage_allocators", backends=self.backends)
 
@@ -106,17 +109,17 @@ class Plugin:
                 self._check_backend(backend)
         return tuple(listed)
 
-    def _list_operators(self) -> tuple[Operator, ...]:
+    def _list_values(self, hook: str, kind: type[_Value], noun: str) -> tuple[_Value, ...]:
         try:
-            listed = self.tell("moorage_operators")
+            listed = self.tell(hook)
         except PluginError as error:
             if str(self) in str(error):
                 raise
-            raise PluginError(f"{self} has a faulty operator. {error}") from None
+            raise PluginError(f"{self} has a faulty {noun}. {error}") from None
         if listed is None:
             return ()
-        if not isinstance(listed, Sequence) or not all(isinstance(o, Operator) for o in listed):
-            raise self.wrong_type("moorage_operators", listed, "a list of Operator values")
+        if not isinstance(listed, Sequence) or not all(isinstance(o, kind) for o in listed):
+            raise self.wrong_type(hook, listed, f"a list of {kind.__name__} values")
         return tuple(listed)
 
     def _check_backend(self, backend: Backend) -> None:

@@ -12,6 +12,7 @@ from types import MappingProxyType
 from typing import Any, Literal, TypeAlias
 
 from moorage.errors import AllocatorError, InputError, PluginError, UnsupportedError, unknown
+from moorage.formats.foreign import ModelFormat
 from moorage.graph.definitions import Definition, Definitions, Operator
 from moorage.memory import Allocator, HandleFactory, HostFactory, MemoryManager, MemorySource
 from moorage.memory._host import PageAllocator
@@ -41,6 +42,8 @@ class PluginInfo:
     planners: tuple[str, ...] = ()
     operators: tuple[str, ...] = ()
     """As "domain.Name", or as "Name" in ONNX's own domain."""
+    formats: tuple[str, ...] = ()
+    """The kinds of model file that it reads."""
 
 
 class Registry:
@@ -144,6 +147,10 @@ class Registry:
                 found.setdefault((each.domain, each.name), []).append(Definition(each, plugin.name))
         return found
 
+    def formats(self) -> list[tuple[ModelFormat, str]]:
+        """Each model format, with the name of its plugin."""
+        return [(each, plugin.name) for plugin in self._loaded() for each in plugin.formats]
+
     def allocators(self) -> Mapping[str, Callable[[], Allocator]]:
         """Open the backends of the plugin that names one (`PluginInfo.allocators`) to call it."""
         return MappingProxyType(
@@ -235,12 +242,14 @@ def _load(candidate: _discovery.Candidate, others: Sequence[Plugin]) -> Plugin:
 
 def _check_claims(plugin: Plugin, others: Sequence[Plugin]) -> None:
     taken = {f"planner {name!r}": "Moorage" for name in STRATEGIES}
+    taken["model format 'ONNX'"] = "Moorage"
     for claimant in (*others, plugin):
         info = _info(claimant)
         names = {
             "backend id": info.backends,
             "allocator": info.allocators,
             "planner": info.planners,
+            "model format": info.formats,
         }
         for claim in [f"{kind} {name!r}" for kind in names for name in names[kind]]:
             if claim in taken:
@@ -285,6 +294,7 @@ def _info(entry: Plugin | PluginInfo) -> PluginInfo:
         allocators=tuple(entry.allocators),
         planners=tuple(entry.planners),
         operators=tuple(dict.fromkeys(map(str, entry.operators))),
+        formats=tuple(each.name for each in entry.formats),
     )
 
 

@@ -24,6 +24,7 @@ from moorage.compilation.signature import (
     parse_shapes,
 )
 from moorage.errors import InputError, UnsupportedError
+from moorage.formats.foreign import Formats
 from moorage.graph.edit import walk
 from moorage.memory import Allocator, TensorHandle, _tensors
 from moorage.planning import Strategy
@@ -243,7 +244,10 @@ class Runtime:
         from moorage.formats.composites import Extensions
 
         claims = BackendClaims(lambda: self._backends.candidates(backends, covered))
-        return Extensions(self._backends.registry.operators(), claims)
+        return Extensions(self._backends.registry.operators(), claims, self._formats())
+
+    def _formats(self) -> Formats:
+        return Formats(self._backends.registry.formats(), self._backends.absent_plugins())
 
     def _check_operators(
         self, graph: Subgraph, backends: Sequence[str] | None, covered: set[str] | None

@@ -18,6 +18,7 @@ from moorage._progress import progress
 from moorage.compilation.compiled import Arrangement
 from moorage.compilation.signature import Signature
 from moorage.errors import InputError, ModelError, StateError, UnsupportedError, unknown
+from moorage.formats.load import as_onnx
 from moorage.graph.values import Array
 from moorage.memory._tensors import as_array
 from moorage.planning import Strategy
@@ -74,7 +75,7 @@ class Trainer:
         self._runtime, self._loss, self._optimiser = runtime, LOSSES[loss], optimizer
         self._options, self._planners = options, _planners(runtime, planners)
         self._backends = _backends(runtime, backends)
-        self._model = Model(model, output, trainable)
+        self._model = Model(as_onnx(model, runtime._formats()), output, trainable)
         self._runners: dict[tuple[tuple[int, ...], ...], Runner] = {}
         """By the shapes of the inputs, the latest last."""
         self._steps = 0
