@@ -24,11 +24,13 @@ from moorage.formats.parse import check_complete, parse
 from moorage.formats.reader import Reader, text
 from moorage.formats.shapes import described
 from moorage.formats.simplify import simplified
-from moorage.formats.sources import Bytes, File, SideFiles, Source
+from moorage.formats.sources import THIS_FILE, Bytes, File, SideFiles
 from moorage.graph.edit import Names, map_bodies, seal
 from moorage.graph.values import Dim, Label, Subgraph, Tensor
 
-Model: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto
+Model: TypeAlias = (
+    str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto | SideFiles
+)
 Shapes: TypeAlias = Mapping[str, Sequence[int | None]]
 
 
@@ -95,7 +97,7 @@ def initializers(model: Model) -> dict[str, Tensor]:
 
 def as_onnx(model: Model, formats: Formats) -> Model:
     """A file of a plugin's format as ONNX with its weights inside, and any other as it is."""
-    if isinstance(model, onnx.ModelProto) or not formats.recognising(_source(model)[0]):
+    if isinstance(model, onnx.ModelProto) or not formats.recognising(opened(model)[THIS_FILE]):
         return model
     proto, files = _open(model, formats)
     for entry in proto.graph.initializer:
@@ -108,10 +110,10 @@ def _open(model: Model, formats: Formats | None = None) -> tuple[onnx.ModelProto
     if isinstance(model, onnx.ModelProto):
         check_complete(model, "The model")
         return model, SideFiles()
-    source, path = _source(model)
-    files = SideFiles(source, path)
+    files = opened(model)
+    source = files[THIS_FILE]
     try:
-        return parse(source, path.name if path else ""), files
+        return parse(source, files.filename), files
     except ModelError as error:  # Only now: an ONNX file may start with almost any bytes.
         if formats is None:
             raise
@@ -122,12 +124,15 @@ def _open(model: Model, formats: Formats | None = None) -> tuple[onnx.ModelProto
     return translated, files
 
 
-def _source(model: Model) -> tuple[Source, Path | None]:
+def opened(model: Model) -> SideFiles:
+    """The model's own file. The side files that a load then reads join it."""
+    if isinstance(model, SideFiles):
+        return model
     if isinstance(model, bytes | bytearray | memoryview):
-        return Bytes(bytes(model)), None
+        return SideFiles(Bytes(bytes(model)))
     if isinstance(model, str | os.PathLike):
         path = Path(os.fsdecode(model))
-        return File(path), path
+        return SideFiles(File(path), path)
     raise InputError(f"A model is a path, bytes or a ModelProto, not {type(model).__name__}.")
 
 

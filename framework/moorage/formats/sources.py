@@ -7,7 +7,7 @@ import re
 import stat
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Protocol
@@ -117,16 +117,19 @@ class File:
             return os.pread(fd, length, offset)
 
     def array(self, offset: int, length: int) -> Array:
-        array = np.empty(length, np.uint8)
+        self.read_into(offset, array := np.empty(length, np.uint8))
+        return array
+
+    def read_into(self, offset: int, target: Array) -> None:
+        """Fill an array of uint8."""
         done = 0
         with self._descriptor() as fd:
-            while done < length:
-                count = os.preadv(fd, [array.data[done:]], offset + done)
+            while done < target.size:
+                count = os.preadv(fd, [target.data[done:]], offset + done)
                 if not count:
                     raise self._changed("shrank")
                 done += count
             self._check(os.fstat(fd))  # Afterwards: a write stamps the file before it copies.
-        return array
 
     def check_unchanged(self) -> None:
         with self._descriptor() as fd:
@@ -179,6 +182,22 @@ class SideFiles:
     def __init__(self, model: Source | None = None, path: Path | None = None) -> None:
         self._path = path
         self._open: dict[str, Source] = {THIS_FILE: model} if model else {}
+
+    @classmethod
+    def of(cls, sources: Mapping[str, Source]) -> SideFiles:
+        """Files that are open already, by the locations that the model gives them."""
+        files = cls()
+        files._open.update(sources)
+        return files
+
+    @property
+    def sources(self) -> Mapping[str, Source]:
+        """Those that have been opened, by location."""
+        return self._open
+
+    @property
+    def filename(self) -> str:
+        return self._path.name if self._path else ""
 
     def __getitem__(self, location: str) -> Source:
         if location not in self._open:

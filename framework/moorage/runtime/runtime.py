@@ -9,37 +9,29 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeAlias
 
 from numpy.typing import DTypeLike
 
-from moorage._arguments import checked_copy, checked_flag, mapping_of
+from moorage._arguments import checked_copy, checked_flag
 from moorage._interrupts import uninterrupted
-from moorage.compilation.claims import BackendClaims
 from moorage.compilation.compiled import PlacedNode
-from moorage.compilation.placement import Placer, is_foreign
-from moorage.compilation.shape_values import shape_values
 from moorage.compilation.signature import (
     Dims,
     Shapes,
-    Signature,
-    only_size,
-    parse_dims,
-    parse_shapes,
 )
 from moorage.errors import InputError, UnsupportedError
-from moorage.formats.foreign import Formats
-from moorage.graph.edit import walk
 from moorage.memory import Allocator, TensorHandle, _tensors
 from moorage.planning import Strategy
 from moorage.plugins._registry import PluginInfo
 from moorage.runtime.backends import Allocators, Backends, Options, matches
-from moorage.runtime.lifecycle import LoadRequest, Networks
+from moorage.runtime.lifecycle import Networks
 from moorage.runtime.network import Network
 from moorage.runtime.open_backend import AvailableBackends, BackendInfo
+from moorage.runtime.recipe import Recipe
 
 if TYPE_CHECKING:
     import onnx
 
     from moorage.formats.composites import Extensions
+    from moorage.formats.foreign import Formats
     from moorage.graph.frames import Frame
-    from moorage.graph.values import Subgraph
 
 Model: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto"
 
@@ -84,11 +76,9 @@ class Runtime:
 
     def survey(self, model: Model, *, backends: Sequence[str] | None = None) -> list[PlacedNode]:
         """Which backend would take each node, if any, and why each of the others cannot."""
-        from moorage.formats.load import load
+        from moorage.runtime import reading
 
-        graph = load(model, extensions=self._extensions(backends))
-        targets = self._backends.candidates(backends)
-        return list(Placer(targets, shape_values(graph)).surveyed(graph))
+        return reading.survey(model, self._backends, backends)
 
     def load(
         self,
@@ -115,34 +105,26 @@ class Runtime:
 
         An input that has a default value is a constant, unless `overridable` names it or is True.
         """
-        from moorage.formats.load import load
+        from moorage.runtime import reading
 
-        self._backends.all()
-        by_input = parse_shapes({} if shapes is None else shapes)
-        by_name = parse_dims({} if dims is None else dims)
-        fixed = {name: tuple(map(only_size, shape)) for name, shape in by_input.items()}
-        named = {name: only_size(sizes) for name, sizes in by_name.items()}
-        covered = set(mapping_of("allocators", allocators)) or None
-        extensions = self._extensions(backends, covered)
-        graph = load(model, fixed, dims=named, overridable=overridable, extensions=extensions)
-        self._check_operators(graph, backends, covered)
-        buffers = {}
-        if frames := mapping_of("frames", frames):
-            from moorage.graph.frames import buffer_names, with_frames
-
-            graph = with_frames(graph, frames)
-            buffers = {key: buffer_names(key, frame) for key, frame in frames.items()}
-        request = LoadRequest(
-            name=_name_of(model, name),
-            signature=Signature.of(graph, by_input, by_name, buffers),
-            planners={"": planner},
+        recipe = Recipe(
             backends=backends,
-            allocators=allocators,
+            shapes=shapes,
+            dims=dims,
+            frames=frames,
             options=options,
+            planner=planner,
+            overridable=overridable,
+        )
+        graph, request = reading.read(
+            model,
+            recipe,
+            self._backends,
+            name=_name_of(model, name),
+            allocators=allocators,
             concurrency=concurrency,
             share_memory_with=share_memory_with,
             strict=checked_flag("strict", strict),
-            definers=frozenset(extensions.used),
         )
         return self._networks.load(graph, request)
 
@@ -238,30 +220,15 @@ class Runtime:
         state = f"backends {list(self._backends.by_id)}, {len(self._networks.loaded)} networks"
         return f"<Runtime, {'closed' if self._backends.closed else state}>"
 
-    def _extensions(
-        self, backends: Sequence[str] | None, covered: set[str] | None = None
-    ) -> Extensions:
-        from moorage.formats.composites import Extensions
+    def _extensions(self, backends: Sequence[str] | None) -> Extensions:
+        from moorage.runtime import reading
 
-        claims = BackendClaims(lambda: self._backends.candidates(backends, covered))
-        return Extensions(self._backends.registry.operators(), claims, self._formats())
+        return reading.extensions(self._backends, backends)
 
     def _formats(self) -> Formats:
-        return Formats(self._backends.registry.formats(), self._backends.absent_plugins())
+        from moorage.runtime import reading
 
-    def _check_operators(
-        self, graph: Subgraph, backends: Sequence[str] | None, covered: set[str] | None
-    ) -> None:
-        """Name a missing operator now, before the types that it leaves unknown are missed."""
-        nodes = list(walk(graph))
-        foreign = any(map(is_foreign, nodes))
-        if not (foreign or any(n.definition and n.definition.refusal for n in nodes)):
-            return
-        try:
-            Placer(self._backends.candidates(backends, covered), shape_values(graph)).check(graph)
-        except UnsupportedError as error:
-            absent = self._backends.absent_plugins() if foreign else ""
-            raise UnsupportedError(f"{error}{absent}") from None
+        return reading.formats(self._backends)
 
 
 def _name_of(model: Model, name: object) -> str:
