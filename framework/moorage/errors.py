@@ -14,6 +14,7 @@ __all__ = [
     "OutOfMemoryError",
     "PlanError",
     "PluginError",
+    "PluginWarning",
     "ProtectedError",
     "StateError",
     "UnsupportedError",
@@ -71,6 +72,10 @@ class ProtectedError(MoorageError, PermissionError):
 
 class FallbackWarning(UserWarning):
     """Nodes landed on a backend that is marked as a slow last resort."""
+
+
+class PluginWarning(UserWarning):
+    """A plugin is loaded or removed, but not all is as its user would think."""
 
 
 def unknown(kind: str, name: object, choices: Iterable[str]) -> InputError:

@@ -1,25 +1,13 @@
-"""Allocators from text: a base, then adaptors from the inside out, joined by `+`."""
+"""The flag `--allocator`."""
 
-import importlib
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from moorage import Runtime, memory
-from moorage.errors import AllocatorError, InputError, MoorageError, unknown
+from moorage import Runtime
+from moorage.errors import AllocatorError
 from moorage.memory import Allocator
-
-_BASES: dict[str, Callable[[], Allocator]] = {
-    "memfd": memory.MemfdAllocator,
-    "udmabuf": memory.UdmabufAllocator,
-    "dma-heap": memory.DmaHeapAllocator,
-}
-_ADAPTORS: dict[str, Callable[[Allocator], Allocator]] = {
-    "pool": memory.Pool,
-    "track": memory.Track,
-    "guard": memory.Guard,
-}
 
 
 def choose(
@@ -54,45 +42,10 @@ def _accepting(runtime: Runtime, allocator: Allocator) -> list[str]:
 
 
 def _build(runtime: Runtime, spec: str) -> Allocator:
-    base, *adaptors = (word.strip() for word in spec.split("+"))
-    allocator = _base(runtime, base)
-    for word in adaptors:
-        name, _, size = word.partition(":")
-        if name == "limit":
-            allocator = memory.Limit(allocator, size)
-        elif word in _ADAPTORS:
-            allocator = _ADAPTORS[word](allocator)
-        else:
-            raise unknown("adaptor", word, [*_ADAPTORS, "limit:SIZE"])
-    return allocator
-
-
-def _base(runtime: Runtime, word: str) -> Allocator:
-    name, _, argument = word.partition(":")
-    offered = [each for plugin in runtime.plugins.values() for each in plugin.allocators]
-    if name in (*_ADAPTORS, "limit"):
-        raise InputError(f"{name!r} is an adaptor, and follows an allocator: host+{word}.")
-    if name == "dma-heap" and argument:
-        return memory.DmaHeapAllocator(argument)
-    if argument:
-        return _imported(name, argument)
-    if name in offered:
-        return runtime._backends.allocator(name)
-    if name not in _BASES:
-        raise unknown("allocator", name, [*_BASES, *offered])
-    return _BASES[name]()
-
-
-def _imported(module: str, factory: str) -> Allocator:
-    """The current folder is searched too, as a user would expect of `python -m`."""
+    """The current folder is searched for a module too, as a user would expect of `python -m`."""
     sys.path.append(here := str(Path.cwd()))
     try:
-        allocator: Allocator = getattr(importlib.import_module(module), factory)()
-    except MoorageError:
-        raise
-    except Exception as error:
-        raise InputError(f"Cannot make an allocator with {module}:{factory}: {error!r}.") from error
+        return runtime.make_allocator(spec)
     finally:
         with suppress(ValueError):
             sys.path.remove(here)
-    return allocator

@@ -30,13 +30,14 @@ def plugins(as_json: flags.Json = False) -> None:
             p.name,
             p.state,
             p.distribution or "",
+            p.version or "",
             ", ".join(p.backends),
             ", ".join(p.formats),
             len(p.operators) or "",
         )
         for p in found
     )
-    heads = ("plugin", "state", "package", "backends", "formats", "operators")
+    heads = ("plugin", "state", "package", "version", "backends", "formats", "operators")
     table(heads, rows, right=("operators",))
     for plugin in found:
         if plugin.reason:

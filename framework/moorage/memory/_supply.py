@@ -14,6 +14,7 @@ from moorage.errors import (
     PluginError,
     UnsupportedError,
 )
+from moorage.memory._adaptors import Adaptor
 from moorage.memory._block import HOST_ADDRESSABLE, Block, MemorySource
 from moorage.memory._lease import Lease
 from moorage.memory._ledger import Giver, Ledger
@@ -24,7 +25,7 @@ from moorage.memory._sizes import round_up
 from moorage.planning import Buffer, Plan, Strategy, plan
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Opener:
     """A backend's handle factories, best first."""
 
@@ -103,6 +104,10 @@ class Supply:
     manager: MemoryManager
     opener: Opener
     alignment: int
+    lenders: frozenset[str] = frozenset()
+    """The plugins that the allocator itself came from, and leaves with."""
+    shapers: frozenset[str] = frozenset()
+    """The plugins whose wrappers had a say in `adapted` or `manager`."""
 
     @property
     def source(self) -> MemorySource:
@@ -135,6 +140,18 @@ class Supply:
                 f"Memory manager {type(self.manager).__name__} of backend "
                 f"{self.opener.backend!r} failed to plan: {error!r}."
             ) from error
+
+    def check_device(self) -> None:
+        """Refuse another device's allocator, which only opening one of its blocks can reveal."""
+        if self.source is not MemorySource.DEVICE:
+            return
+        supply, base = self, self.ledger.allocator
+        if self.adapted is base:  # past the adaptors, so that none counts or keeps the block
+            while isinstance(base, Adaptor):
+                base = base.upstream
+            supply = replace(self, ledger=Ledger.of(base), adapted=base)
+        with suppress(OutOfMemoryError):  # it may have room by the time that it is used
+            supply.lease(1, "a trial block").release()
 
     @uninterrupted
     def lease(

@@ -3,6 +3,7 @@
 import importlib
 import re
 import sys
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -13,6 +14,9 @@ import importlib_metadata
 
 GROUP = "moorage.backends"
 
+_imported_versions: weakref.WeakKeyDictionary[object, str | None] = weakref.WeakKeyDictionary()
+"""By module. Python imports each once, so this is a fact about the process, not one runtime."""
+
 
 @dataclass(frozen=True)
 class Candidate:
@@ -22,6 +26,7 @@ class Candidate:
     distribution: str
     entry: importlib_metadata.EntryPoint | None = None
     fault: str = ""
+    version: str | None = None
 
 
 def candidates() -> list[Candidate]:
@@ -54,6 +59,15 @@ def imported(entry: importlib_metadata.EntryPoint) -> Iterator[object]:
         raise
 
 
+def version_in_use(candidate: Candidate) -> str | None:
+    """The version that was installed when a runtime first loaded the plugin's module."""
+    module = sys.modules.get(candidate.entry.module) if candidate.entry else None
+    try:
+        return _imported_versions.setdefault(module, candidate.version)
+    except TypeError:  # a module may have put any object in its own place
+        return candidate.version
+
+
 def _offered_by(distribution: Any) -> list[Candidate]:
     try:
         entries = sorted(distribution.entry_points.select(group=GROUP), key=lambda e: e.name)
@@ -64,7 +78,16 @@ def _offered_by(distribution: Any) -> list[Candidate]:
             "so any plugin in it is passed over. Reinstall or remove that package."
         )
         return [Candidate(name, name, fault=fault)]
-    return [Candidate(entry.name, _name(distribution), entry) for entry in entries]
+    return [
+        Candidate(entry.name, _name(distribution), entry, version=_version(distribution))
+        for entry in entries
+    ]
+
+
+def _version(distribution: Any) -> str | None:
+    with suppress(Exception):
+        return str(distribution.version or "") or None
+    return None
 
 
 def _name(distribution: Any) -> str:

@@ -18,17 +18,23 @@ from moorage.plugins._options import Option
 
 HOOKS = tuple(name for name in vars(_hooks) if name.startswith("moorage_"))
 _Value = TypeVar("_Value")
+_ABOUT_A_BACKEND = [h for h in HOOKS if "backend" in inspect.signature(vars(_hooks)[h]).parameters]
 _BACKEND_ID = re.compile(r"\w[\w.:-]*")
 
 
 class Plugin:
     """Each has a hook manager of its own, so that dropping it leaves nothing of it behind."""
 
-    def __init__(self, module: object, name: str, distribution: str | None) -> None:
+    def __init__(
+        self, module: object, name: str, distribution: str | None, version: str | None = None
+    ) -> None:
         self.name, self.distribution = name, distribution
+        self.version = self.installed_version = version
         with self.blamed("while its hooks were read"):
             self._check_version(getattr(module, "MOORAGE_API_VERSION", 1))
             self._hooks = self._validated(module)
+            if distribution is None and isinstance(own := getattr(module, "__version__", 0), str):
+                self.version = self.installed_version = own
         self._answers = _only(self._hooks, wrappers=False)
         self._wrappers = _only(self._hooks, wrappers=True)
         self.backends = self._list_backends()
@@ -39,6 +45,24 @@ class Plugin:
 
     def __str__(self) -> str:
         return title(self.name, self.distribution)
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        """What is amiss, though the plugin works. Each ends with the remedy."""
+        unasked = () if self.backends else _ABOUT_A_BACKEND
+        found = [
+            f"{self} has no backend, so its {hook} is never called: only a backend's own plugin "
+            "is asked. To answer for the backends of others, mark it "
+            "@moorage.hookimpl(wrapper=True), take their answer with `yield`, and return yours."
+            for hook in unasked
+            if getattr(self._answers, hook).get_hookimpls()
+        ]
+        if self.installed_version != self.version:
+            found.append(
+                f"{self} was imported as version {self.version}, but {self.installed_version} is "
+                "installed now. Python imports a module once: start a new process to use that."
+            )
+        return tuple(found)
 
     def answer(self, hook: str, **arguments: Any) -> Any:
         """The plugin's own answer, or None. An error of Moorage's kinds passes as it is."""

@@ -5,13 +5,21 @@ a whole mapping, and each query reads one.
 """
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from types import MappingProxyType
 from typing import Any, Literal, TypeAlias
 
-from moorage.errors import AllocatorError, InputError, PluginError, UnsupportedError, unknown
+from moorage.errors import (
+    AllocatorError,
+    InputError,
+    PluginError,
+    PluginWarning,
+    UnsupportedError,
+    unknown,
+)
 from moorage.formats.foreign import ModelFormat
 from moorage.graph.definitions import Definition, Definitions, Operator
 from moorage.memory import Allocator, HandleFactory, HostFactory, MemoryManager, MemorySource
@@ -37,6 +45,10 @@ class PluginInfo:
     """Why it is not loaded."""
     distribution: str | None = None
     """The installed package that it came from; None if it was registered by hand."""
+    version: str | None = None
+    """Its package's, when it was imported. For one registered by hand, its `__version__`."""
+    warnings: tuple[str, ...] = ()
+    """What is amiss with a loaded plugin, each with its remedy."""
     backends: tuple[str, ...] = ()
     allocators: tuple[str, ...] = ()
     planners: tuple[str, ...] = ()
@@ -49,8 +61,13 @@ class PluginInfo:
 class Registry:
     """Starts empty: `discover` loads what is installed."""
 
-    def __init__(self, allowed: Sequence[str] | None = None) -> None:
-        self._allowed = _allow_list(allowed)
+    def __init__(
+        self, allowed: Sequence[str] | None = None, blocked: Sequence[str] | None = None
+    ) -> None:
+        self._allowed = _listed(allowed, "plugins", "MOORAGE_PLUGINS")
+        self._blocked = (
+            _listed(blocked, "blocked_plugins", "MOORAGE_BLOCKED_PLUGINS") or frozenset()
+        )
         self._entries: Mapping[str, Plugin | PluginInfo] = {}
 
     @property
@@ -65,14 +82,35 @@ class Registry:
     def owner(self, backend_id: str) -> str:
         return self._owner(backend_id).name
 
-    def discover(self) -> list[str]:
+    def chosen(self, names: Sequence[str] | None) -> frozenset[str] | None:
+        """The argument of `Runtime.discover`, once each name is known to be a plugin's."""
+        if names is None:
+            return None
+        wanted = _names(names, "names")
+        known = {*self._entries, *(found.name for found in _discovery.candidates())}
+        for name in sorted(wanted - known):
+            raise unknown("plugin", name, known)
+        return wanted
+
+    def discover(self, only: Collection[str] | None = None) -> list[str]:
         """Load what is installed and not yet loaded. What is loaded stays: see `uninstalled`."""
-        entries: dict[str, Plugin | PluginInfo] = {p.name: p for p in self._loaded()}
-        before = set(entries)
+        entries = {
+            name: entry
+            for name, entry in self._entries.items()
+            if isinstance(entry, Plugin) or (only is not None and name not in only)
+        }
+        before = {plugin.name for plugin in self._loaded()}
+        told = {text for plugin in self._loaded() for text in plugin.warnings}
         for candidate in _discovery.candidates():
-            self._consider(candidate, entries)
+            if only is None or candidate.name in only:
+                self._consider(candidate, entries)
+        _warn(
+            text for each in _plugins_among(entries) for text in each.warnings if text not in told
+        )
         installed = list(entries)
         for name in (self._allowed or frozenset()).difference(installed):
+            if only is not None and name not in only:
+                continue
             reason = f"It is allowed, but not installed. {unknown('plugin', name, installed)}"
             entries[name] = PluginInfo(name=name, state="failed", reason=reason)
         self._commit(entries)
@@ -94,6 +132,7 @@ class Registry:
             raise PluginError(f"Plugin {name!r} is registered. Deregister it, or use another name.")
         added = Plugin(plugin, name, None)
         _check_claims(added, self._loaded())
+        _warn(added.warnings)
         self._commit({**self._entries, name: added})
         return name
 
@@ -101,6 +140,10 @@ class Registry:
         if name not in self._entries:
             raise unknown("plugin", name, self._entries)
         self._commit({key: entry for key, entry in self._entries.items() if key != name})
+
+    def wrappers(self, *hooks: str) -> frozenset[str]:
+        """The plugins that wrap any of these hooks."""
+        return frozenset(plugin.name for plugin in self._loaded() if any(map(plugin.wraps, hooks)))
 
     def capabilities(self, backend: Backend) -> Capabilities:
         answer: Capabilities = self._ask("moorage_capabilities", Capabilities, backend)
@@ -194,10 +237,17 @@ class Registry:
         name, distribution = candidate.name, candidate.distribution
         holder = entries.get(name)
         if holder and holder.distribution in (None, distribution):
+            if isinstance(holder, Plugin) and holder.distribution:
+                holder.installed_version = candidate.version
             return
         key = f"{name} ({distribution})" if holder else name
-        outcome = partial(PluginInfo, name=key, distribution=distribution)
-        if self._allowed is not None and name not in self._allowed:
+        outcome = partial(
+            PluginInfo, name=key, distribution=distribution, version=candidate.version
+        )
+        if name in self._blocked:
+            reason = "It is listed in `blocked_plugins=` or MOORAGE_BLOCKED_PLUGINS."
+            entries[key] = outcome(state="blocked", reason=reason)
+        elif self._allowed is not None and name not in self._allowed:
             reason = "It is not on the list of allowed plugins (`plugins=` or MOORAGE_PLUGINS)."
             entries[key] = outcome(state="blocked", reason=reason)
         elif holder:
@@ -210,15 +260,26 @@ class Registry:
                 entries[key] = outcome(state="failed", reason=str(failure))
 
 
-def _allow_list(allowed: Sequence[str] | None) -> frozenset[str] | None:
-    if allowed is None:
-        listed = os.environ.get("MOORAGE_PLUGINS")
-        return None if listed is None else frozenset(listed.replace(",", " ").split())
-    if isinstance(allowed, Iterable) and not isinstance(allowed, str):
-        names = list(allowed)
+def _listed(given: Sequence[str] | None, argument: str, variable: str) -> frozenset[str] | None:
+    """The names in an argument, or else in an environment variable."""
+    if given is not None:
+        return _names(given, argument)
+    listed = os.environ.get(variable)
+    return None if listed is None else frozenset(listed.replace(",", " ").split())
+
+
+def _names(given: Sequence[str], argument: str) -> frozenset[str]:
+    if isinstance(given, Iterable) and not isinstance(given, str):
+        names = list(given)
         if all(isinstance(name, str) for name in names):
             return frozenset(names)
-    raise InputError(f"`plugins` is a list of names, not {allowed!r}. Use `register` for objects.")
+    raise InputError(f"`{argument}` is a list of names, not {given!r}. Use `register` for objects.")
+
+
+def _warn(texts: Iterable[str]) -> None:
+    """Call this before a change is committed, as a filter may turn a warning into an error."""
+    for text in texts:
+        warnings.warn(text, PluginWarning, stacklevel=2)
 
 
 def _plugins_among(entries: Mapping[str, Plugin | PluginInfo]) -> list[Plugin]:
@@ -230,7 +291,9 @@ def _load(candidate: _discovery.Candidate, others: Sequence[Plugin]) -> Plugin:
         raise PluginError(candidate.fault)
     try:
         with _discovery.imported(candidate.entry) as module:
-            plugin = Plugin(module, candidate.name, candidate.distribution)
+            version = _discovery.version_in_use(candidate)
+            plugin = Plugin(module, candidate.name, candidate.distribution, version)
+            plugin.installed_version = candidate.version
             _check_claims(plugin, others)
             return plugin
     except (KeyboardInterrupt, PluginError):
@@ -290,6 +353,8 @@ def _info(entry: Plugin | PluginInfo) -> PluginInfo:
         name=entry.name,
         state="loaded",
         distribution=entry.distribution,
+        version=entry.version,
+        warnings=entry.warnings,
         backends=tuple(backend.id for backend in entry.backends),
         allocators=tuple(entry.allocators),
         planners=tuple(entry.planners),

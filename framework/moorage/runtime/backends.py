@@ -11,12 +11,14 @@ import numpy as np
 from moorage._arguments import items_of, mapping_of
 from moorage.errors import BackendError, InputError, StateError, unknown
 from moorage.memory import Allocator, MemorySource
+from moorage.memory._supply import Supply
 from moorage.planning import Strategy
 from moorage.plugins import Capabilities
 from moorage.plugins._registry import Registry
+from moorage.runtime import allocator_names
 from moorage.runtime.open_backend import BackendInfo, OpenBackend
 
-Allocators: TypeAlias = Mapping[str, Allocator]
+Allocators: TypeAlias = Mapping[str, Allocator | str]
 Options: TypeAlias = Mapping[str, Mapping[str, Any]]
 
 _log = logging.getLogger("moorage")
@@ -29,9 +31,13 @@ class Backends:
     """
 
     def __init__(
-        self, allowed: Sequence[str] | None, allocators: Allocators | None, options: Options | None
+        self,
+        allowed: Sequence[str] | None,
+        blocked: Sequence[str] | None,
+        allocators: Allocators | None,
+        options: Options | None,
     ) -> None:
-        self.registry = Registry(allowed)
+        self.registry = Registry(allowed, blocked)
         self.by_id: Mapping[str, OpenBackend] = {}
         self.closed = False
         self.registry.discover()
@@ -79,14 +85,15 @@ class Backends:
             raise BackendError(f"No backend is available. {reasons or 'See `moorage plugins`.'}")
         return chosen
 
-    def allocator(self, name: str) -> Allocator:
-        """A new allocator of a kind that a plugin offers."""
-        for plugin in self.registry.plugins.values():
-            if name in plugin.allocators:
-                for backend in plugin.backends:
-                    self[backend].info()  # opens it, as its allocators may need its device
-                return self.registry.allocators()[name]()
-        raise unknown("allocator", name, self.registry.allocators())
+    def allocator(self, spec: str) -> Allocator:
+        """A new allocator, from text such as "host+pool"."""
+        if not isinstance(spec, str):
+            raise InputError(f"An allocator's name is text such as 'host+pool', not {spec!r:.60}.")
+        return self._named(spec, self.all())[0]
+
+    def supply(self, backend: str, allocator: Allocator | str | None) -> Supply:
+        """How a backend would use an allocator, or one that is made by name."""
+        return self._supply(self[backend], allocator, self.all())
 
     def planner(self, choice: str | Strategy) -> Strategy:
         if callable(choice):
@@ -111,8 +118,8 @@ class Backends:
         _log.info("Registered plugin %r", name)
         return name
 
-    def discover(self) -> list[str]:
-        names = self.registry.discover()
+    def discover(self, only: Collection[str] | None) -> list[str]:
+        names = self.registry.discover(only)
         self._admit(None, None)
         for name in names:
             _log.info("Registered plugin %r", name)
@@ -137,12 +144,36 @@ class Backends:
         opened = {
             k: OpenBackend(backend, self.registry, options.get(k, {})) for k, backend in new.items()
         }
+        by_id = {k: opened.get(k) or self.by_id[k] for k in self.registry.backends}
         with ExitStack() as undo:
+            for each in opened.values():
+                undo.callback(each.close)
             for backend, allocator in allocators.items():
-                undo.callback(opened[backend].close)
-                opened[backend].supply = opened[backend].require().supply_of(allocator)
+                opened[backend].supply = self._supply(opened[backend], allocator, by_id)
+                opened[backend].supply.check_device()
             undo.pop_all()
-        self.by_id = {k: opened.get(k) or self.by_id[k] for k in self.registry.backends}
+        self.by_id = by_id
+
+    def _supply(
+        self,
+        backend: OpenBackend,
+        allocator: Allocator | str | None,
+        by_id: Mapping[str, OpenBackend],
+    ) -> Supply:
+        if isinstance(allocator, str):
+            return backend.require().supply_of(*self._named(allocator, by_id))
+        return backend.require().supply_of(allocator)
+
+    def _named(
+        self, spec: str, by_id: Mapping[str, OpenBackend]
+    ) -> tuple[Allocator, frozenset[str]]:
+        """The allocator, and the plugin that it comes from, if any."""
+        base = allocator_names.base_of(spec)
+        lenders = [info for info in self.registry.plugins.values() if base in info.allocators]
+        for backend in (backend for info in lenders for backend in info.backends):
+            by_id[backend].info()  # opens it, as its allocators may need its device
+        allocator = allocator_names.build(spec, self.registry.allocators())
+        return allocator, frozenset(info.name for info in lenders)
 
     def _dismiss(self, plugin: str) -> None:
         leaving = [each for each in self.by_id.values() if each.plugin == plugin]

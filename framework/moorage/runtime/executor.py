@@ -74,7 +74,7 @@ class Executor:
 
     def loaded(self) -> NetworkMemory:
         if (memory := self.memory) is None:
-            raise StateError(f"Network {self.name!r} was unloaded. Load it again to use it.")
+            raise StateError(self.queue.refusal)
         return memory
 
     def match(self, stage: Stage, tensors: Mapping[str, Tensor], state: RunState) -> Match:

@@ -31,7 +31,7 @@ from moorage.memory import Allocator
 from moorage.memory._ledger import refuse_inside_allocator
 from moorage.memory._supply import Supply
 from moorage.planning import Strategy
-from moorage.runtime import swap
+from moorage.runtime import departure, swap
 from moorage.runtime.arenas import ArenaGroup
 from moorage.runtime.backends import Allocators, Backends, Options
 from moorage.runtime.executor import Executor
@@ -152,10 +152,12 @@ class Networks:
                 self._unload(network)
 
     @uninterrupted
-    def swap(self, name: str, allocator: Allocator | None) -> None:
+    def swap(self, name: str, allocator: Allocator | str | None) -> None:
         with self.changing("swap an allocator"):
             backend = self._backends[name].require()
-            supply = backend.supply_of(allocator)
+            supply = self._backends.supply(name, allocator)
+            if allocator is not None:
+                supply.check_device()
             swap.swap(backend, supply, self.loaded.values(), list(self.residents))
         if _log.isEnabledFor(logging.INFO):
             _log.info("Moved backend %r to allocator %s", name, supply.ledger.name)
@@ -171,11 +173,26 @@ class Networks:
                 )
             for network in users:  # so that a refusal comes before the first unload
                 swap.synchronise(self._executors[network])
+            leaving = [self._executors[network] for network in users]
             try:
                 self._unload_all(users)
             finally:
+                for executor in leaving:
+                    if executor.memory is None:
+                        executor.queue.refusal = (
+                            f"Network {executor.name!r} was unloaded when plugin {plugin!r} was "
+                            "deregistered with force=True. Load it again to use it."
+                        )
                 if not self.users(plugin):
-                    self._backends.remove(plugin)
+                    self.remove(plugin)
+
+    def remove(self, plugin: str) -> None:
+        """Within a change: let a plugin go that no network needs, with all that it brought."""
+        registry = self._backends.registry
+        planners = [registry.planners()[name] for name in registry.plugins[plugin].planners]
+        self._backends.remove(plugin)
+        executors = list(self.loaded.values())
+        departure.withdraw(plugin, planners, self._backends.by_id, executors, list(self.residents))
 
     @uninterrupted
     def close(self) -> None:
@@ -191,7 +208,7 @@ class Networks:
         allocators, host = mapping_of("allocators", request.allocators), request.share_memory_with
         concurrency = checked_concurrency(request.concurrency)
         if host is None:
-            own = {k: self._backends[k].require().supply_of(one) for k, one in allocators.items()}
+            own = {k: self._backends.supply(k, one) for k, one in allocators.items()}
             return ArenaGroup(concurrency or 1, own or None)
         group = self._executor_of(host).group
         for name, supply in (group.own or {}).items():

@@ -196,6 +196,7 @@ class Network:
                 sum(lease.region.block.size for lease in memory.weights[backend].leases),
                 sum(lease.region.block.size for key, lease in arenas if key.backend == backend),
                 memory.backends[backend].capabilities.managed_memory,
+                type(supply.manager).__name__,
             )
             yield backend, held
 

@@ -63,6 +63,8 @@ class OpenBackend:
         self.reason: str | None = None
         self.turn: AbstractContextManager[object] | None = None
         """Held around each run of a backend that cannot overlap them."""
+        self.wrappers: frozenset[str] = frozenset()
+        """The plugins that had a say in its capabilities or its handle factories."""
         self._registry = registry
         self._supply: Supply | None = None
         self._lock = threading.RLock()
@@ -87,6 +89,10 @@ class OpenBackend:
         self._supply = supply
 
     @property
+    def supply_if_open(self) -> Supply | None:
+        return self._supply
+
+    @property
     def importer(self) -> Importer:
         return Importer(self.id, self.opener, self.capabilities.protected_content)
 
@@ -100,15 +106,31 @@ class OpenBackend:
             raise self._unavailable()
         return self
 
-    def supply_of(self, allocator: Allocator | None) -> Supply:
+    def supply_of(
+        self, allocator: Allocator | None, lenders: frozenset[str] = frozenset()
+    ) -> Supply:
         """Ask the hooks how this backend would use an allocator; None is a fresh default one."""
         with self.blamed("take an allocator"):
             if allocator is None:
                 allocator = self._registry.default_allocator(self.backend)
+                lenders = self._registry.wrappers("moorage_default_allocator")
             ledger = Ledger.of(allocator)
             adapted = self._registry.use_allocator(self.backend, allocator, self.capabilities)
             manager = self._registry.memory_manager(self.backend, adapted)
-        return Supply(ledger, adapted, manager, self.opener, self.capabilities.alignment)
+        shapers = self._registry.wrappers("moorage_use_allocator", "moorage_memory_manager")
+        alignment = self.capabilities.alignment
+        return Supply(ledger, adapted, manager, self.opener, alignment, lenders, shapers)
+
+    def ask_again_without(self, plugin: str) -> bool:
+        """Undo what a removed plugin's wrappers made of it when it opened, if they had a say."""
+        if plugin not in self.wrappers:
+            return False
+        opener = self._describe()
+        # Handles and networks know the opener by its identity.
+        self.opener.factories, self.opener.alignment = opener.factories, opener.alignment
+        if self.turn is None or self.capabilities.async_execution:
+            self._renew_turn()
+        return True
 
     def load_options(self, given: Mapping[str, Any]) -> dict[str, Any]:
         return self.options | checked(self.id, self.backend.options, given, at_load=True)
@@ -153,9 +175,7 @@ class OpenBackend:
         closer = weakref.finalize(self, _close, self.backend, os.getpid())
         closer.atexit = False
         try:
-            self.capabilities = self._registry.capabilities(self.backend)
-            factories = self._registry.factories(self.backend)
-            self.opener = Opener(self.id, factories, self.capabilities.alignment)
+            self.opener = self._describe()
             self.supply = self.supply_of(None)
             self._renew_turn()
             self._closer = closer
@@ -165,9 +185,18 @@ class OpenBackend:
             if self._closer is None:
                 closer()
 
+    def _describe(self) -> Opener:
+        """Ask for its capabilities and its handle factories."""
+        capabilities = self._registry.capabilities(self.backend)
+        factories = self._registry.factories(self.backend)
+        self.capabilities = capabilities
+        self.wrappers = self._registry.wrappers(
+            "moorage_capabilities", "moorage_tensor_handle_factories"
+        )
+        return Opener(self.id, factories, capabilities.alignment)
+
     def _renew_turn(self) -> None:
-        if not self.capabilities.async_execution:
-            self.turn = threading.RLock()
+        self.turn = None if self.capabilities.async_execution else threading.RLock()
 
     def _after_fork(self) -> None:
         self._lock = threading.RLock()

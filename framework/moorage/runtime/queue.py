@@ -40,6 +40,8 @@ class RunQueue:
 
     def __init__(self, name: str, workers: int) -> None:
         self._name, self._workers = name, workers
+        self.refusal = f"Network {name!r} was unloaded. Load it again to use it."
+        """What a caller is told once the network is gone."""
         self._closed = False
         self._after_fork()
         watch_forks(self)
@@ -89,7 +91,7 @@ class RunQueue:
 
     def _open_executor(self) -> ThreadPoolExecutor:
         if self._closed:
-            raise StateError(f"Network {self._name!r} was unloaded. Load it again to use it.")
+            raise StateError(self.refusal)
         if self._executor is None:
             self._executor = ThreadPoolExecutor(self._workers, "moorage-run", _become_worker)
         return self._executor

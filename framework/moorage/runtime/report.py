@@ -62,6 +62,8 @@ class BackendMemory:
     """What its arenas hold now, with those of the networks that share them."""
     managed: bool
     """False if the backend also uses memory of its own, which the allocator never sees."""
+    manager: str = "MemoryManager"
+    """The class of the memory manager that plans its arenas, and takes their blocks."""
 
 
 @dataclass(frozen=True)
@@ -130,7 +132,7 @@ class Report:
     def _backend_lines(self, backend: str, memory: BackendMemory, nodes: int) -> Iterator[str]:
         weights, working = format_size(memory.weight_bytes), format_size(memory.working_bytes)
         yield f"  {backend}: {nodes} nodes, weights {weights}, working memory {working}"
-        yield f"    {memory.source} memory from {memory.allocator}"
+        yield f"    {memory.source} memory from {memory.allocator}, through {memory.manager}"
         if not memory.managed:
             yield "    also uses scratch of its own, which the allocator does not see"
         for arena in self.arenas:

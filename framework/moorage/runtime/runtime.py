@@ -39,7 +39,8 @@ Model: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto"
 class Runtime:
     """Plugins, their backends and allocators, and the networks loaded on them.
 
-    `plugins` allows only these installed plugins. `allocators` and `options` go by backend id.
+    `plugins` allows only these installed plugins, and `blocked_plugins` all but these.
+    `allocators` and `options` go by backend id. An allocator may be given by its name.
     Runtimes are independent of each other, and each is safe to share between threads.
     """
 
@@ -48,10 +49,11 @@ class Runtime:
         self,
         *,
         plugins: Sequence[str] | None = None,
+        blocked_plugins: Sequence[str] | None = None,
         allocators: Allocators | None = None,
         options: Options | None = None,
     ) -> None:
-        self._backends = Backends(plugins, allocators, options)
+        self._backends = Backends(plugins, blocked_plugins, allocators, options)
         self._networks = Networks(self._backends)
 
     @property
@@ -128,7 +130,11 @@ class Runtime:
         )
         return self._networks.load(graph, request)
 
-    def set_allocator(self, backend: str, allocator: Allocator | None) -> None:
+    def make_allocator(self, name: str) -> Allocator:
+        """A new allocator, named as on the command line: "host+limit:64MiB+track"."""
+        return self._backends.allocator(name)
+
+    def set_allocator(self, backend: str, allocator: Allocator | str | None) -> None:
         """Move a backend and its networks to another allocator; None restores the default.
 
         If any step fails, nothing has changed. Handles, and networks that were loaded with
@@ -187,16 +193,18 @@ class Runtime:
             return self._backends.add(plugin, name, allocators, options)
 
     @uninterrupted
-    def discover(self) -> list[str]:
+    def discover(self, names: Sequence[str] | None = None) -> list[str]:
         """Load installed plugins that are not loaded, and return their names.
 
-        Those that were uninstalled leave, unless a network still uses them.
+        Those that were uninstalled leave, unless a network still uses them. With `names`, no
+        other plugin comes or goes.
         """
         with self._networks.changing("discover plugins"):
+            only = self._backends.registry.chosen(names)
             for name in self._backends.registry.uninstalled():
-                if not self._networks.users(name):
-                    self._backends.remove(name)
-            return self._backends.discover()
+                if (only is None or name in only) and not self._networks.users(name):
+                    self._networks.remove(name)
+            return self._backends.discover(only)
 
     def deregister(self, name: str, *, force: bool = False) -> None:
         """Remove a plugin and all that it brought. `force` first unloads the networks on it."""

@@ -69,13 +69,16 @@ def swap(
     supply: Supply,
     executors: Iterable[Executor],
     residents: Sequence[Resident],
+    owner: ArenaGroup | None = None,
 ) -> None:
-    """Move the networks that follow a backend's allocator to a new one, all or none."""
+    """Move the networks that follow a backend's allocator to a new one, all or none.
+
+    With `owner`, it is that group's own allocator that is replaced.
+    """
     groups: dict[ArenaGroup, list[Executor]] = {}
-    for executor in executors:
-        if backend.id in executor.backends and executor.group.own is None:
-            _check_movable(executor, backend, supply)
-            groups.setdefault(executor.group, []).append(executor)
+    for executor in followers(backend, executors, owner):
+        _check_movable(executor, backend, supply)
+        groups.setdefault(executor.group, []).append(executor)
     with ExitStack() as gates, ExitStack() as retire:
         for resident in residents:
             gates.enter_context(resident.held())
@@ -95,9 +98,24 @@ def swap(
         for workspace, draft in drafts:
             workspace.become(draft)
             draft.bound.clear()  # programs go before the weights that they point to
-        backend.supply = supply
+        commit_supply(backend, supply, owner)
         for commit in commits:
             retire.callback(release_all, commit())
+
+
+def followers(
+    backend: OpenBackend, executors: Iterable[Executor], owner: ArenaGroup | None
+) -> list[Executor]:
+    """The networks in a group's own allocator for a backend, or else in the backend's."""
+    users = (executor for executor in executors if backend.id in executor.backends)
+    return [each for each in users if (each.group.own and each.group) is owner]
+
+
+def commit_supply(backend: OpenBackend, supply: Supply, owner: ArenaGroup | None) -> None:
+    if owner is None:
+        backend.supply = supply
+    else:
+        owner.own = {**(owner.own or {}), backend.id: supply}
 
 
 def _moved(
