@@ -10,8 +10,8 @@ from dataclasses import replace
 import numpy as np
 from numpy.lib.stride_tricks import as_strided, sliding_window_view
 
-from moorage.graph.interpreter import _FUNCTIONS as FUNCTIONS
 from moorage.plugins import compiler as c
+from moorage.testing import run_epilogue, run_nest
 from tests.support.backends import HostPlugin
 
 KINDS = (c.Attention, c.Convolution, c.LayerNorm, c.MatMul, c.Pool, c.Softmax)
@@ -80,6 +80,7 @@ def tasks(program):
 
 def launch(call, spans):
     if isinstance(call.kernel, c.Nest):
+        check_nest(call.kernel, call.arguments)
         pairs = zip(spans, call.kernel.operands, strict=True)
         run_nest(call.kernel, call.arguments, [flat(span, dtype) for span, dtype in pairs])
     else:
@@ -91,74 +92,21 @@ def flat(span, dtype):
     return span.array((span.size // dtype.itemsize,), dtype)
 
 
-def run_nest(nest, arguments, buffers):
-    assert len(arguments) == nest.arguments
+def check_nest(nest, arguments):
     assert nest.rank and all(arguments[: nest.rank])
-    extents = arguments[: nest.rank]
-    grids = np.ndindex(*extents) if nest.serial else [np.indices(extents, sparse=True)]
-    for grid in grids:
-        frame = Frame(arguments, buffers, dict(enumerate(map(np.asarray, grid))), {})
-        frame.run(nest.body)
-        where, value = np.broadcast_arrays(frame.address(nest.store), frame.values[nest.result])
-        assert value.dtype == buffers[0].dtype
-        buffers[0][where] = value
+    defined = check_body(nest.body, {}, set(range(nest.rank)))
+    assert defined[nest.result] == nest.operands[0]
 
 
-class Frame:
-    """The values of one body, for all points at once."""
-
-    def __init__(self, arguments, buffers, counters, values):
-        self.arguments, self.buffers = arguments, buffers
-        self.counters, self.values = counters, values
-
-    def run(self, body):
-        for each in body:
-            assert each.id not in self.values
-            assert set(each.varies) <= set(self.counters)
-            self.values[each.id] = np.asarray(self.value(each)).astype(each.dtype)
-
-    def value(self, each):
-        match each:
-            case c.Number():
-                return np.array(each.value, each.dtype)
-            case c.Argument():
-                return self.arguments[each.position]
-            case c.Counter():
-                return self.counters[each.loop]
-            case c.Given():
-                return self.buffers[0 if each.operand is None else each.operand + 1]
-            case c.Read():
-                return self.buffers[each.operand][self.address(each.address)]
-            case c.Apply():
-                return FUNCTIONS[each.function](*(self.values[arg] for arg in each.args))
-            case c.Guard():
-                index = self.values[each.index]
-                inside = (index >= 0) & (index < self.values[each.bound])
-                if not inside.all():
-                    self.buffers[each.status][0] = self.arguments[each.code]
-                return np.where(inside, index, 0)
-        return self.fold(each)
-
-    def fold(self, fold):
-        result = None
-        for point in np.ndindex(*(self.arguments[loop] for loop in fold.loops)):
-            counters = self.counters | dict(zip(fold.loops, point, strict=True))
-            inner = Frame(self.arguments, self.buffers, counters, dict(self.values))
-            inner.run(fold.body)
-            term = inner.values[fold.result]
-            result = term if result is None else FUNCTIONS[fold.function](result, term)
-        return result
-
-    def address(self, address):
-        offset = np.int64(0 if address.base is None else self.arguments[address.base])
-        for loop, stride in address.strides:
-            offset = offset + self.counters[loop] * (
-                1 if stride is None else self.arguments[stride]
-            )
-        if address.computed is not None:
-            offset = offset + self.values[address.computed]
-        assert offset.min() >= 0
-        return offset
+def check_body(body, outside, loops):
+    defined = dict(outside)
+    for each in body:
+        assert each.id not in defined
+        assert set(each.varies) <= loops
+        if isinstance(each, c.Fold):
+            assert each.result in check_body(each.body, defined, loops | set(each.loops))
+        defined[each.id] = each.dtype
+    return defined
 
 
 def views(task):
@@ -220,9 +168,7 @@ def store(task, output, raw, *buffers):
         channels = buffer[: shape[1], None, None] if images else buffer[: shape[-1]]
         full = kind == "full" and strided(task.output, buffer)
         given.append({"scalar": buffer[0], "channel": channels, "full": full}[kind])
-    frame = Frame((), given, {}, {})
-    frame.run(task.epilogue.body)
-    strided(task.output, output)[...] = frame.values[task.epilogue.result]
+    strided(task.output, output)[...] = run_epilogue(task.epilogue, given[0], given[1:])
 
 
 def windows(window, image, padding):

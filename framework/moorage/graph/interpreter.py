@@ -31,7 +31,7 @@ def _shift_right(values: Array, bits: Array) -> Any:
     return np.where(bits < 8 * values.itemsize, values >> bits, 0)
 
 
-_FUNCTIONS: Mapping[str, Any] = {
+FUNCTIONS: Mapping[str, Any] = {
     "add": np.add, "sub": np.subtract, "mul": np.multiply, "div": _divide, "rem": np.fmod,
     "min": np.minimum, "max": np.maximum, "neg": np.negative, "abs": np.abs,
     "pow": np.power, "sqrt": np.sqrt, "exp": np.exp, "log": np.log, "tanh": np.tanh, "erf": _erf,
@@ -58,7 +58,7 @@ def scalar_call(call: Call, args: Sequence[float]) -> Any:
     """A function of plain numbers, each taken in the dtype of its place in the call."""
     with np.errstate(all="ignore"):
         arrays = [np.array(value, arg.dtype) for value, arg in zip(args, call.args, strict=True)]
-        return np.asarray(_FUNCTIONS[call.function](*arrays)).astype(call.dtype).item()
+        return np.asarray(FUNCTIONS[call.function](*arrays)).astype(call.dtype).item()
 
 
 def _work(expr: Expr, known: dict[int, int]) -> int:
@@ -120,7 +120,7 @@ class _Points:
                 source = self.arrays[expr.tensor]
                 return source[self._place(expr, source)]
             case Call():
-                function: Callable[..., Any] = _FUNCTIONS[expr.function]
+                function: Callable[..., Any] = FUNCTIONS[expr.function]
                 return function(*map(self.value, expr.args))
             case Reduce():
                 return self._reduce(expr)
@@ -135,7 +135,7 @@ class _Points:
         return index
 
     def _reduce(self, expr: Reduce) -> Any:
-        function = _FUNCTIONS[expr.function]
+        function = FUNCTIONS[expr.function]
         result = identity(expr)
         leading = tuple(range(len(expr.axes)))
         # Along leading axes NumPy keeps a running sum, which would drift in float32.
