@@ -13,8 +13,9 @@ if TYPE_CHECKING:
     from moorage.runtime.network import Network
     from moorage.runtime.report import Report
     from moorage.runtime.runtime import Runtime
+    from moorage.runtime.state import State
 
-__all__ = ["Binding", "Frame", "MoorageError", "Network", "Report", "Runtime", "hookimpl"]
+__all__ = ["Binding", "Frame", "MoorageError", "Network", "Report", "Runtime", "State", "hookimpl"]
 
 hookimpl = pluggy.HookimplMarker("moorage")
 
@@ -25,6 +26,7 @@ _HOMES = {
     "Network": "moorage.runtime.network",
     "Report": "moorage.runtime.report",
     "Runtime": "moorage.runtime.runtime",
+    "State": "moorage.runtime.state",
 }
 
 if not TYPE_CHECKING:

@@ -7,16 +7,21 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeAlias
+from enum import Enum
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
 
 from moorage.compilation.signature import Signature
-from moorage.graph.values import Array, Tensor
+from moorage.graph.values import Array, Dim, Tensor
 from moorage.memory._sizes import format_size
 from moorage.plugins import Program
 from moorage.symbolic import Domain
 
 MOST_SYMBOLIC_ELEMENTS = 64
 """Up to this size, the elements of an integer tensor that decides shapes are symbols too."""
+BLOCK_BYTES = 64 << 20
+"""Weights, and a state's tensors, share blocks up to this size: the most that udmabuf gives."""
 
 
 @dataclass(frozen=True)
@@ -219,6 +224,56 @@ class Layout:
     buffer_alignment: int
     """What each buffer needs. An arena's `alignment` also suits every allocator."""
     crossings: tuple[Crossing, ...]
+    in_state: Mapping[BufferId, str] = field(default_factory=dict)
+    """The buffers that lie in a state's memory, each with the input or output that it is."""
+
+
+class StateKind(Enum):
+    """What a run does to a state tensor."""
+
+    FIXED = "fixed"
+    """It is replaced by one of the same shape."""
+    CACHE = "cache"
+    """Tokens are added at its end. It is stored with their axis first, so that none has to move."""
+    GROWING = "growing"
+    """It is replaced by one of another length."""
+    KEPT = "kept"
+    """It is made of other inputs, as an encoder's keys are. An empty output leaves it as it is."""
+
+    @property
+    def grows(self) -> bool:
+        return self in (StateKind.CACHE, StateKind.GROWING)
+
+
+@dataclass(frozen=True)
+class StateTensor:
+    """An input of the model, and the output that it is given in the next run."""
+
+    name: str
+    output: str
+    dtype: np.dtype[Any]
+    shape: tuple[Dim, ...]
+    """In the model's layout."""
+    kind: StateKind
+    axis: int | None
+    """The one along which it starts empty, unless it is fixed."""
+
+    @property
+    def stored_axis(self) -> int:
+        return 0 if self.kind is StateKind.CACHE else self.axis or 0
+
+    @property
+    def stored_shape(self) -> tuple[Dim, ...]:
+        sizes = list(self.shape)
+        if self.kind is StateKind.CACHE:
+            sizes.insert(0, sizes.pop(self.axis or 0))
+        return tuple(sizes)
+
+    def to_stored(self, value: Array) -> Array:
+        return np.moveaxis(value, self.axis or 0, 0) if self.kind is StateKind.CACHE else value
+
+    def to_model(self, value: Array) -> Array:
+        return np.moveaxis(value, 0, self.axis or 0) if self.kind is StateKind.CACHE else value
 
 
 @dataclass(frozen=True)
@@ -233,6 +288,8 @@ class Arrangement:
     """Tensors that live in an arena of their own, by its name."""
     scratch_pool: str = ""
     """The arena of the buffers that are no tensor's: a backend's scratch and its own copies."""
+    state: tuple[StateTensor, ...] = ()
+    """The inputs and outputs that a `State` holds. The signature has them as they are stored."""
 
 
 @dataclass(frozen=True)
@@ -264,3 +321,7 @@ class CompiledNetwork:
     start: Stage
     variants: Mapping[Variant, Layout] = field(default_factory=dict)
     """Those that fixed shapes or ranges call for, the largest first. A run may make others."""
+
+    def home(self, tensor: StateTensor) -> str:
+        """The backend in whose memory a state tensor lies."""
+        return self.users[tensor.output][0]

@@ -7,7 +7,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from moorage.compilation.compiled import Arrangement, CompiledNetwork, Stage, WeightLayout
+from moorage.compilation.compiled import (
+    BLOCK_BYTES,
+    Arrangement,
+    CompiledNetwork,
+    Stage,
+    WeightLayout,
+)
 from moorage.compilation.coverage import covering
 from moorage.compilation.layout import lay_out
 from moorage.compilation.partition import Branch, Schedule, partition, parts
@@ -21,9 +27,6 @@ from moorage.graph.edit import with_origins
 from moorage.graph.values import Subgraph, Tensor
 from moorage.memory._sizes import round_up
 from moorage.plugins import Constant
-
-BLOCK_BYTES = 64 << 20
-"""Constants share blocks up to this size, which is what udmabuf and small GPUs give at most."""
 
 
 class Compilation:

@@ -54,7 +54,9 @@ def _lay_out(
     pools: dict[ArenaKey, list[Lifetime]] = defaultdict(list)
     for root in aliases.roots():
         backend, name, call = root.id
-        if call is not None or name not in arrangement.variables:
+        if root.id not in routes.in_state and (
+            call is not None or name not in arrangement.variables
+        ):
             other = "" if name in variant.tensors else arrangement.scratch_pool
             pools[ArenaKey(backend, arrangement.pools.get(name, other))].append(root)
     arenas = {}
@@ -64,12 +66,13 @@ def _lay_out(
             pool = key.pool if number == 1 else f"{key.pool or 'arena'} {number}"
             arenas[key._replace(pool=pool)] = arena
     return Layout(
-        actions=tuple(_without_needless_copies(routes, aliases.dropped)),
+        actions=tuple(_without_needless_copies(routes, aliases.dropped | routes.dropped)),
         locations={name: Location(*aliases.locate(name), n) for name, n in needs.sizes.items()},
         arenas=arenas,
         alignment=max([needs.alignment, *(target.alignment for target in memory.values())]),
         buffer_alignment=needs.alignment,
         crossings=tuple(routes.crossings),
+        in_state=routes.in_state,
     )
 
 

@@ -1,6 +1,7 @@
 """The way of each tensor through a variant: in, from backend to backend, and out."""
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Protocol
 
 from moorage.compilation.aliasing import Move, Needs, Use
@@ -14,12 +15,14 @@ from moorage.compilation.compiled import (
     Crossing,
     Execute,
     ProgramCall,
+    StateKind,
+    StateTensor,
     Variant,
 )
 from moorage.memory import MemorySource
 from moorage.planning import Buffer, Plan
 from moorage.plugins import Step
-from moorage.symbolic import maximum
+from moorage.symbolic import known, maximum, same
 
 
 class MemoryTarget(Protocol):
@@ -60,8 +63,14 @@ class Routes:
         self.actions: list[tuple[int, Action]] = []
         """Each with the moment at which it starts. Every step of a program is a moment."""
         self.crossings: list[Crossing] = []
+        self.in_state: dict[BufferId, str] = {}
+        self.dropped: set[int] = set()
+        """The moments at which a cache would be copied onto itself."""
+        self._network = network
+        self._results = {variant.origin(each.output): each for each in self._arrangement.state}
         for number, call in enumerate(variant.calls):
             self._add(number, call)
+        self._settle_state()
 
     @property
     def needs(self) -> Needs:
@@ -83,8 +92,61 @@ class Routes:
         ending = Use(reads=tuple(buffers[name] for name in call.outputs))
         self._act(Execute(call, buffers), *(_use(step, buffers) for step in steps), ending)
         for name in call.outputs:
-            if name in self._leaving:
+            if name in self._leaving and (self._variant.following or name not in self._results):
                 self._act(CopyOut(buffers[name]))
+
+    def _settle_state(self) -> None:
+        """Let the state's tensors be used where they lie, or else have them copied."""
+        for tensor in self._arrangement.state:
+            home, origin = self._network.home(tensor), self._variant.origin(tensor.output)
+            for backend in self._memory:
+                if (past := self._present.get((backend, tensor.name))) is None:
+                    continue
+                if (obstacle := self._obstacle(past, home)) is None:
+                    self.in_state[past] = tensor.name
+                else:
+                    self._note_copy(past, "state", backend, obstacle)
+            if (present := self._made.get(origin)) is None:
+                continue
+            if (obstacle := self._obstacle(present, home) or self._hazard(tensor, present)) is None:
+                self.in_state[present] = tensor.output
+            else:
+                self._note_copy(present, present.backend, "state", obstacle)
+            if not self._variant.following:  # it stays until nothing can fail any more
+                self._act(CopyOut(present), Use(reads=(present,)))
+
+    def _obstacle(self, buffer: BufferId, home: str) -> str | None:
+        if buffer.backend != home:
+            return f"the state lies on {home!r}"
+        padded = not known(self._sizes[buffer] == self._variant.tensors[buffer.name].nbytes)
+        return f"{home!r} pads it" if padded else None
+
+    def _hazard(self, tensor: StateTensor, present: BufferId) -> str | None:
+        """Why writing the output in the state's memory could spoil what that holds.
+
+        A cache is safe if its program begins it with a copy of the past. That copy is dropped.
+        """
+        if tensor.kind is StateKind.FIXED:
+            return None
+        sized, past = self._variant.tensors.get(tensor.name), BufferId(present.backend, tensor.name)
+        if tensor.kind is StateKind.CACHE and sized:
+            if known(sized.nbytes == 0):
+                return None
+            moment, move = self._first_writes.get(present, (0, None))
+            whole = move and same(move[2:], (sized.nbytes, 0, 0))
+            if move and whole and move.source == past and past in self.in_state:
+                self.dropped.add(moment)
+                return None
+        return "it is made afresh, not by adding to what the state holds"
+
+    @cached_property
+    def _first_writes(self) -> dict[BufferId, tuple[int, Move | None]]:
+        timed = reversed(list(enumerate(self._uses)))
+        return {buffer: (moment, use.move) for moment, use in timed for buffer in use.writes}
+
+    def _note_copy(self, buffer: BufferId, source: str, target: str, reason: str) -> None:
+        if not known((size := self._variant.tensors[buffer.name].nbytes) == 0):
+            self.crossings.append(Crossing(buffer.name, source, target, size, "copy", reason))
 
     def _act(self, action: Action, *uses: Use) -> None:
         self.actions.append((len(self._uses), action))

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
 from numbers import Integral
@@ -103,6 +103,14 @@ class Signature:
                 named = ((dims or {}).get(d) if isinstance(d, str) else None for d in tensor.shape)
                 ranges[name] = tuple(a or b for a, b in zip(given, named, strict=True))
         return cls(inputs, outputs, ranges, raw, planes)
+
+    def without(self, names: Collection[str]) -> Signature:
+        """What is left for a caller to pass and to get, if a state holds these."""
+        inputs, outputs = (
+            {name: tensor for name, tensor in ends.items() if name not in names}
+            for ends in (self.inputs, self.outputs)
+        )
+        return replace(self, inputs=inputs, outputs=outputs)
 
     def open_axes(self) -> list[tuple[str | None, range]] | None:
         """The name and the sizes of each axis that is not fixed; None if one has no bound."""

@@ -36,6 +36,9 @@ class Capabilities:
     """Whether `specialise` takes open sizes as `SymInt`s, and so serves many shapes at once."""
     composite_operators: bool = False
     """Whether `why_not` is asked about a node before a function's body takes its place."""
+    caches_in_place: bool = False
+    """Whether a state's caches may reach it with their tokens along the first axis, so that its
+    programs can extend them where they lie. See `Step.copy`."""
     priority: int = 0
     """Without a `backends` list, higher goes first."""
     fallback: bool = False

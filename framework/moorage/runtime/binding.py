@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Hashable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence, Set
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from types import MappingProxyType
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 from moorage._fork import watch_forks
 from moorage._interrupts import uninterrupted
@@ -23,12 +23,26 @@ from moorage.memory._in_use import Reservation, guarded
 from moorage.memory._lease import Lease
 from moorage.memory._transfers import Value
 from moorage.runtime.arenas import Workspace
-from moorage.runtime.bound import Port
-from moorage.runtime.executor import Executor, Ports
+from moorage.runtime.executor import Executor
 from moorage.runtime.open_backend import OpenBackend
+from moorage.runtime.ports import Port, Ports
 from moorage.runtime.tasks import RunState
 from moorage.runtime.variants import Match
 from moorage.symbolic import evaluated
+
+
+class BoundState(Protocol):
+    """The state that a binding advances."""
+
+    def enter(self, run: RunState) -> None:
+        """Add its tensors to a run's inputs."""
+
+    def run_in(self, workspace: Workspace, run: RunState, ports: Ports) -> None: ...
+
+    def submit(self, work: Callable[..., None], *arguments: Any) -> Future[None]: ...
+
+    def wait(self) -> None:
+        """For the runs that were submitted to it."""
 
 
 class Binding:
@@ -43,7 +57,9 @@ class Binding:
         match: Match,
         copies: Sequence[Crossing],
         kept: object,
+        state: BoundState | None,
     ) -> None:
+        self._state = state
         self._executor, self._inputs, self._outputs = executor, inputs, outputs
         self._ports, self._match, self._copies, self._kept = ports, match, copies, kept
         self._handles = tuple(dict.fromkeys((*inputs.values(), *outputs.values())))
@@ -62,6 +78,8 @@ class Binding:
 
     def run(self) -> None:
         """Read the inputs as they are now, write the outputs, and wait for the device."""
+        if self._state:
+            self._state.wait()
         guarded(self._handles, self._executor.group.lend, self._run_in)
 
     @uninterrupted
@@ -71,7 +89,7 @@ class Binding:
         try:
             reservation.begin()
             run = partial(executor.group.lend, self._run_in)
-            future = executor.queue.submit(reservation.use, run)
+            future = (self._state or executor.queue).submit(reservation.use, run)
             future.add_done_callback(lambda _: reservation.cancel())
             return future
         except BaseException:
@@ -91,8 +109,11 @@ class Binding:
         try:
             self._lock.acquire()
             state = RunState(self._sized, self._values.copy())
-            match = executor.match(start, self._sized, state) if start.valued else self._match
-            executor.run_in(workspace, match, state, self._ports, None)
+            if self._state:
+                self._state.run_in(workspace, state, self._ports)
+            else:
+                match = executor.match(start, self._sized, state) if start.valued else self._match
+                executor.run_in(workspace, match, state, self._ports, None)
             self._lock.release()
         except BaseException:
             with suppress(RuntimeError):  # this thread did not have it yet, or has it no more
@@ -116,8 +137,11 @@ def check_protection(executor: Executor, name: str, handle: TensorHandle, *, out
 class Connector:
     """Turns what a caller gave into handles, and decides which can be used in place."""
 
-    def __init__(self, executor: Executor, copy: bool | None) -> None:
-        self._executor, self._signature, self._copy = executor, executor.compiled.signature, copy
+    def __init__(
+        self, executor: Executor, copy: bool | None, state: BoundState | None = None
+    ) -> None:
+        self._executor, self._signature, self._copy = executor, executor.signature, copy
+        self._state = state
         self._users = {
             name: [executor.backends[backend] for backend in backends]
             for name, backends in executor.compiled.users.items()
@@ -142,7 +166,9 @@ class Connector:
             sources = {n: self._input(n, own.get(n, values[n])) for n in signature.inputs}
             sized = {name: port.tensor for name, port in self._ports.items()}
             state = RunState(sized, {name: port.span for name, port in self._ports.items()})
-            match = executor.match(executor.compiled.start, sized, state)
+            if self._state:
+                self._state.enter(state)
+            match = executor.match(executor.compiled.start, state.inputs, state)
             known = match.variant.tensors
             expected = [known.get(name, declared) for name, declared in signature.outputs.items()]
             targets = {
@@ -151,10 +177,11 @@ class Connector:
             }
             self._check_overlaps(sources, targets)
             ports = Ports(self._ports)
-            executor.group.lend(executor.prepare, match, state, ports)
+            if self._state is None:  # or else its shapes may change before the first run
+                executor.group.lend(executor.prepare, match, state, ports)
             self._undo.pop_all()
         kept = network, self._borrowed
-        return Binding(executor, sources, targets, ports, match, self._copies, kept)
+        return Binding(executor, sources, targets, ports, match, self._copies, kept, self._state)
 
     def _default(self, name: str, value: Array) -> TensorHandle | Array:
         """An input that was left out gets a tensor of its own, which the caller may rewrite."""

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from types import MappingProxyType
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
@@ -30,26 +30,10 @@ from moorage.runtime import tasks
 from moorage.runtime.arenas import Workspace
 from moorage.runtime.calls import BoundCall
 from moorage.runtime.memory import ArenaPlans, NetworkMemory, Placed
+from moorage.runtime.ports import Port, Ports, StatePort
 from moorage.runtime.profile import Profiler
 from moorage.runtime.tasks import Task
-from moorage.symbolic import Evaluator, known, symbol
-
-
-class Port(NamedTuple):
-    """A caller's tensor, bound to an input or an output."""
-
-    tensor: Tensor
-    span: Span
-    in_place: Mapping[str, Region]
-    """By backend. Any other one gets a copy, in each run."""
-
-    def check(self, shape: tuple[int, ...]) -> None:
-        if shape != self.tensor.shape:
-            raise InputError(
-                f"Output {self.tensor.name!r} has the shape {list(shape)}, "
-                f"but the tensor bound to it has {list(self.tensor.dims)}."
-            )
-
+from moorage.symbolic import Evaluator, fingerprint, known, symbol
 
 _Maker: TypeAlias = Callable[[Sequence[int], Sequence[int]], Task | None]
 """Makes a task, given the values of a bound variant's sizes and those of its symbols."""
@@ -125,13 +109,16 @@ class Binder:
         plans: ArenaPlans,
         memory: NetworkMemory,
         workspace: Workspace,
-        ports: Mapping[str, Port],
+        ports: Ports,
         profiler: Profiler | None = None,
     ) -> None:
         self._variant, self._layout, self._memory = variant, plans.layout, memory
         self._workspace, self._profiler = workspace, profiler
-        self._ports = {variant.origin(name): port for name, port in ports.items()}
-        self._outputs = {variant.origin(name): name for name in memory.compiled.signature.outputs}
+        self._ports = {variant.origin(name): port for name, port in ports.by_name.items()}
+        self._state, state = ports.state, memory.compiled.arrangement.state
+        self._results = {variant.origin(tensor.output) for tensor in state}
+        returned = (name for name in memory.compiled.signature.outputs if name not in ports.state)
+        self._outputs = {variant.origin(name): name for name in returned}
         self._homes, self._lendable = dict(plans.homes), dict[str, Span]()
         self._symbols = plans.symbols
         self._awaited = variant.following.valued if variant.following else ()
@@ -144,6 +131,7 @@ class Binder:
         for name, port in self._ports.items():
             if name in variant.tensors:
                 self._add(partial(_check_port, port), name)
+        self._add_state_shapes()
         for name, value in variant.values.items():
             self._add_value(variant.tensors[name], value)
         for action in actions:
@@ -152,6 +140,30 @@ class Binder:
         missing = () if variant.following else self._outputs.keys() - delivered
         leftover = {self._outputs[origin]: origin for origin in missing}
         return BoundVariant(self._layout, self._makers, self._sizes, leftover, self._lendable)
+
+    def _add_state_shapes(self) -> None:
+        """Check that what is written in a state fits there, and tell the run its shapes.
+
+        A decoder has dozens of caches that are alike, so each kind is looked at once.
+        """
+        kinds: dict[Hashable, tuple[StatePort, slice, list[str]]] = {}
+        for buffer, name in self._layout.in_state.items():
+            port, dims = self._state[name], self._variant.tensors[buffer.name].dims
+            if name == port.tensor.output:
+                if (kind := fingerprint((dims, port.room, port.tensor.kind))) not in kinds:
+                    kinds[kind] = port, slice(len(self._sizes), len(self._sizes) + len(dims)), []
+                    self._sizes += dims
+                kinds[kind][2].append(port.tensor.name)
+
+        def sized(numbers: Sequence[int], _: object) -> Task:
+            shapes: dict[str, tuple[int, ...]] = {}
+            for port, place, names in kinds.values():
+                port.check(shape := tuple(numbers[place]))
+                shapes |= dict.fromkeys(names, shape)
+            return partial(tasks.expect, shapes)
+
+        if kinds:
+            self._makers.append(sized)
 
     def _make_inputs_lendable(self) -> None:
         """Give the offset of each input a symbol, so that a run can point it at the caller's array.
@@ -169,7 +181,8 @@ class Binder:
         leaving = {locations[each.buffer].root for each in actions if isinstance(each, CopyOut)}
         for buffer in (each.buffer for each in actions if isinstance(each, CopyIn)):
             own = locations[buffer].root == buffer and buffer not in leaving
-            if own and buffer.name in self._memory.compiled.signature.inputs:
+            given = buffer.name in self._memory.compiled.signature.inputs
+            if own and given and buffer.name not in self._state:
                 span = self._span(buffer)
                 unpadded = known(span.size == self._variant.tensors[buffer.name].nbytes)
                 if unpadded and direct_bytes(span.region) is not None:
@@ -210,8 +223,13 @@ class Binder:
             self._add_call(action.call, action.buffers)
             return
         name, span = action.buffer.name, self._span(action.buffer)
+        in_state, following = action.buffer in self._layout.in_state, self._variant.following
         if isinstance(action, CopyAcross):
             self._add(tasks.copy_across, name, span, self._span(action.target))
+        elif in_state and (isinstance(action, CopyIn) or not following):
+            return
+        elif isinstance(action, CopyOut) and name in self._results and (in_state or not following):
+            self._add(lambda tensor, at: partial(tasks.deliver, tensor, None, at), name, span)
         elif isinstance(action, CopyIn):
             if self._in_place(action.buffer) is None:
                 self._add_transfer(tasks.write_view, tasks.copy_in, name, span)
@@ -258,6 +276,9 @@ class Binder:
 
     def _span(self, buffer: BufferId, user: str | None = None) -> Span:
         root, offset, size = self._layout.locations[buffer]
+        if (name := self._layout.in_state.get(root)) is not None:
+            slot = self._state[name].span
+            return Span(slot.region, slot.offset + offset, size)
         if (region := self._in_place(root)) is not None:
             span = Span(region, offset + self._ports[root.name].span.offset, size)
             self._add(partial(_check_room, root.backend), root.name, span)

@@ -4,39 +4,30 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Hashable, Mapping, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from moorage._interrupts import uninterrupted
 from moorage._progress import kernels_compiled
-from moorage.compilation.compiled import CompiledNetwork, Stage, Variant
+from moorage.compilation.compiled import ArenaKey, CompiledNetwork, Stage, Variant
 from moorage.compilation.shape_arithmetic import HOST_BYTES
-from moorage.errors import InputError, ProtectedError, StateError
+from moorage.errors import InputError, OutOfMemoryError, ProtectedError, StateError
 from moorage.graph.values import Tensor
 from moorage.memory._transfers import Value, fetch, put
 from moorage.runtime.arenas import ArenaGroup, Workspace, release_all
-from moorage.runtime.bound import Binder, BoundVariant, Port
+from moorage.runtime.bound import Binder, BoundVariant
 from moorage.runtime.memory import NetworkMemory, Placed
 from moorage.runtime.open_backend import OpenBackend
+from moorage.runtime.ports import Key, Port, Ports
 from moorage.runtime.profile import Profiler
 from moorage.runtime.queue import RunQueue
 from moorage.runtime.report import Unplanned
+from moorage.runtime.state_memory import StateMemory
 from moorage.runtime.tasks import RunState
 from moorage.runtime.variants import Match, Variants
+from moorage.symbolic import Evaluator
 
-
-class Ports:
-    """A binding's tensors, by name. Variants that are bound to them are cached while it lives."""
-
-    def __init__(self, ports: Mapping[str, Port]) -> None:
-        self.by_name = ports
-        self.keys: weakref.WeakKeyDictionary[Variant, _Key] = weakref.WeakKeyDictionary()
-
-
-class _Key:
-    """What a workspace keeps a bound variant under. It dies with the binding or the variant."""
-
-
-_NO_KEY = _Key()
+_NO_KEY = Key()
 
 
 class LastRun(NamedTuple):
@@ -63,6 +54,9 @@ class Executor:
         strict: bool,
     ) -> None:
         self.name, self.compiled, self.backends, self.group = name, compiled, backends, group
+        held = {name for each in compiled.arrangement.state for name in (each.name, each.output)}
+        self.signature = compiled.signature.without(held) if held else compiled.signature
+        """As the caller sees it: without the tensors that a state holds."""
         self.protected, self.strict = protected, strict
         self.memory: NetworkMemory | None = None
         """None unless the network is loaded."""
@@ -70,6 +64,8 @@ class Executor:
         self.unbound = Ports({})
         self.last = LastRun(tuple(Match(v, v.domain.example) for v in compiled.variants)[:1])
         self.delayed_runs = 0
+        self.states: weakref.WeakKeyDictionary[StateMemory, None] = weakref.WeakKeyDictionary()
+        self._has_had_state = False
         self._variants = variants
 
     def loaded(self) -> NetworkMemory:
@@ -81,10 +77,7 @@ class Executor:
         """The variant that goes on from a stage, given its inputs' sizes."""
         facts: list[Hashable] = [tensor.shape for tensor in tensors.values()]
         if stage.valued:
-            tensors = {
-                **tensors,
-                **{n: _with_value(tensors[n], state.values) for n in stage.valued},
-            }
+            tensors = _with_values(stage, tensors, state.values)
             facts += (tensors[name].value().tobytes() for name in stage.valued)
         key = (stage.position, *facts)
         if (match := self._variants.recent.get(key)) is None:
@@ -97,6 +90,45 @@ class Executor:
         """Run once, and return the last variant. Unbound outputs appear in `state.values`."""
         match = self.match(self.compiled.start, state.inputs, state)
         return self.group.lend(self.run_in, match, state, ports, profiler)
+
+    def advance(
+        self,
+        workspace: Workspace,
+        memory: StateMemory,
+        state: RunState,
+        ports: Ports,
+        profiler: Profiler | None,
+    ) -> Variant:
+        """Run once with a state, whose lock the caller has."""
+        self.loaded()
+        ports = memory.enter(state, ports)
+        match = self.match(self.compiled.start, state.inputs, state)
+        if memory.reserved is None and match.variant.symbolic:
+            memory.reserved = self._arenas_when_full(match, memory, state)
+        state.reserved = memory.reserved or {}
+        return self.run_in(workspace, match, state, ports, profiler)
+
+    def _arenas_when_full(
+        self, match: Match, memory: StateMemory, state: RunState
+    ) -> dict[ArenaKey, int] | None:
+        """What this run would need at the state's capacity; None if its variant cannot tell."""
+        if (tensors := memory.when_full(state.inputs)) is None:
+            return None
+        start = self.compiled.start
+        _, symbols = start.symbols(_with_values(start, tensors, state.values))
+        if not Evaluator.of_domain(match.variant.domain)(symbols):
+            return None
+        return dict(self.loaded().place(match.variant, symbols).arenas)
+
+    def admit(self, workspace: Workspace, memory: StateMemory) -> None:
+        """Take in a new state. A load cannot bind without one, so the first compiles kernels."""
+        for variant in () if self._has_had_state else self.compiled.variants:
+            ports = memory.ports(self.unbound)
+            with suppress(InputError):  # the state need not have room for the variant's example
+                self.prepare(
+                    workspace, Match(variant, variant.domain.example), RunState({}, {}), ports
+                )
+        self._has_had_state, self.states[memory] = True, None
 
     def run_in(
         self,
@@ -123,6 +155,8 @@ class Executor:
                 matches.append(match)
             if bound.leftover:
                 _deliver(bound.leftover, state, ports.by_name)
+            if state.finish:
+                state.finish(variant, state)
             self.last = LastRun(matches, state.unplanned, state.specialised, state.compiled)
             if state.specialised or state.compiled:
                 self.delayed_runs += 1
@@ -145,6 +179,11 @@ class Executor:
         for backend in self.backends.values():
             backend.require()
         placed = memory.place(*match)
+        if state.reserved:
+            try:
+                self._grow(workspace, memory, placed._replace(arenas=state.reserved), state)
+            except OutOfMemoryError:
+                state.reserved.clear()  # they will grow as they must
         self._grow(workspace, memory, placed, state)
         before = kernels_compiled()
         bound = self.bind(match, placed, memory, workspace, ports, state.values, profiler)
@@ -163,12 +202,12 @@ class Executor:
     ) -> BoundVariant:
         """The result stays in the workspace until a swap, an unload or a new arena empties that."""
         variant, symbols = match
-        key = ports.keys.get(variant) or ports.keys.setdefault(variant, _Key())
+        key = ports.keys.get(variant) or ports.keys.setdefault(variant, Key())
         bound: BoundVariant | None = None if profiler else workspace.bound.get(key)
         if bound is None or bound.layout() is not placed.plan.layout:
             if self.protected:
                 _refuse_read_back(variant)
-            bound = Binder(variant, placed.plan, memory, workspace, ports.by_name, profiler).bind()
+            bound = Binder(variant, placed.plan, memory, workspace, ports, profiler).bind()
             if profiler is None:
                 workspace.bound[key] = bound
         bound.resize(symbols, placed, values or {})
@@ -188,6 +227,12 @@ class Executor:
             reason = "no arena this large was at hand for these shapes"
             grown = (Unplanned("(arena)", k.backend, workspace.size(k), reason) for k in sizes)
             state.unplanned += grown
+
+
+def _with_values(
+    stage: Stage, tensors: Mapping[str, Tensor], values: Mapping[str, Value]
+) -> dict[str, Tensor]:
+    return {**tensors, **{name: _with_value(tensors[name], values) for name in stage.valued}}
 
 
 def _with_value(tensor: Tensor, values: Mapping[str, Value]) -> Tensor:

@@ -139,7 +139,9 @@ class Networks:
             )
             used = {name: backends[name] for name in compilation.network.weights}
             network = Network(
-                executor := _load(compilation, request, used, group, planners), self.unload
+                executor := _load(compilation, request, used, group, planners),
+                self.unload,
+                backends.supply,
             )
             self._definers[network] = request.definers
             self._take_in(network, executor)

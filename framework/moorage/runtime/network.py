@@ -8,33 +8,34 @@ from concurrent.futures import Future
 from types import MappingProxyType
 from typing import Any, NoReturn, Self
 
-import numpy as np
-
 from moorage._arguments import checked_copy
 from moorage._interrupts import uninterrupted
-from moorage.compilation.signature import with_labels
-from moorage.errors import MoorageError, OutOfMemoryError, ProtectedError, UnsupportedError
+from moorage.errors import StateError, UnsupportedError
 from moorage.graph.values import Array, Tensor
-from moorage.memory import TensorHandle
-from moorage.memory._in_use import guarded
-from moorage.memory._transfers import Value
-from moorage.runtime.binding import Binding, Connector, check_protection
+from moorage.memory import Allocator
+from moorage.memory._supply import Supply
+from moorage.runtime.arrays import ArrayRuns
+from moorage.runtime.binding import Binding, Connector
 from moorage.runtime.executor import Executor
 from moorage.runtime.memory import NetworkMemory
 from moorage.runtime.profile import Profile, Profiler
 from moorage.runtime.report import BackendMemory, Report, arena_plans
-from moorage.runtime.tasks import RunState
+from moorage.runtime.state import State, new_state
+from moorage.runtime.state_memory import StateMemory
 from moorage.symbolic import evaluated
 
 
 class Network:
     """Made by `Runtime.load`. Any number of threads may run it; `concurrency` of them at once."""
 
-    def __init__(self, executor: Executor, unload: Callable[[Network], None]) -> None:
-        self._executor, self._signature = executor, executor.compiled.signature
-        self._unload = unload
-        self._latest: dict[str, Tensor] = {}
-        """Each input as it was last accepted. Another array like it needs no check."""
+    def __init__(
+        self,
+        executor: Executor,
+        unload: Callable[[Network], None],
+        supply: Callable[[str, Allocator | str], Supply],
+    ) -> None:
+        self._executor, self._signature = executor, executor.signature
+        self._unload, self._supply, self._arrays = unload, supply, ArrayRuns(executor)
         self._bindings: weakref.WeakKeyDictionary[Binding, None] = weakref.WeakKeyDictionary()
 
     @property
@@ -61,12 +62,12 @@ class Network:
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
         """Run once. Each output is a fresh array, the caller's to keep."""
-        return self._run(inputs, None)
+        return self._arrays.run(inputs, self._stateless().run, None)
 
     def submit(self, inputs: Mapping[str, Any]) -> Future[dict[str, Array]]:
         """Queue a run, or wait for room to. Leave the inputs alone until the future is done."""
         given = dict(inputs) if isinstance(inputs, Mapping) else inputs
-        return self._executor.queue.submit(self.run, given)
+        return self._stateless().queue.submit(self.run, given)
 
     @uninterrupted
     def bind(
@@ -81,17 +82,30 @@ class Network:
         With `copy=None` a tensor that cannot be used in place is copied in each run, and shows in
         the report. `False` makes that an error, and `True` copies them all.
         """
-        self._executor.loaded()
+        self._stateless().loaded()
         connector = Connector(self._executor, checked_copy(copy))
-        binding = connector.connect(self, inputs, {} if outputs is None else outputs)
-        self._bindings[binding] = None
-        return binding
+        return self._note(connector.connect(self, inputs, {} if outputs is None else outputs))
+
+    def state(
+        self,
+        capacity: int | None = None,
+        *,
+        allocator: Allocator | str | None = None,
+        initial: Mapping[str, Any] | None = None,
+    ) -> State:
+        """Memory for the tensors that the load's `state` named, for one conversation or stream.
+
+        A tensor of fixed size starts as zeros. One that grows starts empty, and has room for
+        `capacity` along that axis. `initial` gives other values to start from, by input. With an
+        `allocator` of its own, a state stays where it is through a swap.
+        """
+        return new_state(self, capacity, allocator, initial)
 
     def profile(self, inputs: Mapping[str, Any]) -> Profile:
         """Run twice, and time each fused step of the second run."""
         self.run(inputs)
         profiler = Profiler()
-        self._run(inputs, profiler)
+        self._arrays.run(inputs, self._executor.run, profiler)
         return Profile(tuple(profiler.steps))
 
     def report(self) -> Report:
@@ -113,6 +127,7 @@ class Network:
             last.specialised,
             last.compiled,
             executor.delayed_runs,
+            states=len(self._states()),
         )
 
     @uninterrupted
@@ -141,50 +156,22 @@ class Network:
         state = "unloaded" if self._executor.memory is None else f"on {', '.join(self.backends)}"
         return f"<Network {self.name!r}, {list(self.inputs)} to {list(self.outputs)}, {state}>"
 
-    def _run(self, inputs: Mapping[str, Any], profiler: Profiler | None) -> dict[str, Array]:
-        executor, signature = self._executor, self._signature
-        executor.loaded()
-        if executor.protected:
-            raise ProtectedError(
-                f"Network {self.name!r} is protected, so no result can come back as an array. "
-                "Use bind(), and pass the outputs on with export_fd()."
+    def _stateless(self) -> Executor:
+        if self._executor.compiled.arrangement.state:
+            self._executor.loaded()
+            raise StateError(
+                f"Network {self.name!r} was loaded with `state`, so it runs through one: "
+                "network.state(...).run(inputs)."
             )
-        inputs = signature.completed(signature.spread(inputs))
-        sized: dict[str, Tensor] = {}
-        values: dict[str, Any] = {}
-        handles = []
-        try:
-            for name in signature.inputs:
-                value, tensor = inputs[name], self._latest.get(name)
-                if tensor is None or not _is_like(value, tensor):
-                    if isinstance(value, TensorHandle):
-                        handles.append(value)
-                    tensor, value = self._input(name, value)
-                    self._latest[name] = tensor
-                sized[name], values[name] = tensor, value
-            arguments = RunState(sized, values), executor.unbound, profiler
-            last = (
-                guarded(handles, executor.run, *arguments) if handles else executor.run(*arguments)
-            )
-        except MemoryError as error:
-            if isinstance(error, MoorageError):
-                raise
-            raise OutOfMemoryError(
-                f"The host has no room for the arrays of a run of {self.name!r}. {error}".rstrip()
-            ) from None
-        results = {name: values[last.origin(name)] for name in signature.outputs}
-        for output in signature.labelled:
-            results[output.name] = with_labels(output, results[output.name])
-        return results
+        return self._executor
 
-    def _input(self, name: str, given: Any) -> tuple[Tensor, Value]:
-        if isinstance(given, TensorHandle):
-            check_protection(self._executor, name, given, output=False)
-            tensor = self._signature.sized(name, given)
-            return tensor, given._held("run with").span(0, tensor.nbytes)
-        array = self._signature.array(name, given)
-        tensor = self._signature.sized(name, array)
-        return tensor, array if array.dtype.isnative else array.astype(tensor.dtype)
+    def _note(self, binding: Binding) -> Binding:
+        self._bindings[binding] = None
+        return binding
+
+    def _states(self) -> list[StateMemory]:
+        states = (state() for state in self._executor.states.keyrefs())
+        return [state for state in states if state and not state.released]
 
     def _memory(self, memory: NetworkMemory) -> Iterator[tuple[str, BackendMemory]]:
         workspaces = self._executor.group.workspaces
@@ -197,9 +184,6 @@ class Network:
                 sum(lease.region.block.size for key, lease in arenas if key.backend == backend),
                 memory.backends[backend].capabilities.managed_memory,
                 type(supply.manager).__name__,
+                sum(state.nbytes(backend) for state in self._states()),
             )
             yield backend, held
-
-
-def _is_like(value: object, tensor: Tensor) -> bool:
-    return type(value) is np.ndarray and value.shape == tensor.shape and value.dtype == tensor.dtype

@@ -10,10 +10,11 @@ from typing import Any
 
 from moorage._arguments import mapping_of
 from moorage.compilation.claims import BackendClaims
-from moorage.compilation.compiled import PlacedNode
+from moorage.compilation.compiled import Arrangement, PlacedNode
 from moorage.compilation.placement import Placer, is_foreign
 from moorage.compilation.shape_values import shape_values
 from moorage.compilation.signature import Signature, only_size
+from moorage.compilation.state import with_state
 from moorage.errors import UnsupportedError
 from moorage.formats.composites import Extensions
 from moorage.formats.foreign import Formats
@@ -42,8 +43,17 @@ def read(
     if frames := mapping_of("frames", recipe.frames):
         graph = with_frames(graph, frames)
         buffers = {key: buffer_names(key, frame) for key, frame in frames.items()}
+    signature, arrangement = Signature.of(graph, by_input, by_name, buffers), Arrangement()
+    if pairs := mapping_of("state", recipe.state):
+        first = next(
+            each for each in backends.candidates(recipe.backends, covered) if each.available
+        )
+        in_place = first.capabilities.caches_in_place
+        graph, signature, state = with_state(graph, signature, pairs, in_place=in_place)
+        arrangement = Arrangement(state=state)
     request = LoadRequest(
-        signature=Signature.of(graph, by_input, by_name, buffers),
+        signature=signature,
+        arrangement=arrangement,
         planners={"": recipe.planner},
         backends=recipe.backends,
         options=recipe.options,

@@ -22,6 +22,7 @@ class Recipe:
     shapes: Shapes | None = None
     dims: Dims | None = None
     frames: Mapping[str, Frame] | None = None
+    state: Mapping[str, str] | None = None
     options: Options | None = None
     planner: str | Strategy = "auto"
     overridable: bool | Sequence[str] = False

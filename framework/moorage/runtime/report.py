@@ -64,6 +64,8 @@ class BackendMemory:
     """False if the backend also uses memory of its own, which the allocator never sees."""
     manager: str = "MemoryManager"
     """The class of the memory manager that plans its arenas, and takes their blocks."""
+    state_bytes: int = 0
+    """What the network's states hold, whichever allocators they have."""
 
 
 @dataclass(frozen=True)
@@ -85,6 +87,8 @@ class Report:
     """How many kernels the last run had to compile."""
     delayed_runs: int = 0
     """How many runs since the load had to do either."""
+    states: int = 0
+    """How many states the network has now."""
 
     @property
     def copies(self) -> tuple[Crossing, ...]:
@@ -97,6 +101,7 @@ class Report:
             "protected": self.protected,
             **{name: [asdict(entry) for entry in getattr(self, name)] for name in listed},
             **{name: getattr(self, name) for name in ("specialised", "compiled", "delayed_runs")},
+            "states": self.states,
             "memory": {backend: asdict(memory) for backend, memory in self.memory.items()},
             "arenas": [
                 {
@@ -133,6 +138,8 @@ class Report:
         weights, working = format_size(memory.weight_bytes), format_size(memory.working_bytes)
         yield f"  {backend}: {nodes} nodes, weights {weights}, working memory {working}"
         yield f"    {memory.source} memory from {memory.allocator}, through {memory.manager}"
+        if memory.state_bytes:
+            yield f"    {self.states} states: {format_size(memory.state_bytes)}"
         if not memory.managed:
             yield "    also uses scratch of its own, which the allocator does not see"
         for arena in self.arenas:

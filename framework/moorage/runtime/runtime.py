@@ -90,6 +90,7 @@ class Runtime:
         shapes: Shapes | None = None,
         dims: Dims | None = None,
         frames: Mapping[str, Frame] | None = None,
+        state: Mapping[str, str] | None = None,
         allocators: Allocators | None = None,
         options: Options | None = None,
         concurrency: int | None = None,
@@ -105,6 +106,9 @@ class Runtime:
         that the file has for its open sizes, for all inputs. If that bounds every size, the load
         compiles and reserves all that a run can need.
 
+        `state` maps outputs to the inputs that they become in the next run, and a `*` stands for
+        the same text on both sides. Such a network runs through `Network.state`.
+
         An input that has a default value is a constant, unless `overridable` names it or is True.
         """
         from moorage.runtime import reading
@@ -114,6 +118,7 @@ class Runtime:
             shapes=shapes,
             dims=dims,
             frames=frames,
+            state=state,
             options=options,
             planner=planner,
             overridable=overridable,

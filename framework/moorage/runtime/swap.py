@@ -52,6 +52,8 @@ def move_out(executor: Executor) -> None:
         for workspace in workspaces:
             workspace.bound.clear()  # from here on, a run must ask whether it is still loaded
         retire.callback(release_all, list(executor.loaded().leases))
+        for state in list(executor.states):
+            retire.callback(release_all, state.vacate())
         executor.memory, executor.last = None, LastRun()
         group.members.discard(executor)
         retire.callback(group.vacate)
@@ -91,6 +93,8 @@ def swap(
                 latest = {each: (moved[each], each.last.matches) for each in members}
                 drafts += _drafts(workspaces, latest, backend.id, retire)
             commits = [resident.move(backend, supply, undo) for resident in residents]
+            states = (state for executor in moved for state in list(executor.states))
+            commits += (state.move(backend.id, supply, undo) for state in states)
             undo.pop_all()
         for executor, memory in moved.items():
             retire.callback(release_all, executor.loaded().weights[backend.id].leases)
@@ -166,7 +170,8 @@ def _drafts(
             sizes, supplies, alignment, next(iter(networks)).name, retire, renew
         )
         for executor, memory, match, placed in wanted:
-            if not executor.compiled.arrangement.variables:
+            arrangement = executor.compiled.arrangement
+            if not (arrangement.variables or arrangement.state):
                 executor.bind(match, placed, memory, draft, executor.unbound)
         pairs.append((workspace, draft))
     return pairs

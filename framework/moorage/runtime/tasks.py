@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
+from moorage.compilation.compiled import ArenaKey, Variant
 from moorage.graph.values import Array, Tensor
 from moorage.memory import Region, Span
 from moorage.memory._lease import Lease
@@ -26,6 +27,12 @@ class RunState:
     unplanned: list[Unplanned] = field(default_factory=list)
     specialised: int = 0
     compiled: int = 0
+    written: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    """The new shapes of the state tensors that it writes in place, by their inputs' names."""
+    reserved: dict[ArenaKey, int] = field(default_factory=dict)
+    """What its arenas are to have for the sake of later runs, if the allocator has that."""
+    finish: Callable[[Variant, RunState], None] | None = None
+    """Called with the last variant once all has gone well, while the run still holds its memory."""
 
     def tensor(self, name: str) -> Tensor:
         if isinstance(value := self.values[name], Span):
@@ -48,6 +55,10 @@ Task: TypeAlias = Callable[[RunState], object]
 
 def give(name: str, value: Array, state: RunState) -> None:
     state.values[name] = value
+
+
+def expect(shapes: Mapping[str, tuple[int, ...]], state: RunState) -> None:
+    state.written.update(shapes)
 
 
 def write_view(name: str, view: Array, region: Region, offset: int, state: RunState) -> None:

@@ -10,9 +10,8 @@ import numpy as np
 from moorage.errors import InputError, UnsupportedError
 from moorage.graph.values import Array
 from moorage.memory._transfers import Value
-from moorage.runtime.bound import Port
-from moorage.runtime.executor import Ports
 from moorage.runtime.network import Network
+from moorage.runtime.ports import Port, Ports
 from moorage.runtime.profile import Profiler
 from moorage.runtime.tasks import RunState
 from moorage.training._derive import TrainingStep

@@ -98,6 +98,7 @@ class OpenCLBackend(Compiler):
             async_execution=True,
             non_const_weights=True,
             symbolic_sizes=True,
+            caches_in_place=True,
             priority=_PRIORITIES[limits.kind],
             extras={
                 "device": self.device.name,

@@ -89,6 +89,7 @@ class CpuBackend(Compiler):
             async_execution=True,
             non_const_weights=True,
             symbolic_sizes=True,
+            caches_in_place=True,
             priority=50,
             extras={"target": self._machine.target.name, "threads": self._machine.threads},
         )

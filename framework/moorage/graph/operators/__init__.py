@@ -6,6 +6,7 @@ from types import MappingProxyType, ModuleType
 from moorage.graph.operators import (
     activations,
     arithmetic,
+    caches,
     camera,
     convolution,
     creation,
@@ -32,6 +33,7 @@ from moorage.graph.operators.definition import Operator
 FAMILIES = (
     activations,
     arithmetic,
+    caches,
     camera,
     convolution,
     creation,

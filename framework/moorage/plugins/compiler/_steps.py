@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
 from typing import cast
 
 from moorage.errors import PluginError
 from moorage.graph.formula import Const
 from moorage.graph.meaning import lower
 from moorage.graph.operators.terms import FLOAT32
-from moorage.graph.values import Node, Tensor
+from moorage.graph.values import PRIVATE_DOMAIN, Node, Tensor
 from moorage.plugins._program import Program
 from moorage.plugins.compiler._builder import ProgramBuilder
 from moorage.plugins.compiler._chains import NOTHING, RESULT, Chain, Operand, dtype_of
@@ -80,6 +81,8 @@ class StepWriter:
 
     def _lower(self, node: Node) -> None:
         builder = self._builder
+        if appends := (node.domain, node.op) == (PRIVATE_DOMAIN, "Append"):
+            node = replace(node, attributes={**node.attributes, "without_past": 1})
         lowered = lower(node.with_tensors(builder.tensors))
         places = {tensor.name: builder.place(tensor) for tensor in loaded(node)}
         sources = list(places.values())
@@ -89,6 +92,9 @@ class StepWriter:
         for tensor in lowered.temporaries:
             order = following(tensor.dims, sources)
             places[tensor.name] = builder.spare(tensor.name, dtype_of(tensor), tensor.dims, order)
+        if appends:  # as a plain copy, which the plan drops where the cache lies in a state
+            (present,), past = results.values(), sources[0]
+            builder.move(past, present.sliced(0, 0, past.shape[0]))
         for formula in lowered.formulas:
             builder.run(formula, places)
 
