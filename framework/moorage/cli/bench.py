@@ -29,6 +29,10 @@ def bench(
         Path | None,
         typer.Option(metavar="TRACE.json", help="Time each step, and save a Chrome trace."),
     ] = None,
+    against: Annotated[
+        str | None,
+        typer.Option(metavar="onnxruntime", help="Compare with it, on the same inputs."),
+    ] = None,
     as_json: flags.Json = False,
 ) -> None:
     """Measure a model's latency, throughput and memory. An open batch size counts as 1.
@@ -36,9 +40,12 @@ def bench(
     With ranges, it times a stream of random shapes.
     """
     from moorage.cli import allocators, files, timing
+    from moorage.cli.against import Comparison, check_peer
     from moorage.cli.images import Preparation
 
     sizes = Sizes.parse(shape, dim)
+    if against is not None:
+        check_peer(against)
     with flags.open_runtime(option) as runtime:
         backends = allocators.choose(runtime, allocator, flags.backend_list(backend))
         start = time.perf_counter()
@@ -50,6 +57,11 @@ def bench(
         work = (timing.Stream if sizes.vary else timing.Repeat)(network, sizes, given)
         result = {"load_seconds": loaded} | work.measure(seconds, concurrency)
         result |= {"peak_resident_bytes": _peak_resident(), "report": network.report().to_dict()}
+        if against is not None:  # only now, or its memory would count as the network's
+            extras = (runtime.backends[name].capabilities.extras for name in network.backends)
+            threads = max(each.get("threads", 0) for each in extras)
+            comparison = Comparison(model, network, threads)
+            result["against"] = comparison.measure(work.feeds, work.draw, seconds)
         steps = None if profile is None else network.profile(work.feeds)
     if steps is not None and profile is not None:
         steps.write_trace(profile)
@@ -84,4 +96,8 @@ def _show(result: Mapping[str, Any]) -> None:
         weights, working = (format_size(memory[f"{kind}_bytes"]) for kind in ("weight", "working"))
         rows.append((f"memory on {backend}", f"weights {weights}, working {working}"))
     rows.append(("peak resident", format_size(result["peak_resident_bytes"])))
+    if peer := result.get("against"):
+        means = f"{peer['own_mean_ms']:.3f} ms against {peer['mean_ms']:.3f} ms"
+        rows.append((f"over {peer['name']}", f"{peer['ratio']:.2f}× the time: {means}"))
+        rows.append(("outputs differ by", f"{peer['difference']:.1e} of the largest"))
     table((result["report"]["network"], ""), rows)

@@ -36,6 +36,9 @@ class Repeat:
         times, elapsed = _keep_running(self._once, seconds, concurrency, _WARM_RUNS)
         return _figures(first, times, len(times) / elapsed) | {"stream": None}
 
+    def draw(self) -> Mapping[str, Array]:
+        return self.feeds
+
     def _once(self) -> float:
         return _timed(self._network, self.feeds)
 
@@ -70,7 +73,7 @@ class Stream:
 
     def _once(self) -> float | None:
         """None if the model refuses the shapes."""
-        feeds = self._draw()
+        feeds = self.draw()
         try:
             taken = _timed(self._network, feeds)
         except InputError as error:
@@ -81,7 +84,7 @@ class Stream:
         self.feeds = feeds
         return taken
 
-    def _draw(self) -> dict[str, Array]:
+    def draw(self) -> Mapping[str, Array]:
         """Each array is the start of the largest one, so that making it takes no time."""
         with self._lock:
             chosen = {axis: self._random.choice(sizes) for axis, sizes in self._choices.items()}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain
 from numbers import Integral
@@ -72,6 +72,8 @@ class Signature:
     """Inputs that are a camera's raw bytes, and so take any buffer that is large enough."""
     planes: Mapping[str, tuple[str, ...]]
     """For each frame whose planes are separate, the inputs that take them."""
+    metadata: Mapping[str, str] = field(default_factory=dict)
+    """The file's own properties."""
 
     @classmethod
     def of(
@@ -102,7 +104,7 @@ class Signature:
                 given = (shapes or {}).get(name) or (None,) * len(tensor.shape)
                 named = ((dims or {}).get(d) if isinstance(d, str) else None for d in tensor.shape)
                 ranges[name] = tuple(a or b for a, b in zip(given, named, strict=True))
-        return cls(inputs, outputs, ranges, raw, planes)
+        return cls(inputs, outputs, ranges, raw, planes, graph.metadata)
 
     def without(self, names: Collection[str]) -> Signature:
         """What is left for a caller to pass and to get, if a state holds these."""
@@ -151,6 +153,16 @@ class Signature:
         if missing := ", ".join(repr(name) for name, value in left.items() if value is None):
             raise InputError(f"No value was given for input {missing}.")
         return {**given, **left}
+
+    def chosen(self, outputs: Sequence[str]) -> tuple[str, ...]:
+        """The names of the outputs that a caller asks for."""
+        names = items_of(outputs)
+        if names is None:
+            raise InputError(f"`outputs` is a list of outputs' names, not {outputs!r:.60}.")
+        for name in names:
+            if not isinstance(name, str) or name not in self.outputs:
+                raise unknown("output", name, self.outputs)
+        return tuple(names)
 
     def array(self, name: str, value: Any) -> Array:
         """A caller's value for an input, as an array and without a copy where it is one."""

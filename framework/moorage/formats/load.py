@@ -84,7 +84,9 @@ def load(
         [_with_default(t, defaults[t.name]) if t.name in defaults else t for t in graph.inputs],
         [_with_labels(_named(t, stated[t.name]), labelled[t.name]) for t in graph.outputs],
     )
-    return Subgraph(graph.nodes, *(_with_scales(end, proto.graph, files) for end in ends))
+    taken, given = (_with_scales(end, proto.graph, files) for end in ends)
+    metadata = {_readable(each.key): _readable(each.value) for each in proto.metadata_props}
+    return Subgraph(graph.nodes, taken, given, metadata)
 
 
 def initializers(model: Model) -> dict[str, Tensor]:
@@ -134,6 +136,11 @@ def opened(model: Model) -> SideFiles:
         path = Path(os.fsdecode(model))
         return SideFiles(File(path), path)
     raise InputError(f"A model is a path, bytes or a ModelProto, not {type(model).__name__}.")
+
+
+def _readable(value: str | bytes) -> str:
+    """A model runs without its metadata, so text that is not UTF-8 is no reason to refuse it."""
+    return value if isinstance(value, str) else value.decode(errors="replace")
 
 
 def _optional_inputs(

@@ -171,6 +171,8 @@ class Subgraph:
     inputs: tuple[Tensor, ...]
     """What arrives at run time. Constants are found on the nodes that read them."""
     outputs: tuple[Tensor, ...]
+    metadata: Mapping[str, str] = field(default_factory=dict)
+    """For a whole model, its file's own properties."""
 
     @property
     def constants(self) -> tuple[Tensor, ...]:

@@ -14,7 +14,7 @@ import numpy as np
 
 from moorage import MoorageError, Network
 from moorage._fork import watch_forks
-from moorage.errors import InputError, unknown
+from moorage.errors import InputError
 from moorage.ort import _errors, _loader
 from moorage.ort._model import Header
 from moorage.ort._options import RunOptions, SessionOptions
@@ -60,10 +60,7 @@ class Runner:
                 if type(value) is not np.ndarray or (name in scalars and value.ndim):
                     feed = self.converted(feed)
                     break
-            for name in names or ():
-                if name not in self.network.outputs:
-                    raise unknown("output", name, self.network.outputs)
-            results = self.network.run(feed)
+            results = self.network.run(feed, names or None)
         except MoorageError as error:
             raise _errors.translated(error) from error.__cause__
         return [results[name] for name in names or self._output_names]

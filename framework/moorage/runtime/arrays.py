@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -33,7 +33,11 @@ class ArrayRuns:
         """Each input as it was last accepted. Another array like it needs no check."""
 
     def run(
-        self, inputs: Mapping[str, Any], run: Runner, profiler: Profiler | None
+        self,
+        inputs: Mapping[str, Any],
+        run: Runner,
+        profiler: Profiler | None,
+        outputs: Sequence[str] | None = None,
     ) -> dict[str, Array]:
         executor, signature = self._executor, self.signature
         executor.loaded()
@@ -43,6 +47,7 @@ class ArrayRuns:
                 "Use bind(), and pass the outputs on with export_fd()."
             )
         inputs = signature.completed(signature.spread(inputs))
+        wanted = None if outputs is None else signature.chosen(outputs)
         sized: dict[str, Tensor] = {}
         values: dict[str, Any] = {}
         handles = []
@@ -55,7 +60,7 @@ class ArrayRuns:
                     tensor, value = self._input(name, value)
                     self._latest[name] = tensor
                 sized[name], values[name] = tensor, value
-            arguments = RunState(sized, values), executor.unbound, profiler
+            arguments = RunState(sized, values, wanted=wanted), executor.unbound, profiler
             last = guarded(handles, run, *arguments) if handles else run(*arguments)
         except MemoryError as error:
             if isinstance(error, MoorageError):
@@ -64,9 +69,11 @@ class ArrayRuns:
                 f"The host has no room for the arrays of a run of {executor.name!r}. "
                 f"{error}".rstrip()
             ) from None
-        results = {name: values[last.origin(name)] for name in signature.outputs}
+        names = signature.outputs if wanted is None else wanted
+        results = {name: values[last.origin(name)] for name in names}
         for output in signature.labelled:
-            results[output.name] = with_labels(output, results[output.name])
+            if output.name in results:
+                results[output.name] = with_labels(output, results[output.name])
         return results
 
     def _input(self, name: str, given: Any) -> tuple[Tensor, Value]:

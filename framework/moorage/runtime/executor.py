@@ -145,6 +145,9 @@ class Executor:
                 bound = workspace.bound.get(ports.keys.get(variant, _NO_KEY))
                 if profiler is not None or bound is None or not bound.suits(symbols, state.values):
                     bound = self.prepare(workspace, match, state, ports, profiler)
+                if state.wanted is not None and variant.following is None:
+                    every = set(map(variant.origin, self.compiled.signature.outputs))
+                    state.unwanted = every.difference(map(variant.origin, state.wanted))
                 for task in bound.tasks:
                     task(state)
                 if (stage := variant.following) is None:
@@ -244,6 +247,8 @@ def _with_value(tensor: Tensor, values: Mapping[str, Value]) -> Tensor:
 def _deliver(leftover: Mapping[str, str], state: RunState, ports: Mapping[str, Port]) -> None:
     """The outputs that are an input, a shape value, or something that was held on the way."""
     for name, origin in leftover.items():
+        if origin in state.unwanted:
+            continue
         tensor, value = state.tensor(origin), state.values[origin]
         if (port := ports.get(name)) is None:
             state.values[origin] = fetch(value, tensor)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from types import MappingProxyType
 from typing import Any, NoReturn, Self
@@ -52,6 +52,11 @@ class Network:
         return MappingProxyType(self._signature.outputs)
 
     @property
+    def metadata(self) -> dict[str, str]:
+        """The file's own properties, such as a recogniser's alphabet."""
+        return dict(self._signature.metadata)
+
+    @property
     def backends(self) -> tuple[str, ...]:
         """The ids of the backends that it uses."""
         return tuple(self._executor.backends)
@@ -60,14 +65,22 @@ class Network:
     def protected(self) -> bool:
         return self._executor.protected
 
-    def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
-        """Run once. Each output is a fresh array, the caller's to keep."""
-        return self._arrays.run(inputs, self._stateless().run, None)
+    def run(
+        self, inputs: Mapping[str, Any], outputs: Sequence[str] | None = None
+    ) -> dict[str, Array]:
+        """Run once. Each output is a fresh array, the caller's to keep.
 
-    def submit(self, inputs: Mapping[str, Any]) -> Future[dict[str, Array]]:
+        With `outputs`, only those come back. The others are computed, but never copied out.
+        """
+        return self._arrays.run(inputs, self._stateless().run, None, outputs)
+
+    def submit(
+        self, inputs: Mapping[str, Any], outputs: Sequence[str] | None = None
+    ) -> Future[dict[str, Array]]:
         """Queue a run, or wait for room to. Leave the inputs alone until the future is done."""
         given = dict(inputs) if isinstance(inputs, Mapping) else inputs
-        return self._stateless().queue.submit(self.run, given)
+        wanted = None if outputs is None else self._signature.chosen(outputs)
+        return self._stateless().queue.submit(self.run, given, wanted)
 
     @uninterrupted
     def bind(

@@ -6,6 +6,7 @@ Whatever imports this module needs onnx, so a runtime does so only when it reads
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
 from moorage._arguments import mapping_of
@@ -41,7 +42,7 @@ def read(
     _check_operators(graph, backends, recipe.backends, covered)
     buffers = {}
     if frames := mapping_of("frames", recipe.frames):
-        graph = with_frames(graph, frames)
+        graph = replace(with_frames(graph, frames), metadata=graph.metadata)
         buffers = {key: buffer_names(key, frame) for key, frame in frames.items()}
     signature, arrangement = Signature.of(graph, by_input, by_name, buffers), Arrangement()
     if pairs := mapping_of("state", recipe.state):

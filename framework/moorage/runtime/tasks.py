@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -33,6 +33,10 @@ class RunState:
     """What its arenas are to have for the sake of later runs, if the allocator has that."""
     finish: Callable[[Variant, RunState], None] | None = None
     """Called with the last variant once all has gone well, while the run still holds its memory."""
+    wanted: Sequence[str] | None = None
+    """The outputs that the caller asked for, if not all."""
+    unwanted: Container[str] = ()
+    """In the last stage, the tensors that only the other outputs need."""
 
     def tensor(self, name: str) -> Tensor:
         if isinstance(value := self.values[name], Span):
@@ -69,7 +73,8 @@ def write_view(name: str, view: Array, region: Region, offset: int, state: RunSt
 
 
 def read_view(name: str, view: Array, region: Region, offset: int, state: RunState) -> None:
-    state.values[name] = view.copy()
+    if name not in state.unwanted:
+        state.values[name] = view.copy()
 
 
 def copy_in(tensor: Tensor, span: Span, state: RunState) -> None:
@@ -79,7 +84,8 @@ def copy_in(tensor: Tensor, span: Span, state: RunState) -> None:
 
 
 def copy_to_host(tensor: Tensor, span: Span, state: RunState) -> None:
-    state.values[tensor.name] = fetch(span, tensor)
+    if tensor.name not in state.unwanted:
+        state.values[tensor.name] = fetch(span, tensor)
 
 
 def copy_across(tensor: Tensor, source: Span, target: Span) -> Task:
