@@ -4,10 +4,9 @@ import moorage
 from moorage_cpu._jit import targets
 from tests.support.models import assert_close, oracle, random_feeds
 
-TARGETS = [
-    pytest.param(target.name, marks=[pytest.mark.full] if rank > 1 else [])
-    for rank, target in enumerate(targets.supported())
-]
+HERE = [target.name for target in targets.supported()]
+USUAL = {HERE[0], "avx2" if "avx2" in HERE[1:] else HERE[:2][-1]}
+TARGETS = [pytest.param(name, marks=[] if name in USUAL else [pytest.mark.full]) for name in HERE]
 
 
 @pytest.fixture(scope="session", params=TARGETS)

@@ -23,9 +23,9 @@ def fenced(array, at_end):
     return copy
 
 
-def image(graph, channels):
+def image(graph, channels, dtype="f4"):
     """Channels-last in the caller's memory, so that no copy comes before the kernel."""
-    return graph.Transpose(graph.input("x", (1, 9, 9, channels)), perm=[0, 3, 1, 2])
+    return graph.Transpose(graph.input("x", (1, 9, 9, channels), dtype), perm=[0, 3, 1, 2])
 
 
 def pixels(graph, y):
@@ -41,6 +41,19 @@ def attention(g):
 def one_row(g):
     x = g.Gemm(g.input("x", (1, 21)), g.input("keys", (19, 21)), transB=1)
     return g.MatMul(x, g.input("values", (19, 70)))
+
+
+def integer_layer(g, x, channels, group=1):
+    """It ends in bytes, so that those are stored at an edge too."""
+    weights = g.random.integers(0, 60, (5, channels // group, 3, 3), np.uint8)
+    zero = np.uint8(2)
+    y = g.QLinearConv(x, 1.0, zero, weights, 1.0, zero, 64.0, zero, group=group, pads=PADS)
+    return pixels(g, y)
+
+
+def integer_product(g, depth):
+    weights = g.random.integers(-64, 64, (depth, 19), np.int8)
+    return g.MatMulInteger(g.input("x", (7, depth), "u1"), weights)
 
 
 PADS = [1, 1, 1, 1]
@@ -61,7 +74,12 @@ GRAPHS = {
     "layer norm": lambda g: g.LayerNormalization(g.input("x", (3, 7)), g.input("scale", (7,))),
     "attention": attention,
     "one row": one_row,
-    "one_row": one_row,
+    "integer stem": lambda g: integer_layer(g, g.input("x", (1, 3, 9, 9), "u1"), 3),
+    "integer windows": lambda g: integer_layer(g, image(g, 17, "u1"), 17),
+    "integer depthwise": lambda g: integer_layer(g, image(g, 5, "u1"), 5, group=5),
+    "integer pool": lambda g: pixels(g, g.MaxPool(image(g, 5, "u1"), kernel_shape=[3, 3])),
+    "integer rows in place": lambda g: integer_product(g, 12),
+    "integer rows copied": lambda g: integer_product(g, 13),
 }
 
 

@@ -5,7 +5,6 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, cast
 
-import numpy as np
 from numpy.typing import NDArray
 
 from moorage.errors import InputError
@@ -58,6 +57,7 @@ _OPTIONS = {
 class CpuBackend(Compiler):
     id = "cpu"
     options = MappingProxyType(_OPTIONS)
+    task_dtypes = frozenset({"float32", "int8", "uint8", "int32"})
 
     def __init__(self) -> None:
         super().__init__()
@@ -86,6 +86,7 @@ class CpuBackend(Compiler):
             sources=_SOURCES,
             shared_sources=_SOURCES,
             dtypes=_DTYPES,
+            native_dtypes=self.task_dtypes - {"int32"},
             async_execution=True,
             non_const_weights=True,
             symbolic_sizes=True,
@@ -101,7 +102,7 @@ class CpuBackend(Compiler):
     def claim(self, anchor: Anchor, options: Mapping[str, Any]) -> Claim:
         return _claims.claim(anchor, self._machine.target, options["transforms"])
 
-    def pack_weights(self, note: Hashable, weights: NDArray[Any]) -> NDArray[np.float32]:
+    def pack_weights(self, note: Hashable, weights: NDArray[Any]) -> NDArray[Any]:
         return cast("Panels | Filters", note).pack(weights)
 
     def launches(self, task: Task, options: Mapping[str, Any]) -> Sequence[Launch]:

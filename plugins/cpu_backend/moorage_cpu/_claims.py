@@ -19,6 +19,7 @@ from moorage.plugins.compiler import (
 )
 from moorage_cpu._jit.targets import Target
 from moorage_cpu._kernels import attention, channelwise, linear, rows, winograd
+from moorage_cpu._kernels.integer import claims as integer
 from moorage_cpu._kernels.panels import Panels
 from moorage_cpu._kernels.tiles import Tile
 from moorage_cpu._kernels.winograd import Filters
@@ -27,6 +28,8 @@ from moorage_cpu._transforms import Layer, is_plain
 
 
 def claim(anchor: Anchor, target: Target, transforms: Mapping[Layer, int]) -> Claim:
+    if anchor.dtype.name in integer.DTYPES:
+        return integer.claim(anchor, target)
     if anchor.kind is Convolution:
         return _convolution(anchor, target, transforms)
     if anchor.kind is MatMul and anchor.constant:
@@ -64,6 +67,8 @@ def _depthwise(filters: int, channels: int, groups: int) -> bool:
 
 def launches(task: Task, machine: Machine) -> list[Launch]:
     match task:
+        case Convolution() | MatMul() if task.input.dtype.name in integer.DTYPES:
+            return integer.launches(task, machine)
         case Convolution(packing=Filters() as filters):
             return winograd.winograd(task, filters, machine)
         case Convolution() if _depthwise(task.weights.shape[0], task.weights.shape[1], task.groups):

@@ -39,7 +39,8 @@ class ProgramBuilder:
         self._status = self.spare("status", STATUS, ())
 
     def shape(self, tensor: Tensor) -> Shape:
-        return self.tensors[tensor.name].dims
+        """A constant from another's `origin` is not among `tensors`."""
+        return self.tensors.get(tensor.name, tensor).dims
 
     def place(self, tensor: Tensor) -> StridedView:
         """Where a tensor is. One that no step has made is an input or a constant."""
@@ -52,7 +53,7 @@ class ProgramBuilder:
 
     def own(self, tensor: Tensor, order: Order | None = None) -> StridedView:
         """A buffer that has the tensor's name."""
-        sized = self.tensors[tensor.name]
+        sized = self.tensors.get(tensor.name, tensor)
         return self._buffer(sized.name, dtype_of(sized), sized.dims, order)
 
     def spare(

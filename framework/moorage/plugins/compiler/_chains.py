@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -10,15 +10,19 @@ import numpy as np
 
 from moorage.graph.formula import Expr, Load
 from moorage.graph.meaning import pointwise
-from moorage.graph.operators.terms import BOOL, FLOAT32, Term, const
+from moorage.graph.operators.quantisation import quantised
+from moorage.graph.operators.terms import FLOAT32, INT32, Term, const
 from moorage.graph.values import Dim, Node, Tensor
 from moorage.plugins.compiler._flatten import Assembler
 from moorage.plugins.compiler._flow import scalar
 from moorage.plugins.compiler._nest import Given, Instruction
+from moorage.plugins.compiler._quantisers import Quantiser, dequantised, requantised
 from moorage.plugins.compiler._tasks import Epilogue, Extra
 
 RESULT = Load("result", (), FLOAT32)
 """In a chain that follows a tuned kernel, what that kernel computed."""
+SUMS = Load(RESULT.tensor, (), INT32)
+"""The same, where the kernel multiplies integers."""
 
 
 def dtype_of(tensor: Tensor) -> np.dtype[Any]:
@@ -72,17 +76,38 @@ class Links:
         return Chain(value.expr, tuple(self._operands.values()))
 
 
-def chained(nodes: Sequence[Node], after: tuple[Tensor, Chain] | None = None) -> Chain:
-    """The value of the last of these pointwise nodes. `after` gives an input's own chain."""
+def is_link(node: Node) -> bool:
+    """Whether a chain can hold this node."""
+    return bool(pointwise(node) or Quantiser.of(node))
+
+
+def chained(
+    nodes: Sequence[Node], after: tuple[Tensor, Chain] | None = None, *, integers: bool = False
+) -> Chain:
+    """The value of the last of these pointwise nodes.
+
+    `after` gives an input's own chain, and `integers` says that its kernel read 8-bit levels.
+    """
     links = Links(after[1].operands if after else ())
     if after:
         links.define(after[0], after[1].value)
     for node in nodes:
-        combine = pointwise(node)
-        assert combine is not None
-        value = combine([links.read(tensor).expr if tensor else None for tensor in node.inputs])
+        if combine := pointwise(node):
+            value = combine([links.read(t).expr if t else None for t in node.inputs])
+        else:
+            value = _converted(node, links, integers=integers).expr
         links.define(next(node.writes), value)
     return links.chain(Term(value))
+
+
+def _converted(quantiser: Node, links: Links, *, integers: bool) -> Term:
+    source, scale, *given = map(links.read, quantiser.reads)
+    zero, dtype = given[0] if given else const(0, INT32), dtype_of(next(quantiser.writes))
+    if quantiser.op == "DequantizeLinear":
+        return dequantised(source, scale, zero)
+    if integers:
+        return requantised(source, scale, zero, dtype)
+    return quantised(source / scale, zero, dtype)
 
 
 def narrower(small: Sequence[Dim] | None, large: Sequence[Dim] | None) -> bool:
@@ -106,14 +131,16 @@ def extra(operand: Operand, shape: Sequence[Dim], channel: int) -> Extra | None:
     return None if narrower(padded, shape) else "full"
 
 
-def epilogue(chain: Chain, extras: Sequence[Extra | None]) -> Epilogue | None:
-    """None if the chain is more than an epilogue may be."""
+def epilogue(
+    chain: Chain, extras: Sequence[Extra | None], dtypes: Collection[str] = ()
+) -> Epilogue | None:
+    """None if the chain is more than an epilogue may be, with these types beside float32."""
     kinds = tuple(filter(None, extras))
     assembler = _EpilogueAssembler(chain)
     result = assembler.value(chain.value)
-    plain = all(value.dtype in (FLOAT32, BOOL) for value in assembler.body)
-    ends = (result.dtype, *(operand.tensor.dtype for operand in chain.operands))
-    if not plain or len(kinds) < len(extras) or any(dtype != FLOAT32 for dtype in ends):
+    inner = {value.dtype.name for value in assembler.body} - {"bool"}
+    ends = {result.dtype.name, *(str(operand.tensor.dtype) for operand in chain.operands)}
+    if len(kinds) < len(extras) or not inner | ends <= {"float32", *dtypes}:
         return None
     return Epilogue(extras=kinds, body=tuple(assembler.body), result=result.id)
 
@@ -128,4 +155,6 @@ class _EpilogueAssembler(Assembler):
         return self.shared(key, Given, expr.dtype, (), operand=self._positions.get(key))
 
 
-NOTHING = Epilogue(extras=(), body=(Given(id=0, dtype=FLOAT32, operand=None),), result=0)
+def nothing(raw: Load) -> Epilogue:
+    """The epilogue that stores what its kernel computed."""
+    return Epilogue(extras=(), body=(Given(id=0, dtype=raw.dtype, operand=None),), result=0)

@@ -31,6 +31,13 @@ class Anchor:
     groups: int = 1
     exact: bool = False
     """Whether a convolution's sums of whole numbers must stay whole: no Winograd, for one."""
+    dtype: np.dtype[Any] = field(default=np.dtype(np.float32))
+    """The input's. It is int8 or uint8 only if `Compiler.task_dtypes` has that type and int32."""
+    weight_range: tuple[int, int] | None = None
+    """With an 8-bit input, the least and the greatest weight, each less its zero point.
+
+    Such a convolution or product has constant weights, and its claim counts only with a `packing`.
+    """
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,6 +62,8 @@ class Claim:
     """With this, no task of the anchor may be declined, as the plain weights are not kept."""
     epilogue: bool = True
     """If False, the epilogue has nothing to do, and even a bias is added by a nest."""
+    epilogue_dtypes: frozenset[str] = frozenset()
+    """NumPy's names of the types beside float32 that the epilogue's values and extras may have."""
     wide_output: bool = False
     """Whether a channels-last output may be some channels of a wider one: a Concat's result.
 

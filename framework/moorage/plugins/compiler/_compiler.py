@@ -3,8 +3,6 @@
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from moorage.graph.meaning import undefined
 from moorage.graph.values import Array, Node, Subgraph, Tensor
 from moorage.plugins._backend import Backend
@@ -37,7 +35,8 @@ class Compiler(Backend):
     def pack_weights(self, note: Hashable, weights: Array) -> Array:
         """Make the array that a claim's `Packing` promised.
 
-        `weights` is float32, in the shape of `Anchor.weights`, and may not be contiguous.
+        `weights` is float32, in the shape of `Anchor.weights`, and may not be contiguous. For
+        an anchor with a `weight_range` it is int16, less the zero points.
         """
         raise NotImplementedError
 
@@ -61,7 +60,7 @@ class Compiler(Backend):
         recipe = constant.packing
         if not isinstance(recipe, Recipe):
             return value
-        weights = recipe.pattern.weights(np.asarray(value, np.float32))
+        weights = recipe.pattern.weights(recipe.pattern.widened(value))
         return self.pack_weights(recipe.packing.note, weights) if recipe.packing else weights
 
     def specialise(self, prepared: Prepared, tensors: Mapping[str, Tensor]) -> Program:

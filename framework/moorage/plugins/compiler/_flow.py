@@ -46,6 +46,22 @@ class Flow:
         node = self._makers.get(tensor.name) if tensor else None
         return node if node and node.op in ops and not node.domain else None
 
+    def needs(self, node: Node) -> bool:
+        """Whether anything reads the node's results."""
+        return any(t.name in self.outputs or self.readers.get(t.name) for t in node.writes)
+
+    def bypass(self, node: Node, reader: Node) -> None:
+        """Note that `reader` takes this node's inputs, and does its work itself."""
+        self._forget(reader, node.writes)
+        for tensor in loaded(node):
+            self.readers[tensor.name].append(reader)
+        if not self.needs(node):
+            self._forget(node, loaded(node))
+
+    def _forget(self, reader: Node, tensors: Iterable[Tensor]) -> None:
+        for name in (tensor.name for tensor in tensors):
+            self.readers[name] = [node for node in self.readers[name] if node is not reader]
+
     def private(self, tensor: Tensor, nodes: Collection[Node]) -> bool:
         """Whether nothing needs the tensor but these nodes."""
         readers = self.readers.get(tensor.name, ())

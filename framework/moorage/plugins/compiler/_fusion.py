@@ -6,15 +6,16 @@ import hashlib
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 
-from moorage.graph.meaning import pointwise
 from moorage.graph.operators.terms import FLOAT32
 from moorage.graph.values import Node, Tensor
 from moorage.plugins._program import Constant
-from moorage.plugins.compiler._chains import Chain, chained, epilogue, extra, narrower
+from moorage.plugins.compiler._chains import Chain, chained, epilogue, extra, is_link, narrower
 from moorage.plugins.compiler._claims import Anchor, Claim, Packing
-from moorage.plugins.compiler._flow import Flow, loaded
+from moorage.plugins.compiler._flow import Flow, loaded, scalar
 from moorage.plugins.compiler._matching import patterns
+from moorage.plugins.compiler._moving import moving_levels
 from moorage.plugins.compiler._patterns import Pattern, dims
+from moorage.plugins.compiler._quantisers import Quantiser
 from moorage.plugins.compiler._tasks import Epilogue
 from moorage.plugins.compiler._units import Joined, Mapped, Single, Tuned, Unit
 
@@ -47,36 +48,38 @@ class Fuser:
         A unit runs where its last node stood. No work is put off past a node that writes an
         output, since that output may take the place of an input, as a trained weight does.
         """
-        flow = Flow(nodes, outputs)
+        flow = Flow(moving_levels(nodes, outputs), outputs)
         tails: dict[Node, list[Node]] = {}
         roots: list[list[Node]] = []
         made: dict[Node, Unit] = {}
         taken: set[Node] = set()
         for node in reversed(flow.nodes):
-            if node in taken:
+            if node in taken or not flow.needs(node):
                 continue
             if any(tensor.name in outputs for tensor in node.writes):
                 tails.clear()
             tail = _tail_after(node, flow, tails)
             if tuned := self._tuned(node, flow, compound):
                 taken.update(tuned.nodes)
+                for bypassed in tuned.pattern.bypassed:
+                    flow.bypass(bypassed, node)
                 if tail and tail[-1] not in made:
                     tuned = _with_tail(tuned, tail) or tuned
                 made[tuned.nodes[-1]] = tuned
-            elif not pointwise(node):
+            elif not is_link(node):
                 made[node] = Single((node,))
-            elif tail and tail[-1] not in made and _has_room(tail, node):
-                tail.insert(0, node)
-                tails[node] = tail
+            elif tail and tail[-1] not in made and _may_join(tail, node):
+                tails[node] = _extended(tail, node, flow)
             else:
-                tails[node] = [node]
+                tails[node] = _extended([], node, flow)
                 roots.append(tails[node])
         made |= {t[-1]: Mapped(tuple(t), chained(t)) for t in roots if t[-1] not in made}
         return _with_joins([made[node] for node in flow.nodes if node in made])
 
     def _tuned(self, node: Node, flow: Flow, compound: bool) -> Tuned | None:
         for pattern in patterns(node, flow, self._dtypes, compound=compound):
-            if claim := self._claim(pattern.anchor()):
+            claim = self._claim(pattern.anchor())
+            if claim and (claim.packing or not pattern.needs_packing):
                 stored = self._store(pattern, claim.packing)
                 return Tuned(
                     nodes=pattern.nodes,
@@ -91,7 +94,7 @@ class Fuser:
 
     def _fallback(self, pattern: Pattern) -> tuple[Unit, ...]:
         if len(pattern.nodes) == 1:
-            return (Single((pattern.nodes[0],)),)
+            return tuple(Single((node,)) for node in (*pattern.bypassed, *pattern.nodes))
         return self.units(pattern.nodes, {pattern.output.name}, compound=False)
 
     def _store(self, pattern: Pattern, packing: Packing | None) -> str | None:
@@ -120,23 +123,39 @@ def _tail_after(node: Node, flow: Flow, tails: dict[Node, list[Node]]) -> list[N
     return None if narrower(result.shape, next(tail[-1].writes).shape) else tail
 
 
-def _has_room(tail: Sequence[Node], node: Node) -> bool:
-    read = {t.name for each in (node, *tail) for t in loaded(each)}
+def _extended(tail: list[Node], node: Node, flow: Flow) -> list[Node]:
+    """Put a node before the others. A tail dequantises its own operands, which stay 8-bit."""
+    makers = (flow.maker(tensor, "DequantizeLinear") for tensor in loaded(node))
+    before = [maker for maker in dict.fromkeys(makers) if maker and Quantiser.of(maker)]
+    for maker in before:
+        flow.bypass(maker, node)
+    tail[:] = dict.fromkeys((*before, node, *tail))
+    return tail
+
+
+def _may_join(tail: Sequence[Node], node: Node) -> bool:
     inner = {t.name for each in (node, *tail) for t in each.writes}
-    return len(tail) < _LONGEST_CHAIN and len(read - inner) <= _MOST_OPERANDS
+    read = {t.name: t for each in tail for t in loaded(each) if t.name not in inner}
+    # Only one kernel can take the tail. Each other that feeds it had better store 8 bits.
+    floats = (t for t in read.values() if t.dtype == FLOAT32 and t.shape and not t.constant)
+    if node.op == "QuantizeLinear" and any(floats):
+        return False
+    read |= {tensor.name: tensor for tensor in loaded(node)}
+    operands = sum(scalar(tensor) is None for tensor in read.values())
+    return len(tail) < _LONGEST_CHAIN and operands <= _MOST_OPERANDS
 
 
 def _epilogue(pattern: Pattern, claim: Claim, chain: Chain) -> Epilogue | None:
     if not claim.epilogue or pattern.channel is None:
         return None
-    return epilogue(
-        chain, [extra(o, dims(pattern.output), pattern.channel) for o in chain.operands]
-    )
+    extras = [extra(o, dims(pattern.output), pattern.channel) for o in chain.operands]
+    return epilogue(chain, extras, claim.epilogue_dtypes)
 
 
 def _with_tail(tuned: Tuned, tail: Sequence[Node]) -> Tuned | None:
     """None where the tail would push the pattern's own chain out of the kernel."""
-    chain = chained(tail, after=(tuned.pattern.output, tuned.chain))
+    integers = tuned.pattern.dtype != FLOAT32
+    chain = chained(tail, after=(tuned.pattern.output, tuned.chain), integers=integers)
     fused = _epilogue(tuned.pattern, tuned.claim, chain)
     if tuned.epilogue and not fused:
         return None

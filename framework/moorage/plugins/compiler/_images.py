@@ -7,7 +7,7 @@ import math
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar, Literal, TypeVar, cast
+from typing import Any, ClassVar, Literal, TypeVar, cast
 
 from moorage.graph.formula import Axis, Formula, Load, Reduce
 from moorage.graph.meaning import Window, window
@@ -76,14 +76,15 @@ class _ImagePattern(Pattern):
     def _anchor(self, kind: type[Task]) -> Anchor:
         source, result = (_image_shape(dims(tensor)) for tensor in (self.inputs[0], self.output))
         strides, dilations = self._steps("strides"), self._steps("dilations")
-        return Anchor(kind=kind, input=source, output=result, strides=strides, dilations=dilations)
+        steps: dict[str, Any] = {"strides": strides, "dilations": dilations}
+        return Anchor(kind=kind, input=source, output=result, dtype=self.dtype, **steps)
 
     def _input(self, site: Site) -> View:
         place = self.source(site)
         order = self.reads(site.claim)
         if order is None and not place.dense():
             order = self._order("channels_last")
-        return site.view("input", _image(site.dense(place, order)))
+        return site.view("input", _image(site.dense(place, order, self.dtype)))
 
     def _window(self, builder: ProgramBuilder) -> Window:
         found = window(self.nodes[0].with_tensors(builder.tensors))

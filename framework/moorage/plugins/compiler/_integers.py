@@ -1,135 +1,117 @@
-"""Products of 8-bit tensors as float32 tasks, which hold whole numbers up to 2²⁴ exactly."""
+"""Patterns whose tasks read 8-bit levels, for a generator that declares such types."""
 
 from __future__ import annotations
 
-import math
+from collections.abc import Collection
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, Literal
 
 import numpy as np
 
 from moorage.graph.formula import Load
-from moorage.graph.operators.quantisation import quantised
-from moorage.graph.operators.terms import FLOAT32, INT32, Term
+from moorage.graph.operators.terms import FLOAT32, Term, lowest, maximum
 from moorage.graph.values import Array, Node, Tensor
-from moorage.plugins.compiler._chains import RESULT, Links
+from moorage.plugins.compiler._chains import RESULT, SUMS, Links, dtype_of
 from moorage.plugins.compiler._claims import Anchor
-from moorage.plugins.compiler._images import ConvolutionPattern, is_sound
+from moorage.plugins.compiler._factors import Factors
+from moorage.plugins.compiler._flow import Flow, scalar
+from moorage.plugins.compiler._images import ConvolutionPattern, PoolPattern
 from moorage.plugins.compiler._patterns import Pattern, ProductPattern, Site, dims
-from moorage.plugins.compiler._strides import StridedView
+from moorage.plugins.compiler._quantisers import BYTES, Quantiser
+from moorage.plugins.compiler._tasks import Convolution, MatMul, Task
 
-_BYTES = (np.int8, np.uint8)
-_EXACT_SUM = 2**24 // 255
-"""Weights of one sign that add up to this keep every partial sum exact, whatever the input."""
+
+def reads_levels(dtypes: Collection[str], tensor: Tensor) -> bool:
+    """Whether a generator with these `task_dtypes` may be shown this tensor as a task's input."""
+    return tensor.dtype in BYTES and {"int32", str(tensor.dtype)} <= set(dtypes)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class _Centred(Pattern):
-    """Each factor less its zero point. That of the first, if there is one, is the third input."""
+class _Integer(Pattern):
+    """A product of levels. The input's zero point, if there is one, is the third input."""
 
-    zero: Array
+    zeros: Array
     """The weights' zero points, shaped so as to broadcast."""
+    weight_range: tuple[int, int]
 
-    rearranges: ClassVar[bool] = True
+    raw: ClassVar[Load] = SUMS
+    needs_packing: ClassVar[bool] = True
 
-    def weights(self, value: Array) -> Array:
-        return super().weights(value - self.zero)
+    def widened(self, value: Array) -> Array:
+        return np.subtract(value, self.zeros, dtype=np.int16)
 
     def rearrangement(self) -> object:
-        return self.zero.tolist()
+        return super().rearrangement(), self.zeros.tolist()
 
-    def source(self, site: Site) -> StridedView:
-        builder, levels = site.builder, super().source(site)
-        places, value = {"levels": levels}, Term(Load("levels", (), levels.dtype)).to(FLOAT32)
-        for zero in map(builder.place, self.inputs[2:]):
-            places["zero"] = zero
-            value -= Term(Load("zero", (), zero.dtype)).to(FLOAT32)
-        centred = builder.spare(levels.buffer, FLOAT32, levels.shape, self.reads(site.claim))
-        builder.map(centred, value.expr, places, "centre")
-        return centred
+    def _with_range(self, anchor: Anchor) -> Anchor:
+        return replace(anchor, dtype=self.dtype, weight_range=self.weight_range)
+
+    def _with_zero(self, task: Task, site: Site) -> Task:
+        assert isinstance(task, Convolution | MatMul)
+        zeros = [site.view("zero", site.builder.place(zero)) for zero in self.inputs[2:]]
+        return replace(task, zero=next(iter(zeros), None))
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class _IntegerConvolution(_Centred, ConvolutionPattern):
+class _IntegerConvolution(_Integer, ConvolutionPattern):
     def anchor(self) -> Anchor:
-        return replace(super().anchor(), exact=True)
+        return self._with_range(super().anchor())
+
+    def task(self, site: Site) -> Task:
+        return self._with_zero(super().task(site), site)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class _IntegerProduct(_Centred, ProductPattern):
-    pass
+class _IntegerProduct(_Integer, ProductPattern):
+    def anchor(self) -> Anchor:
+        return self._with_range(super().anchor())
+
+    def task(self, site: Site) -> Task:
+        return self._with_zero(super().task(site), site)
 
 
-class _Operands(NamedTuple):
-    """A node's inputs. Scales come only with a result that is quantised again."""
-
-    x: Tensor
-    weights: Tensor
-    x_zero: Tensor | None
-    weight_zero: Tensor | None
-    scales: tuple[Tensor, ...] = ()
-    """Those of the input, the weights and the result, and then the result's zero point."""
-    bias: Tensor | None = None
-
-    @classmethod
-    def of(cls, node: Node) -> _Operands:
-        if not node.op.startswith("QLinear"):
-            x, weights, *_ = node.reads
-            return cls(x, weights, node.input(2), node.input(3))
-        x, x_scale, x_zero, weights, scale, zero, y_scale, y_zero, *_ = node.reads
-        return cls(x, weights, x_zero, zero, (x_scale, scale, y_scale, y_zero), node.input(8))
-
-    def fit(self, filters: int) -> bool:
-        """Whether the weights are constant, and only their parameters vary, by filter."""
-        lone = (self.x_zero, *self.scales[:1], *self.scales[2:])
-        each = (self.weight_zero, *self.scales[1:2], self.bias)
-        return (
-            all(t.dtype in _BYTES for t in (self.x, self.weights))
-            and all(t.dtype == FLOAT32 for t in self.scales[:3])
-            and all(t.constant for t in (self.weights, self.weight_zero) if t)
-            and all(t.shape in ((), (1,)) for t in lone if t)
-            and all(t.shape in ((), (1,), (filters,)) for t in each if t)
-        )
+def in_integers(factors: Factors) -> Pattern:
+    parts = factors.parts(Term(SUMS))
+    parts |= {"dtype": factors.x.dtype, "zeros": factors.zeros, "weight_range": _range(factors)}
+    if factors.convolves:
+        return _IntegerConvolution(**parts)
+    return _IntegerProduct(turned=(False, factors.axis == 0), **parts)
 
 
-def integer_pattern(node: Node) -> Pattern | None:
-    operands, output, convolves = _Operands.of(node), next(node.writes), "Conv" in node.op
-    x, weights = operands.x, operands.weights
-    if convolves:
-        shaped = len(dims(x)) in (3, 4) and is_sound(node, x, weights)
+def _range(factors: Factors) -> tuple[int, int]:
+    levels, zeros = factors.weights.value(), factors.zeros
+    if (zeros == zeros.flat[0]).all():
+        return int(levels.min()) - int(zeros.flat[0]), int(levels.max()) - int(zeros.flat[0])
+    centred = np.subtract(levels, zeros, dtype=np.int16)
+    return int(centred.min()), int(centred.max())
+
+
+def pool_of_levels(
+    node: Node, flow: Flow, function: Literal["max", "mean", "padded_mean"]
+) -> Pattern | None:
+    """A MaxPool of levels, or a pool that may come before its DequantizeLinear instead of after."""
+    image, output, links = next(node.reads), next(node.writes), Links()
+    bypassed: tuple[Node, ...] = ()
+    if image.dtype in BYTES:
+        value = maximum(Term(RESULT), lowest(dtype_of(image))).to(dtype_of(image))
     else:
-        shaped = len(dims(x)) >= 2 and len(dims(weights)) == 2 and 0 not in dims(weights)
-    axis = 0 if convolves else 1
-    if not (shaped and weights.sized and output.shape and operands.fit(weights.dims[axis])):
+        before = Quantiser.of(flow.maker(image, "DequantizeLinear"))
+        padded = any(node.attributes.get("pads", ())) or "SAME" in node.attributes.get(
+            "auto_pad", ""
+        )
+        if not (before and (scalar(before.scale) or 0) > 0) or (padded and "padded" in function):
+            return None
+        zero = links.read(before.zero).to(FLOAT32) if before.zero else 0
+        value = (Term(RESULT) - zero) * links.read(before.scale)
+        image, bypassed = before.source, (before.node,)
+    if len(dims(image)) not in (3, 4) or output.shape is None:
         return None
-    zero = np.float32(operands.weight_zero.value() if operands.weight_zero else 0)
-    zeros = np.reshape(zero, (-1, *[1] * (len(weights.dims) - axis - 1)))
-    # Requantising rounds a sum to float32 in any case. An int32 result must be right to the unit.
-    if not operands.scales and not _sums_are_exact(weights, zeros, axis):
-        return None
-    links = Links()
-    value = _finished(links, operands, len(dims(x)) - 2 if convolves else 0)
-    inputs = (x, weights, *filter(None, [operands.x_zero]))
-    parts: dict[str, Any] = {"nodes": (node,), "inputs": inputs, "output": output}
-    kind = _IntegerConvolution if convolves else _IntegerProduct
-    return kind(zero=zeros, own=links.chain(value), **parts)
-
-
-def _sums_are_exact(weights: Tensor, zeros: Array, axis: int) -> bool:
-    if math.prod(weights.dims) // weights.dims[axis] * 255 <= _EXACT_SUM:
-        return True
-    centred = np.moveaxis(weights.value() - zeros.astype(np.int16), axis, 0)
-    rows = centred.reshape(len(centred), -1)
-    return all(np.maximum(side, 0).sum(1).max() <= _EXACT_SUM for side in (rows, -rows))
-
-
-def _finished(links: Links, operands: _Operands, trailing: int) -> Term:
-    sums = Term(RESULT).to(INT32)
-    if operands.bias:
-        sums += links.read(operands.bias, trailing).to(INT32)
-    if not operands.scales:
-        return sums
-    x_scale, scale, y_scale, y_zero = operands.scales
-    factor = links.read(x_scale) * links.read(scale, trailing) / links.read(y_scale)
-    zero = links.read(y_zero)
-    return quantised(sums.to(FLOAT32) * factor, zero, zero.dtype)
+    return PoolPattern(
+        nodes=(node,),
+        inputs=(image,),
+        output=output,
+        own=links.chain(value),
+        bypassed=bypassed,
+        dtype=dtype_of(image),
+        function=function,
+    )

@@ -10,6 +10,7 @@ import numpy as np
 from moorage.graph.operators import attributes
 from moorage.graph.operators.terms import FLOAT16, FLOAT32, Term
 from moorage.graph.values import Node, Subgraph, Tensor
+from moorage.plugins.compiler import _factors
 from moorage.plugins.compiler._chains import RESULT, Links, dtype_of
 from moorage.plugins.compiler._claims import Anchor
 from moorage.plugins.compiler._flow import Flow, scalar
@@ -19,7 +20,7 @@ from moorage.plugins.compiler._images import (
     TransposedPattern,
     is_sound,
 )
-from moorage.plugins.compiler._integers import integer_pattern
+from moorage.plugins.compiler._integers import in_integers, pool_of_levels, reads_levels
 from moorage.plugins.compiler._patterns import (
     AttentionPattern,
     NormPattern,
@@ -29,6 +30,7 @@ from moorage.plugins.compiler._patterns import (
     dims,
 )
 from moorage.plugins.compiler._volumes import VolumePattern
+from moorage.plugins.compiler._whole_floats import in_floats
 
 
 def patterns(
@@ -37,8 +39,7 @@ def patterns(
     """The patterns that end in this node, the best first. Tasks may have these `dtypes`."""
     if node.domain or len(list(node.writes)) != 1 or not node.outputs[0]:
         return
-    if node.op in _INTEGER and (pattern := integer_pattern(node)):
-        yield pattern
+    yield from filter(None, _quantised(node, flow, dtypes))
     for table in (_COMPOUND, _SINGLE) if compound else (_SINGLE,):
         pattern = table[node.op](node, flow) if node.op in table else None
         if pattern and all(map(_is_plain, (*pattern.inputs, pattern.output))):
@@ -50,6 +51,17 @@ def anchors(subgraph: Subgraph, op: str) -> Iterator[Anchor]:
     flow = Flow(subgraph.nodes, {tensor.name for tensor in subgraph.outputs})
     for node in (node for node in flow.nodes if node.op == op):
         yield from (pattern.anchor() for pattern in patterns(node, flow, compound=False))
+
+
+def _quantised(node: Node, flow: Flow, dtypes: Collection[str]) -> Iterator[Pattern | None]:
+    factors = _factors.of_integers(node)
+    if "int32" in dtypes:
+        found = factors or _factors.of_floats(node, flow)
+        if found and reads_levels(dtypes, found.x):
+            yield in_integers(found)
+        if _SINGLE.get(node.op) is _pool and (pool := pool_of_levels(node, flow, _function(node))):
+            yield pool if reads_levels(dtypes, pool.inputs[0]) else None
+    yield in_floats(factors) if factors else None
 
 
 def _is_plain(tensor: Tensor) -> bool:
@@ -92,11 +104,14 @@ def _has_phases(node: Node, weights: Tensor) -> bool:
 
 def _pool(node: Node, flow: Flow) -> Pattern | None:
     (image,) = node.reads
-    function: Literal["max", "mean", "padded_mean"] = "max"
-    if "Average" in node.op:
-        function = "padded_mean" if attributes.counts_padding(node) else "mean"
     planar = len(dims(image)) in (3, 4)
-    return PoolPattern(function=function, **_parts((node,), image)) if planar else None
+    return PoolPattern(function=_function(node), **_parts((node,), image)) if planar else None
+
+
+def _function(pool: Node) -> Literal["max", "mean", "padded_mean"]:
+    if "Average" not in pool.op:
+        return "max"
+    return "padded_mean" if attributes.counts_padding(pool) else "mean"
 
 
 def _product(node: Node, flow: Flow) -> Pattern | None:
@@ -227,7 +242,6 @@ def _attention(node: Node, flow: Flow) -> Pattern | None:
     return None
 
 
-_INTEGER = frozenset({"ConvInteger", "MatMulInteger", "QLinearConv", "QLinearMatMul"})
 _Matcher = Callable[[Node, Flow], Pattern | None]
 _COMPOUND: Mapping[str, _Matcher] = {"Div": _spelt_layer_norm, "MatMul": _attention}
 _SINGLE: Mapping[str, _Matcher] = {

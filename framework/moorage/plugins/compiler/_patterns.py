@@ -8,10 +8,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, cast
 
-from moorage.graph.operators.terms import FLOAT32
+import numpy as np
+
+from moorage.graph.formula import Load
+from moorage.graph.operators.terms import FLOAT32, DType
 from moorage.graph.values import Array, Dim, Node, Tensor
 from moorage.plugins.compiler._builder import ProgramBuilder
-from moorage.plugins.compiler._chains import Chain
+from moorage.plugins.compiler._chains import RESULT, Chain
 from moorage.plugins.compiler._claims import Anchor, Claim
 from moorage.plugins.compiler._strides import (
     Order,
@@ -50,8 +53,10 @@ class Site:
         self.roles[role] = place
         return View(role, place.shape, place.strides, place.dtype)
 
-    def dense(self, place: StridedView, order: Order | None = None) -> StridedView:
-        return self.builder.arranged(place, order, FLOAT32)
+    def dense(
+        self, place: StridedView, order: Order | None = None, dtype: DType = FLOAT32
+    ) -> StridedView:
+        return self.builder.arranged(place, order, dtype)
 
     def common(self, output: StridedView | None) -> dict[str, Any]:
         """The fields that every task has."""
@@ -71,7 +76,14 @@ class Pattern(ABC):
     """What the task reads. Weights come second."""
     output: Tensor
     own: Chain
+    dtype: DType = FLOAT32
+    """That in which the task reads its first input."""
+    bypassed: tuple[Node, ...] = ()
+    """Nodes that are done here too, though others may still need their results."""
 
+    raw: ClassVar[Load] = RESULT
+    """What the task computes, as `own` reads it."""
+    needs_packing: ClassVar[bool] = False
     channel: ClassVar[int | None] = -1
     """The output's axis along which extras run. None if the task can have no epilogue."""
     rearranges: ClassVar[bool] = False
@@ -83,6 +95,10 @@ class Pattern(ABC):
     @abstractmethod
     def task(self, site: Site) -> Task | None:
         """None if these shapes are not what a task can be."""
+
+    def widened(self, value: Array) -> Array:
+        """The constant weights, in the type that `Compiler.pack_weights` is given."""
+        return np.asarray(value, FLOAT32)
 
     def weights(self, value: Array) -> Array:
         """The constant weights, in the shape that the anchor states."""
@@ -140,15 +156,16 @@ class ProductPattern(Pattern):
         count, depth = math.prod(batch), left.shape[-1]
         if is_unit(math.prod(right.shape[:-2])):
             batch, count, rows = [], 1, count * rows
-            flat = left.reshaped((rows, depth)) or site.dense(left).reshaped((rows, depth))
+            flat = left.reshaped((rows, depth))
+            flat = flat or site.dense(left, dtype=self.dtype).reshaped((rows, depth))
             left = cast("StridedView", flat)
             right = cast("StridedView", right.reshaped((depth, columns)))
         if site.claim.packing:
-            left, weights = site.dense(left), site.packed((1, depth, columns))
+            left, weights = site.dense(left, dtype=self.dtype), site.packed((1, depth, columns))
         else:
             weights = site.view("weights", _stack(site, right, batch))
         return MatMul(
-            input=site.view("input", _stack(site, left, batch)),
+            input=site.view("input", _stack(site, left, batch, self.dtype)),
             weights=weights,
             **site.common(site.output.reshaped((count, rows, columns))),
         )
@@ -163,18 +180,20 @@ class ProductPattern(Pattern):
         return zip(self.inputs[:2], self.turned, strict=True)
 
 
-def _stack(site: Site, factor: StridedView, batch: Sequence[int]) -> StridedView:
+def _stack(
+    site: Site, factor: StridedView, batch: Sequence[int], dtype: DType = FLOAT32
+) -> StridedView:
     """A factor as [B, rows, columns], with one stride of 1; a dense copy if it has no such form."""
     rows, columns = factor.shape[-2:]
     spread = factor.broadcast((*batch, rows, columns))
     shape = (math.prod(batch), rows, columns)
-    if factor.dtype == FLOAT32 and (stack := spread.reshaped(shape)):
+    if factor.dtype == dtype and (stack := spread.reshaped(shape)):
         apart, down, across = stack.strides
         for strides in ((apart, down, 1), (apart, 1, across)):
             pitch, length = (strides[1], columns) if is_unit(strides[2]) else (strides[2], rows)
             if known(pitch >= length) and known(apart >= 0) and stack.restrided(strides):
                 return stack._replace(strides=strides)
-    return cast("StridedView", site.dense(spread).reshaped(shape))
+    return cast("StridedView", site.dense(spread, dtype=dtype).reshaped(shape))
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -8,13 +8,12 @@ from dataclasses import replace
 from typing import cast
 
 from moorage.errors import PluginError
-from moorage.graph.formula import Const
 from moorage.graph.meaning import lower
-from moorage.graph.operators.terms import FLOAT32
+from moorage.graph.operators.terms import const
 from moorage.graph.values import PRIVATE_DOMAIN, Node, Tensor
 from moorage.plugins._program import Program
 from moorage.plugins.compiler._builder import ProgramBuilder
-from moorage.plugins.compiler._chains import NOTHING, RESULT, Chain, Operand, dtype_of
+from moorage.plugins.compiler._chains import RESULT, Chain, Operand, dtype_of, nothing
 from moorage.plugins.compiler._claims import Launch
 from moorage.plugins.compiler._flow import loaded
 from moorage.plugins.compiler._launching import add_launches
@@ -142,10 +141,10 @@ class StepWriter:
         """Where the task runs, and whether it leaves the unit's result there."""
         builder, pattern, claim = self._builder, unit.pattern, unit.claim
         shape, order = pattern.raw_shape(builder), pattern.writes(claim)
-        epilogue = NOTHING if unit.chain.value is RESULT else unit.epilogue
+        epilogue = nothing(pattern.raw) if unit.chain.value is pattern.raw else unit.epilogue
         if epilogue is None or pattern.rearranges or not same(shape, builder.shape(result)):
-            raw = builder.spare(pattern.output.name, FLOAT32, shape, order)
-            return Site(builder, claim, raw, NOTHING, unit.stored), False
+            raw = builder.spare(pattern.output.name, pattern.raw.dtype, shape, order)
+            return Site(builder, claim, raw, nothing(pattern.raw), unit.stored), False
         wide = claim.wide_output and pattern.channel == 1 and not epilogue.residuals
         output = self._layouts.for_task(result, order, wide=wide)
         site = Site(builder, claim, output, epilogue, unit.stored)
@@ -158,9 +157,11 @@ class StepWriter:
         """An operand in the form that was promised, even if its symbolic sizes turned out as 1."""
         spread = place.broadcast(site.output.shape)
         if kind == "full":
-            return site.dense(spread, unit.pattern.writes(unit.claim))
+            return site.dense(spread, unit.pattern.writes(unit.claim), place.dtype)
         if kind == "channel":
-            return site.dense(spread.permuted([cast("int", unit.pattern.channel)]))
+            return site.dense(
+                spread.permuted([cast("int", unit.pattern.channel)]), None, place.dtype
+            )
         return place
 
     def _without_input(self, unit: Tuned, result: Tensor) -> None:
@@ -168,8 +169,8 @@ class StepWriter:
         if unit.fallback:
             self._fall_back(unit)
             return
-        zero = self._builder.spare("zero", FLOAT32, ())
-        self._builder.map(zero, Const(0.0, FLOAT32), {})
+        zero = self._builder.spare("zero", unit.pattern.raw.dtype, ())
+        self._builder.map(zero, const(0, zero.dtype).expr, {})
         self._map(unit.chain, result, {RESULT.tensor: zero})
 
     def _fall_back(self, unit: Tuned) -> None:

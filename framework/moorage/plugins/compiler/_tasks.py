@@ -43,12 +43,18 @@ class Epilogue(Digested):
     """What is done to each result before it is stored: bias, scale, residual, activation.
 
     `body` holds only `Given`, `Number` and `Apply`. Its values are float32 or bool, and `result`
-    is float32. With nothing to do, it is a lone `Given`.
+    is float32, unless the claim allows other `epilogue_dtypes`. With nothing to do, it is a lone
+    `Given`.
     """
 
     extras: tuple[Extra, ...]
     body: tuple[Instruction, ...]
     result: int
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """The result's, which is the output's."""
+        return next(line.dtype for line in self.body if line.id == self.result)
 
     @property
     def buffers(self) -> tuple[str, ...]:
@@ -84,6 +90,11 @@ class Convolution(_Task):
     groups: int
     exact: bool = False
     """As `Anchor.exact`."""
+    zero: View | None = None
+    """The one zero point of an 8-bit input, in its type; None for 0.
+
+    The epilogue is then given exact int32 sums of `(input - zero) * weights`. Padding adds nothing.
+    """
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -97,13 +108,16 @@ class MatMul(_Task):
 
     input: View
     weights: View
+    zero: View | None = None
+    """As `Convolution.zero`."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Pool(_Task):
     """[N, C, H, W] gives [N, C, OH, OW]. A global pool has a window as large as its input.
 
-    The part of the padding that is `window.overhang` never counts.
+    The part of the padding that is `window.overhang` never counts. An 8-bit input is read as
+    float32.
     """
 
     input: View

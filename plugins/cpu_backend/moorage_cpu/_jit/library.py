@@ -20,7 +20,7 @@ _KEPT = 1024
 def _generator_digest() -> str:
     """Any change to the generator's source retires its cached code. Empty if there is no source."""
     package = Path(__file__).parents[1]
-    sources = sorted((*package.glob("_jit/*.py"), *package.glob("_kernels/*.py")))
+    sources = sorted((*package.glob("_jit/*.py"), *package.glob("_kernels/**/*.py")))
     digest = hashlib.blake2b(b"".join(source.read_bytes() for source in sources), digest_size=16)
     return digest.hexdigest() if sources else ""
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 from moorage.plugins.compiler import Convolution, Epilogue, Launch, Pool
@@ -13,7 +13,7 @@ from moorage.plugins.sizes import maximum, minimum
 from moorage_cpu._jit import functions
 from moorage_cpu._jit.builder import Builder, Variable
 from moorage_cpu._jit.targets import Target
-from moorage_cpu._jit.values import FLOAT, Pointer, Value
+from moorage_cpu._jit.values import FLOAT, DType, Pointer, Value
 from moorage_cpu._kernels.geometry import Geometry, output_pitch
 from moorage_cpu._kernels.output import Output, output_buffers
 from moorage_cpu._kernels.panels import PACKED, Panels, Source
@@ -52,6 +52,8 @@ class Sweep:
 
     function: Literal["max", "mean", "padded_mean", "weighted"]
     epilogue: Epilogue
+    dtype: DType = FLOAT
+    """The input's."""
 
     def emit(self, k: Builder) -> None:
         a = arguments(k, Spread, Geometry, _Channels)
@@ -59,7 +61,7 @@ class Sweep:
         with share(k, a, a.out_height, a.out_width, a.slices) as (image, y, x, number):
             top, left = y * a.stride_y - a.top, x * a.stride_x - a.left
             pixel = _Pixel(
-                corner=k.buffer(0) + (image * a.image_pitch + top * a.row_pitch),
+                corner=k.buffer(0, self.dtype) + (image * a.image_pitch + top * a.row_pitch),
                 top=top,
                 left=left,
                 rows=_taps_inside(top, a.height, a.taps_y, a.dilation_y),
@@ -91,11 +93,13 @@ class Sweep:
             tap = pixel.corner + (down * a.row_pitch + right * a.channels)
 
             def step(at: int, total: Value) -> Value:
-                value = (tap + channels[at]).load(k.lanes, mask)
+                value = functions.cast((tap + channels[at]).load(k.lanes, mask), FLOAT)
                 if self.function == "weighted":
                     weights = k.buffer(1) + ((y * a.taps_x + x) * a.weights_pitch + channels[at])
                     return k.fma(value, weights.load(k.lanes), total)
-                return total + value if sums else functions.maximum(total, value)
+                if sums:
+                    return total + value
+                return (functions.maximum if self.dtype == FLOAT else k.max)(total, value)
 
             totals.update(step)
         for at, channel in enumerate(channels):
@@ -217,7 +221,8 @@ def pool(task: Pool, machine: Machine) -> list[Launch]:
     bottom, right = map(operator.sub, task.window.after, task.window.overhang)
     record = _Channels(task.input.shape[1], output_pitch(task), bottom=bottom, right=right)
     buffers = (task.input.buffer, *output_buffers(task))
-    return [_sweep(Sweep(task.function, task.epilogue), task, record, buffers, machine)]
+    kernel = Sweep(task.function, task.epilogue, task.input.dtype)
+    return [replace(_sweep(kernel, task, record, buffers, machine), dtype=kernel.dtype.name)]
 
 
 def _suits_runs(g: Geometry, right: int) -> bool:

@@ -51,6 +51,13 @@ class Geometry(NamedTuple):
         return (self.out_width - 1) * self.stride_x + (self.taps_x - 1) * self.dilation_x + 1
 
     @property
+    def pointwise(self) -> bool:
+        """Whether each window is known to be just the pixel at its output's place."""
+        steps = (self.taps_y, self.taps_x, self.stride_y, self.stride_x)
+        spare = (self.height - self.out_height, self.width - self.out_width, self.top, self.left)
+        return steps == (1, 1, 1, 1) and all(known(size == 0) for size in spare)
+
+    @property
     def padded(self) -> bool:
         """Whether a window may meet any padding."""
         within = (self.reach_y <= self.height) & (self.reach_x <= self.width)

@@ -78,11 +78,7 @@ def convolution(task: Convolution, machine: Machine) -> list[Launch]:
 def _factor(geometry: Geometry, channels: int) -> type[Factor]:
     if channels < FEW_CHANNELS:
         return Patches
-    g = geometry
-    pointwise = (g.taps_y, g.taps_x, g.stride_y, g.stride_x) == (1, 1, 1, 1)
-    pairs = zip((g.height, g.width, 0, 0), (g.out_height, g.out_width, g.top, g.left), strict=True)
-    same_pixels = all(known(a == b) for a, b in pairs)
-    return Matrix if pointwise and same_pixels else Windows
+    return Matrix if geometry.pointwise else Windows
 
 
 def _tile(panels: Panels, machine: Machine) -> Tile:

@@ -1,11 +1,14 @@
 """The end of every tuned kernel: apply the epilogue to a vector of results, and store it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from typing import Literal, cast
 
-from moorage.plugins.compiler import Apply, Epilogue, Given, Number, Parameter, Task
+from moorage.plugins.compiler import Apply, Epilogue, Given, Instruction, Number, Parameter, Task
 from moorage_cpu._jit import functions
 from moorage_cpu._jit.builder import Builder
-from moorage_cpu._jit.values import Value
+from moorage_cpu._jit.values import FLOAT, Pointer, Value
+
+Extra = Literal["scalar", "channel", "full"]
 
 
 def output_buffers(task: Task) -> tuple[str, ...]:
@@ -17,27 +20,24 @@ class Output:
     def __init__(self, k: Builder, epilogue: Epilogue, position: int) -> None:
         """`position` is where `output_buffers` start among the launch's."""
         self._k, self._epilogue = k, epilogue
-        self._target = k.buffer(position)
-        extras = enumerate(epilogue.extras, position + 1)
-        self._extras = [(kind, k.buffer(at)) for at, kind in extras]
-        given = (line for line in epilogue.body if isinstance(line, Parameter))
-        self._parameters = {line.id: k.parameter(line.position, line.dtype) for line in given}
+        self._target = k.buffer(position, epilogue.dtype)
+        given = {line.operand: line.dtype for line in epilogue.body if isinstance(line, Given)}
+        self._extras = [
+            (kind, k.buffer(position + 1 + at, given.get(at, FLOAT)))
+            for at, kind in enumerate(epilogue.extras)
+        ]
         self._smoothed = _smoothed_quotients(epilogue)
+        self._lines: dict[Extra, list[Instruction]] = _by_variation(epilogue)
+        self._values = self._apply("scalar", {}, lambda extra: extra.load())
 
     def channels(self, first: Value, mask: Value | None = None) -> Callable[[Value, Value], None]:
         """A function that stores a vector of these channels at an offset, for any pixel."""
         lanes = self._k.lanes
-        fixed = {
-            at: (extra + first).load(lanes, mask) if kind == "channel" else extra.load()
-            for at, (kind, extra) in enumerate(self._extras)
-            if kind != "full"
-        }
+        fixed = self._apply("channel", self._values, lambda x: (x + first).load(lanes, mask))
 
         def store(result: Value, offset: Value) -> None:
-            given: dict[int | None, Value] = {None: result}
-            for at, (_, extra) in enumerate(self._extras):
-                given[at] = fixed[at] if at in fixed else (extra + offset).load(lanes, mask)
-            (self._target + offset).store(self._apply(given).splat(lanes), mask)
+            values = self._apply("full", fixed, lambda x: (x + offset).load(lanes, mask), result)
+            (self._target + offset).store(values[self._epilogue.result].splat(lanes), mask)
 
         return store
 
@@ -45,22 +45,52 @@ class Output:
         for buffer in (self._target, *(extra for kind, extra in self._extras if kind == "full")):
             (buffer + offset).prefetch()
 
-    def _apply(self, given: dict[int | None, Value]) -> Value:
-        values: dict[int, Value] = {}
-        for line in self._epilogue.body:
+    def _apply(
+        self,
+        kind: Extra,
+        earlier: Mapping[int, Value],
+        read: Callable[[Pointer], Value],
+        result: Value | None = None,
+    ) -> dict[int, Value]:
+        """The earlier values, with those that vary as this kind of extra does."""
+        values = dict(earlier)
+        for line in self._lines[kind]:
             match line:
-                case Given():
-                    values[line.id] = given[line.operand]
+                case Given(operand=None):
+                    values[line.id] = cast("Value", result)
+                case Given(operand=int(at)):
+                    values[line.id] = read(self._extras[at][1])
                 case Number():
                     values[line.id] = self._k.number(line.value, line.dtype)
                 case Parameter():
-                    values[line.id] = self._parameters[line.id]
-                case Apply(function="div") if line.id in self._smoothed:
-                    values[line.id] = values[line.args[0]] * (1.0 / values[line.args[1]])
+                    values[line.id] = self._k.parameter(line.position, line.dtype)
                 case Apply():
-                    operands = [values[argument] for argument in line.args]
-                    values[line.id] = functions.apply(line.function, operands, line.dtype)
-        return values[self._epilogue.result]
+                    values[line.id] = self._call(line, [values[at] for at in line.args])
+        return values
+
+    def _call(self, line: Apply, operands: Sequence[Value]) -> Value:
+        k = self._k
+        if line.id in self._smoothed:
+            return operands[0] * (1.0 / operands[1])
+        # An integer cannot hold NaN, so x86 is spared the instructions that would keep it.
+        saturates = self._epilogue.dtype.kind != "f" and k.target.machine == "x86_64"
+        if saturates and line.function in ("min", "max"):
+            return (k.min if line.function == "min" else k.max)(*operands)
+        return functions.apply(line.function, operands, line.dtype)
+
+
+def _by_variation(epilogue: Epilogue) -> dict[Extra, list[Instruction]]:
+    """The lines that are the same for all results, those for each channel, and the rest."""
+    kinds: tuple[Extra, ...] = ("scalar", "channel", "full")
+    ranks: dict[int, int] = {}
+    for line in epilogue.body:
+        if isinstance(line, Given):
+            kind = "full" if line.operand is None else epilogue.extras[line.operand]
+            ranks[line.id] = kinds.index(kind)
+        else:
+            ranks[line.id] = max((ranks[at] for at in getattr(line, "args", ())), default=0)
+    body = epilogue.body
+    return {kind: [line for line in body if kinds[ranks[line.id]] == kind] for kind in kinds}
 
 
 def _smoothed_quotients(epilogue: Epilogue) -> set[int]:

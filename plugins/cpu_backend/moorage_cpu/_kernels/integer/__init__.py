@@ -1,0 +1,1 @@
+"""Exact convolutions and products of 8-bit levels."""
