@@ -27,6 +27,8 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
             file.flush()
             os.fsync(file.fileno())
         draft.replace(target)
+    except FileError:  # about another file, which the block read
+        raise
     except OSError as error:
         raise FileError(f"Cannot write {os.fspath(path)!r}: {error.strerror or error}.") from error
     finally:

@@ -1,7 +1,9 @@
 """How long work tells the user that it is moving, and what a run was kept waiting for."""
 
 import logging
+import sys
 import threading
+import warnings
 
 from moorage._interrupts import allow_interrupt
 
@@ -22,6 +24,14 @@ def progress(task: str, done: float, total: float) -> None:
     """
     logger.info("%s: %g of %g", task, done, total)
     allow_interrupt()
+
+
+def warn(message: str, category: type[Warning]) -> None:
+    """A warning that blames the first frame outside the framework."""
+    level, frame = 1, sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("moorage."):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, category, stacklevel=level)
 
 
 def count_compiled(kernels: int) -> None:

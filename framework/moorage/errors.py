@@ -16,6 +16,7 @@ __all__ = [
     "PluginError",
     "PluginWarning",
     "ProtectedError",
+    "RecompileWarning",
     "StateError",
     "UnsupportedError",
     "unknown",
@@ -76,6 +77,10 @@ class FallbackWarning(UserWarning):
 
 class PluginWarning(UserWarning):
     """A plugin is loaded or removed, but not all is as its user would think."""
+
+
+class RecompileWarning(UserWarning):
+    """A compiled file does not fit this machine or release, so its model is compiled again."""
 
 
 def unknown(kind: str, name: object, choices: Iterable[str]) -> InputError:

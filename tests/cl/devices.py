@@ -28,11 +28,16 @@ POSES = {
 }
 
 
+def posing(pose):
+    """A device that is opened meanwhile has this pose's limits."""
+    real = _device._limits
+    return mock.patch.object(_device, "_limits", lambda d: replace(real(d), **POSES[pose]))
+
+
 @contextmanager
 def cl_runtime(pose="itself", **options):
-    real = _device._limits
     with moorage.Runtime(plugins=["cl"], options={"cl": options}) as runtime:
-        with mock.patch.object(_device, "_limits", lambda d: replace(real(d), **POSES[pose])):
+        with posing(pose):
             require("cl" in runtime.backends, "an OpenCL driver")
         yield runtime
 

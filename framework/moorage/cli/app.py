@@ -12,7 +12,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from moorage.cli import bench, check, demo, listing, plan, run
+from moorage.cli import bench, check, compile, demo, listing, plan, run
 from moorage.cli.console import complain, progress_bars, results_apart
 from moorage.errors import MoorageError
 
@@ -29,6 +29,7 @@ _COMMANDS: tuple[Callable[..., None], ...] = (
     listing.backends,
     run.run,
     bench.bench,
+    compile.compile,
     plan.plan,
     check.check,
 )

@@ -14,7 +14,7 @@ from moorage.compilation.signature import Signature
 from moorage.errors import FallbackWarning
 from moorage.formats.load import load
 from moorage.graph.values import Array
-from moorage.runtime.lifecycle import LoadRequest
+from moorage.runtime.request import LoadRequest
 
 TOLERANCE = 1e-4
 """Of a tensor's largest value, for float32 and wider. Narrower floats get ten of their steps."""

@@ -63,21 +63,21 @@ def open_runtime(options: Sequence[str] | None) -> Runtime:
         return Runtime()
     with Runtime() as probe:
         settings: dict[str, dict[str, Any]] = {}
-        for backend, name, text in _assignments(options):
+        for backend, name, text in assignments(options):
             declared = probe._backends[backend].backend.options.get(name)
-            value = _typed(text, declared.type) if declared else text
+            value = typed(text, declared.type) if declared else text
             settings.setdefault(backend, {})[name] = value
     return Runtime(options=settings)
 
 
-def _assignments(options: Sequence[str]) -> Iterator[tuple[str, ...]]:
+def assignments(options: Sequence[str]) -> Iterator[tuple[str, ...]]:
     for item in options:
         if (match := re.fullmatch(r"([^=]+)\.([^.=]+)=(.*)", item, re.DOTALL)) is None:
             raise InputError(f"--option takes ID.NAME=VALUE, such as cpu.threads=2, not {item!r}.")
         yield match.groups()
 
 
-def _typed(text: str, kind: type) -> object:
+def typed(text: str, kind: type) -> object:
     """The value; or the text, if it is no such value, for the option's own check to refuse."""
     if kind is bool:
         truths = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}

@@ -321,6 +321,8 @@ class CompiledNetwork:
     start: Stage
     variants: Mapping[Variant, Layout] = field(default_factory=dict)
     """Those that fixed shapes or ranges call for, the largest first. A run may make others."""
+    spares: Mapping[Variant, Layout] = field(default_factory=dict)
+    """Others that a compiled file brings, for sizes with no bound. They reserve no memory."""
 
     def home(self, tensor: StateTensor) -> str:
         """The backend in whose memory a state tensor lies."""

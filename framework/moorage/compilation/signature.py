@@ -127,6 +127,17 @@ class Signature:
                     return None
         return axes
 
+    def bounded(self, sizes: range) -> Signature:
+        """The same, but that each axis with no bound has these sizes."""
+
+        def bound(given: range | None) -> range:
+            if given is None:
+                return sizes
+            return given if given[-1] < LARGEST_SIZE else given[: len(sizes)]
+
+        ranges: Ranges = {name: tuple(map(bound, axes)) for name, axes in self.ranges.items()}
+        return replace(self, ranges=ranges)
+
     def spread(self, given: Mapping[str, Any]) -> Mapping[str, Any]:
         """A caller's inputs, with each of a frame's separate planes under its own name."""
         if not self.planes or not isinstance(given, Mapping):

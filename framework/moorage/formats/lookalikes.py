@@ -17,6 +17,8 @@ HEAD_BYTES = 512
 
 # Patterns for the start of a file. The first that matches counts.
 _BY_CONTENT = {
+    rb"\x89MOORAGE": "a compiled network, which holds machine code. If you trust it as a program, "
+    "use `runtime.load_compiled`",
     rb"....ORTM": "in ONNX Runtime's own format, `.ort`. Load the `.onnx` file that it came from",
     rb"....TFL3": "a TensorFlow Lite model. Load it with a plugin for that format",
     rb"....ET\d\d": f"an ExecuTorch program. {_EXPORT}",

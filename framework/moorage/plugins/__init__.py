@@ -8,7 +8,7 @@ from moorage._progress import count_compiled, progress
 from moorage.formats.foreign import ModelFile, ModelFormat
 from moorage.graph.definitions import Case, Operator
 from moorage.graph.values import Node, Subgraph, Tensor
-from moorage.plugins._backend import Backend, Rejected, Run
+from moorage.plugins._backend import Backend, Machine, Rejected, Run
 from moorage.plugins._capabilities import Capabilities
 from moorage.plugins._hooks import API_VERSION, NetworkInfo
 from moorage.plugins._numpy_backend import NumPyBackend
@@ -29,6 +29,7 @@ __all__ = [
     "Copy",
     "Expansion",
     "Formulas",
+    "Machine",
     "ModelFile",
     "ModelFormat",
     "NetworkInfo",

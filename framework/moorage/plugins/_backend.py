@@ -19,6 +19,9 @@ It returns the outputs whose shapes `specialise` was not given, if there are any
 it at a time, but the runs of other arenas and networks may overlap with it.
 """
 
+Machine: TypeAlias = Mapping[str, Any]
+"""In JSON values, all that a backend's stored programs depend on: a device and its driver, say."""
+
 
 class Rejected(UnsupportedError):
     """Raised by `prepare` to hand nodes back. They are placed again, on other backends."""
@@ -89,6 +92,32 @@ class Backend(ABC):
     def profile(self, program: Program, memory: Mapping[str, Span]) -> Sequence[float] | None:
         """Run a program once, and return the seconds of each step; None if that is not on offer."""
         return None
+
+    def machines(self, options: Mapping[str, Any]) -> Sequence[Machine]:
+        """For a `storable` backend: the machines that `compile` makes a build for.
+
+        `options` are the runtime's, with one combination of the `per_build` ones that were given.
+        """
+        return [{}]
+
+    def compiler(self, machine: Machine) -> "Backend":
+        """A backend that compiles for one of `machines`. It is never opened, closed or bound."""
+        return self
+
+    def store(self, prepared: Prepared, program: Program) -> Program:
+        """The same steps, as plain data from which `bind` needs no compiler, in any process."""
+        return program
+
+    def expect(self, machine: Machine) -> None:  # noqa: B027
+        """A compiled file is being loaded. This may come before `open`, to spare it some work."""
+
+    def fit(self, machine: Machine) -> tuple[int, ...]:
+        """How well a build suits this backend: the load takes the greatest.
+
+        `UnsupportedError` says why it cannot run here. Another version of the plugin's package is
+        never asked, as the framework refuses its builds itself.
+        """
+        return ()
 
     def synchronise(self) -> None:  # noqa: B027
         """Wait until the device is idle. If this raises, an unload is refused."""

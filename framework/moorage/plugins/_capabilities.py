@@ -39,6 +39,8 @@ class Capabilities:
     caches_in_place: bool = False
     """Whether a state's caches may reach it with their tokens along the first axis, so that its
     programs can extend them where they lie. See `Step.copy`."""
+    storable: bool = False
+    """Whether its programs, after `Backend.store`, are plain data that a file can hold."""
     priority: int = 0
     """Without a `backends` list, higher goes first."""
     fallback: bool = False

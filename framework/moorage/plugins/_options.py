@@ -19,6 +19,8 @@ class Option:
     minimum: int | None = None
     per_load: bool = False
     """Whether each `load` may set it; what the runtime was given is then the default."""
+    per_build: bool = False
+    """Whether `compile` may set it, to a value or a list of them, for `Backend.machines`."""
 
 
 def defaults(declared: Mapping[str, Option]) -> dict[str, Any]:

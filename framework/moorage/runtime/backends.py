@@ -85,6 +85,14 @@ class Backends:
             raise BackendError(f"No backend is available. {reasons or 'See `moorage plugins`.'}")
         return chosen
 
+    def chosen(
+        self, wanted: Sequence[str] | None, covered: Collection[str] | None, given: Options | None
+    ) -> tuple[list[OpenBackend], Options]:
+        """A load's candidates, and the options that each backend has in it."""
+        targets = self.candidates(wanted, covered)
+        own = {self[k].id: options for k, options in mapping_of("options", given).items()}
+        return targets, {k: each.load_options(own.get(k, {})) for k, each in self.all().items()}
+
     def allocator(self, spec: str) -> Allocator:
         """A new allocator, from text such as "host+pool"."""
         if not isinstance(spec, str):

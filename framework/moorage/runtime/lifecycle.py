@@ -3,21 +3,18 @@
 from __future__ import annotations
 
 import logging
-import sys
 import threading
-import warnings
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 from moorage._arguments import checked_concurrency, mapping_of
 from moorage._fork import watch_forks
 from moorage._interrupts import interruptibly, uninterrupted, waiting_for
-from moorage.compilation.compiled import Arrangement, CompiledNetwork
-from moorage.compilation.compiler import Compilation
-from moorage.compilation.signature import Signature
+from moorage._progress import warn
+from moorage.compilation.compiled import CompiledNetwork
 from moorage.errors import (
     FallbackWarning,
     InputError,
@@ -33,34 +30,16 @@ from moorage.memory._supply import Supply
 from moorage.planning import Strategy
 from moorage.runtime import departure, swap
 from moorage.runtime.arenas import ArenaGroup
-from moorage.runtime.backends import Allocators, Backends, Options
+from moorage.runtime.backends import Backends
 from moorage.runtime.executor import Executor
 from moorage.runtime.memory import NetworkMemory, Weights
 from moorage.runtime.network import Network
 from moorage.runtime.open_backend import OpenBackend
 from moorage.runtime.queue import on_worker
+from moorage.runtime.request import LoadRequest, Origin
 from moorage.runtime.variants import Variants
 
 _log = logging.getLogger("moorage")
-
-
-@dataclass(frozen=True, kw_only=True)
-class LoadRequest:
-    """The arguments of a load, as `Runtime.load` describes them."""
-
-    name: str
-    signature: Signature
-    arrangement: Arrangement = field(default_factory=Arrangement)
-    planners: Mapping[str, str | Strategy] = field(default_factory=dict)
-    """By pool. That of "" serves the pools that have none."""
-    backends: Sequence[str] | None = None
-    allocators: Allocators | None = None
-    options: Options | None = None
-    concurrency: int | None = None
-    share_memory_with: Network | None = None
-    strict: bool = False
-    definers: frozenset[str] = frozenset()
-    """The plugins whose operators the model has."""
 
 
 class _Announced(NamedTuple):
@@ -123,23 +102,30 @@ class Networks:
             finally:
                 self._changer = None
 
-    @uninterrupted
     def load(self, graph: Subgraph, request: LoadRequest) -> Network:
+        from moorage.runtime.compiling import FromGraph
+
+        def origin(group: ArenaGroup) -> Callable[[], Origin]:
+            chosen = self._backends.chosen(request.backends, group.own, request.options)
+            return partial(FromGraph, graph, request, *chosen)
+
+        return self.admit(request, origin)
+
+    @uninterrupted
+    def admit(
+        self, request: LoadRequest, checked: Callable[[ArenaGroup], Callable[[], Origin]]
+    ) -> Network:
+        """`checked` refuses wrong arguments before the hooks hear of the load."""
         backends, signature = self._backends, request.signature
         planners = {pool: backends.planner(choice) for pool, choice in request.planners.items()}
         with self.changing("load a network"):
-            group = self._group(request)
-            targets = backends.candidates(request.backends, group.own)
-            given = {backends[k].id: v for k, v in mapping_of("options", request.options).items()}
-            options = {k: each.load_options(given.get(k, {})) for k, each in backends.all().items()}
+            make = checked(group := self._group(request))
             announced = _Announced(request.name, signature.inputs, signature.outputs)
             backends.registry.notify("before_load", announced)
-            compilation = interruptibly(
-                Compilation, graph, signature, request.arrangement, targets, options
-            )
-            used = {name: backends[name] for name in compilation.network.weights}
+            origin = interruptibly(make)
+            used = {name: backends[name] for name in origin.network.weights}
             network = Network(
-                executor := _load(compilation, request, used, group, planners),
+                executor := _load(origin, request, used, group, planners),
                 self.unload,
                 backends.supply,
             )
@@ -277,7 +263,7 @@ class Networks:
 
 
 def _load(
-    compilation: Compilation,
+    origin: Origin,
     request: LoadRequest,
     backends: Mapping[str, OpenBackend],
     group: ArenaGroup,
@@ -286,20 +272,19 @@ def _load(
     """Finish compiling, store the weights, reserve the arenas and bind."""
     name, own = request.name, group.own
     supplies = {k: backend.supply if own is None else own[k] for k, backend in backends.items()}
-    protected = _is_protected(name, compilation.network, supplies, group)
-    _answer_for_fallbacks(request, compilation.network, backends)
-    bare = NetworkMemory(compilation.network, backends, planners, supplies, {})
-    compiled = interruptibly(compilation.reserved, bare.targets)
-    variants = Variants(compiled, compilation.specialiser)
+    protected = _is_protected(name, origin.network, supplies, group)
+    answer_for_fallbacks(request, origin.network, backends)
+    bare = NetworkMemory(origin.network, backends, planners, supplies, {})
+    compiled = interruptibly(origin.reserved, bare.targets)
+    variants = Variants(compiled, origin.specialiser)
     executor = Executor(
         name, compiled, variants, backends, group, protected=protected, strict=request.strict
     )
     with ExitStack() as undo:
-        weights = {}
-        for k, backend in backends.items():
-            weights[k] = Weights.allocate(compiled.weights[k], supplies[k], name, undo)
-            weights[k].write(backend, compilation.constants[k])
-        compilation.drop_weights()
+        weights = {
+            k: Weights.allocate(compiled.weights[k], supplies[k], name, undo) for k in backends
+        }
+        origin.fill(weights)
         swap.move_in(executor, bare.with_network(compiled, weights))
         undo.pop_all()
     return executor
@@ -322,7 +307,7 @@ def _is_protected(
     return bool(guarded)
 
 
-def _answer_for_fallbacks(
+def answer_for_fallbacks(
     request: LoadRequest, network: CompiledNetwork, backends: Mapping[str, OpenBackend]
 ) -> None:
     """Warn of last resorts; under `strict`, refuse. With no fallback, nothing crosses either."""
@@ -338,12 +323,4 @@ def _answer_for_fallbacks(
             f"{len(landed)} nodes of {request.name!r} run on a slow fallback backend, "
             f"among them {landed[0]}. See network.report()."
         )
-        warnings.warn(message, FallbackWarning, stacklevel=_callers_level())
-
-
-def _callers_level() -> int:
-    """The `stacklevel` that blames the first frame outside the framework."""
-    level, frame = 1, sys._getframe(1)
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith("moorage."):
-        level, frame = level + 1, frame.f_back
-    return level
+        warn(message, FallbackWarning)

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,7 +21,6 @@ from moorage.compilation.compiled import (
     Variant,
     WeightLayout,
 )
-from moorage.compilation.layout import lay_out
 from moorage.errors import PluginError
 from moorage.graph.values import Array, Tensor
 from moorage.memory import MemoryManager, Span
@@ -47,16 +46,28 @@ class ArenaSupply:
         self.shared_sources = capabilities.shared_sources
         self.max_buffer_bytes = capabilities.max_buffer_bytes
         self.factory: type = type(supply.opener.factories[0])
+        self.plans_plainly = supply.plans_plainly
         self._supply, self._planners = supply, planners
 
     def plan(self, buffers: Sequence[Buffer], pool: str, *, quick: bool) -> Plan:
         return self._supply.plan(buffers, STRATEGIES["greedy"] if quick else self._planner(pool))
 
     def is_tight(self, pool: str) -> bool:
-        return self._supply.plans_plainly and self._planner(pool) in _TIGHT_PLANNERS
+        return self.plans_plainly and self._planner(pool) in _TIGHT_PLANNERS
 
     def _planner(self, pool: str) -> Strategy:
         return self._planners.get(pool) or self._planners.get("", STRATEGIES["auto"])
+
+
+def memory_kinds(memory: Mapping[str, ArenaSupply]) -> dict[str, list[Any]] | None:
+    """As JSON, what a layout for this memory depends on. None if a plugin does the planning."""
+    if not all(each.plans_plainly for each in memory.values()):
+        return None
+    kinds: dict[str, list[Any]] = {k: [m.alignment, m.max_buffer_bytes] for k, m in memory.items()}
+    for k, each in memory.items() if len(memory) > 1 else ():  # they decide the crossings
+        shared = sorted(source.name for source in each.shared_sources)
+        kinds[k] += each.source.name, shared, each.factory.__qualname__
+    return kinds
 
 
 @dataclass(frozen=True)
@@ -78,12 +89,11 @@ class Weights:
     def write(self, backend: OpenBackend, constants: Sequence[tuple[Constant, Tensor]]) -> None:
         """Read, pack and store the constants, one at a time."""
         for done, (constant, source) in enumerate(constants, 1):
-            span = self.span(constant.name)
-            with backend.blamed(f"store constant {constant.name!r}"):
-                packed = _checked(backend, constant, backend.backend.pack(constant, source.value()))
-                if span.size:
-                    span.region.write(span.offset, bytes_of(packed))
-            del packed  # before the next one is read
+            span, array = self.span(constant.name), packed(backend, constant, source)
+            if span.size:
+                with backend.blamed(f"store constant {constant.name!r}"):
+                    span.region.write(span.offset, bytes_of(array))
+            del array  # before the next one is read
             progress(f"Storing weights on {backend.id}", done, len(constants))
 
     def moved(self, backend: OpenBackend, supply: Supply, owner: str, undo: ExitStack) -> Weights:
@@ -100,13 +110,16 @@ class Weights:
         return self.leases[block].span(offset, size)
 
 
-def _checked(backend: OpenBackend, constant: Constant, packed: Array) -> Array:
-    if packed.dtype != constant.dtype or packed.nbytes != constant.nbytes:
-        raise PluginError(
-            f"Backend {backend.id!r} declared constant {constant.name!r} as {constant.dtype}"
-            f"{list(constant.shape)}, but packed {packed.dtype}{list(packed.shape)}."
-        )
-    return np.ascontiguousarray(packed)
+def packed(backend: OpenBackend, constant: Constant, source: Tensor) -> Array:
+    """What the backend makes of a constant's source."""
+    with backend.blamed(f"store constant {constant.name!r}"):
+        array = backend.backend.pack(constant, source.value())
+        if array.dtype != constant.dtype or array.nbytes != constant.nbytes:
+            raise PluginError(
+                f"Backend {backend.id!r} declared constant {constant.name!r} as {constant.dtype}"
+                f"{list(constant.shape)}, but packed {array.dtype}{list(array.shape)}."
+            )
+        return np.ascontiguousarray(array)
 
 
 class Placed(NamedTuple):
@@ -188,7 +201,7 @@ class NetworkMemory:
     ) -> NetworkMemory:
         """For a network whose layouts were made for these allocators."""
         memory = replace(self, compiled=compiled, weights=weights)
-        for variant, layout in compiled.variants.items():
+        for variant, layout in {**compiled.variants, **compiled.spares}.items():
             memory._keep(variant, layout)
         return memory
 
@@ -219,6 +232,8 @@ class NetworkMemory:
         return self._layouts.get(variant) or self._plan(variant, None)
 
     def _plan(self, variant: Variant, symbols: Sequence[int] | None) -> ArenaPlans:
+        from moorage.compilation.layout import lay_out
+
         layout = interruptibly(lay_out, variant, self.compiled, self.targets, symbols)
         return self._keep(variant, layout)
 

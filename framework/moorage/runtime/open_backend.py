@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import threading
 import weakref
@@ -131,6 +132,13 @@ class OpenBackend:
         if self.turn is None or self.capabilities.async_execution:
             self._renew_turn()
         return True
+
+    def standing_in(self, compiler: Backend) -> OpenBackend:
+        """This backend as a load on another machine would see it. It runs nothing."""
+        other = copy.copy(self)
+        if compiler is not self.backend:
+            other.backend, other.capabilities = compiler, self._registry.capabilities(compiler)
+        return other
 
     def load_options(self, given: Mapping[str, Any]) -> dict[str, Any]:
         return self.options | checked(self.id, self.backend.options, given, at_load=True)

@@ -24,8 +24,8 @@ from moorage.graph.edit import walk
 from moorage.graph.frames import buffer_names, with_frames
 from moorage.graph.values import Subgraph
 from moorage.runtime.backends import Backends
-from moorage.runtime.lifecycle import LoadRequest
 from moorage.runtime.recipe import Recipe
+from moorage.runtime.request import LoadRequest
 
 
 def read(

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeAlias
 
 from numpy.typing import DTypeLike
 
-from moorage._arguments import checked_copy, checked_flag
+from moorage._arguments import checked_concurrency, checked_copy, checked_flag
 from moorage._interrupts import uninterrupted
 from moorage.compilation.compiled import PlacedNode
 from moorage.compilation.signature import (
@@ -21,6 +21,7 @@ from moorage.memory import Allocator, TensorHandle, _tensors
 from moorage.planning import Strategy
 from moorage.plugins._registry import PluginInfo
 from moorage.runtime.backends import Allocators, Backends, Options, matches
+from moorage.runtime.compilers import compilers
 from moorage.runtime.lifecycle import Networks
 from moorage.runtime.network import Network
 from moorage.runtime.open_backend import AvailableBackends, BackendInfo
@@ -34,6 +35,8 @@ if TYPE_CHECKING:
     from moorage.graph.frames import Frame
 
 Model: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto"
+
+_READING = "Only a compiled file loads without reading a model"
 
 
 class Runtime:
@@ -78,7 +81,8 @@ class Runtime:
 
     def survey(self, model: Model, *, backends: Sequence[str] | None = None) -> list[PlacedNode]:
         """Which backend would take each node, if any, and why each of the others cannot."""
-        from moorage.runtime import reading
+        with compilers(_READING):
+            from moorage.runtime import reading
 
         return reading.survey(model, self._backends, backends)
 
@@ -111,7 +115,8 @@ class Runtime:
 
         An input that has a default value is a constant, unless `overridable` names it or is True.
         """
-        from moorage.runtime import reading
+        with compilers(_READING):
+            from moorage.runtime import reading
 
         recipe = Recipe(
             backends=backends,
@@ -138,6 +143,82 @@ class Runtime:
     def make_allocator(self, name: str) -> Allocator:
         """A new allocator, named as on the command line: "host+limit:64MiB+track"."""
         return self._backends.allocator(name)
+
+    def compile(
+        self,
+        model: Model,
+        path: str | os.PathLike[str],
+        *,
+        backends: Sequence[str] | None = None,
+        shapes: Shapes | None = None,
+        dims: Dims | None = None,
+        frames: Mapping[str, Frame] | None = None,
+        allocators: Allocators | None = None,
+        options: Options | None = None,
+        concurrency: int | None = None,
+        planner: str | Strategy = "auto",
+        strict: bool = False,
+        name: str | None = None,
+        overridable: bool | Sequence[str] = False,
+        state: Mapping[str, str] | None = None,
+    ) -> None:
+        """Write what `load` would make of a model to one file, for `load_compiled`.
+
+        `options` may also say what to compile for, as in `{"cpu": {"target": ["avx2", "neon"]}}`.
+        The file then has a build for each. `name` and `concurrency` become its defaults, and
+        `allocators` only tell which kinds of memory to plan for.
+        """
+        with compilers("A model cannot be compiled here"):
+            from moorage.runtime import storing
+
+        recipe = Recipe(
+            backends=backends,
+            shapes=shapes,
+            dims=dims,
+            frames=frames,
+            options=options,
+            planner=planner,
+            overridable=overridable,
+            state=state,
+        )
+        defaults = {"name": _checked_name(name), "concurrency": checked_concurrency(concurrency)}
+        storing.write(
+            model,
+            _path_of(path),
+            recipe,
+            self._backends,
+            allocators=allocators,
+            strict=checked_flag("strict", strict),
+            defaults={key: value for key, value in defaults.items() if value},
+        )
+
+    def load_compiled(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        allocators: Allocators | None = None,
+        concurrency: int | None = None,
+        share_memory_with: Network | None = None,
+        strict: bool = False,
+        name: str | None = None,
+    ) -> Network:
+        """Load what `compile` wrote. It holds machine code: trust it as you would a program.
+
+        If no build in it suits this machine and this release, its model is compiled again, with a
+        `RecompileWarning`. `strict` makes that an error.
+        """
+        from moorage.runtime import stored
+
+        return stored.load(
+            _path_of(path),
+            self._backends,
+            self._networks,
+            name=_checked_name(name),
+            allocators=allocators,
+            concurrency=concurrency,
+            share_memory_with=share_memory_with,
+            strict=checked_flag("strict", strict),
+        )
 
     def set_allocator(self, backend: str, allocator: Allocator | str | None) -> None:
         """Move a backend and its networks to another allocator; None restores the default.
@@ -245,8 +326,18 @@ class Runtime:
 
 
 def _name_of(model: Model, name: object) -> str:
-    if not isinstance(name, str | None):
-        raise InputError(f"`name` is a string, not {name!r:.60}.")
-    return name or (
+    return _checked_name(name) or (
         Path(os.fsdecode(model)).name if isinstance(model, str | os.PathLike) else "model"
     )
+
+
+def _checked_name(name: object) -> str | None:
+    if not isinstance(name, str | None):
+        raise InputError(f"`name` is a string, not {name!r:.60}.")
+    return name or None
+
+
+def _path_of(path: object) -> Path:
+    if not isinstance(path, str | os.PathLike) or "\0" in os.fsdecode(path):
+        raise InputError(f"A compiled file is given by its path, not as {path!r:.60}.")
+    return Path(os.fsdecode(path))

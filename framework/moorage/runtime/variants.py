@@ -5,12 +5,11 @@ from __future__ import annotations
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from moorage._fork import watch_forks
 from moorage._interrupts import interruptibly, uninterrupted, waiting_for
 from moorage.compilation.compiled import CompiledNetwork, Stage, Variant
-from moorage.compilation.specialise import MisfitError, Specialiser
 from moorage.errors import InputError
 from moorage.graph.values import Tensor
 from moorage.symbolic import Evaluator
@@ -27,14 +26,19 @@ class Match(NamedTuple):
     symbols: tuple[int, ...]
 
 
+class VariantMaker(Protocol):
+    def variant(self, stage: Stage, given: Mapping[str, Tensor]) -> Variant:
+        """A new one for these inputs. One thread calls it at a time."""
+
+
 class Variants:
     """One network's variants. Looking takes no lock, so a known shape never waits for a new one."""
 
-    def __init__(self, compiled: CompiledNetwork, specialiser: Specialiser) -> None:
+    def __init__(self, compiled: CompiledNetwork, specialiser: VariantMaker | None) -> None:
         self.recent: dict[Hashable, Match] = {}
         """By the exact shapes and values that were asked about."""
         self._specialiser = specialiser
-        self._reserved = [(variant, _test(variant)) for variant in compiled.variants]
+        self._reserved = [(each, _test(each)) for each in (*compiled.variants, *compiled.spares)]
         self._made: OrderedDict[Variant, Callable[[Sequence[int]], bool]] = OrderedDict()
         self._room = CACHED_VARIANTS + 2 * len(compiled.read_backs)  # a run may need one for each
         self._after_fork()
@@ -66,9 +70,10 @@ class Variants:
         with waiting_for(self._lock):
             if variant := self._known(*stage.symbols(given)):  # another thread was first
                 return variant, False
+            assert self._specialiser is not None
             try:
                 variant = interruptibly(self._specialiser.variant, stage, given)
-            except MisfitError as error:
+            except InputError as error:  # without what only the compiler needs of it
                 raise InputError(str(error)) from None
             self._made[variant] = _test(variant)
             if len(self._made) > self._room:

@@ -23,9 +23,9 @@ from moorage.graph.values import Array
 from moorage.memory._tensors import as_array
 from moorage.planning import Strategy
 from moorage.runtime.backends import Options
-from moorage.runtime.lifecycle import LoadRequest
 from moorage.runtime.open_backend import OpenBackend
 from moorage.runtime.report import BackendMemory, Report
+from moorage.runtime.request import LoadRequest
 from moorage.runtime.runtime import Runtime
 from moorage.training import _checkpoints
 from moorage.training._derive import DISPOSABLE, LAYER_SCOPE, derive

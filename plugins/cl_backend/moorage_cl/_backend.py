@@ -5,15 +5,16 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from moorage.errors import BackendError
+from moorage.errors import BackendError, UnsupportedError
 from moorage.memory import MemorySource, Span
-from moorage.plugins import Capabilities, Node, Option, Prepared, Program, Run, Tensor
+from moorage.plugins import Capabilities, Machine, Node, Option, Prepared, Program, Run, Tensor
 from moorage.plugins.compiler import Anchor, Claim, Compiler, Launch, Task
 from moorage_cl import _claims
 from moorage_cl._jobs import with_menus
@@ -70,6 +71,7 @@ class OpenCLBackend(Compiler):
     def __init__(self) -> None:
         super().__init__()
         self._networks = 0
+        self._expected: list[Machine] = []
         self._counting = threading.Lock()
 
     def open(self, options: Mapping[str, Any]) -> None:
@@ -82,7 +84,7 @@ class OpenCLBackend(Compiler):
         from moorage_cl._trial import check_compiler
 
         wanted = options.get("device") or os.environ.get("MOORAGE_CL_DEVICE")
-        self.device = open_device(wanted, check_compiler)
+        self.device = open_device(wanted, partial(check_compiler, proven=self._expected))
         self.memory = DeviceMemory(self.device)
         self.linker = KernelLinker(self.memory.buffers, options.get("cache_dir"))
 
@@ -99,6 +101,7 @@ class OpenCLBackend(Compiler):
             non_const_weights=True,
             symbolic_sizes=True,
             caches_in_place=True,
+            storable=True,
             priority=_PRIORITIES[limits.kind],
             extras={
                 "device": self.device.name,
@@ -139,6 +142,26 @@ class OpenCLBackend(Compiler):
         if MemorySource.DMA_BUF_PROTECTED in sources:  # Arm forbids it on a profiling queue
             return None
         return self.linker.bind(program, memory).resized(()).profile()
+
+    def machines(self, options: Mapping[str, Any]) -> Sequence[Machine]:
+        from moorage_cl._trial import machine_of
+
+        return [machine_of(self.device)]
+
+    def store(self, prepared: Prepared, program: Program) -> Program:
+        return self.linker.store(prepared, program)
+
+    def expect(self, machine: Machine) -> None:
+        if machine not in self._expected:
+            self._expected.append(machine)
+
+    def fit(self, machine: Machine) -> tuple[int, ...]:
+        if machine not in self.machines({}):
+            raise UnsupportedError(
+                f"it has code for {machine['device']} with the driver {machine['driver']}, and "
+                f"this is {self.device.name} with {self.device.driver}"
+            )
+        return ()
 
     def loaded(self) -> None:
         with self._counting:

@@ -18,7 +18,7 @@ from moorage_cl._memory.regions import MAPPABLE, locate
 from moorage_cl._menus import Tiling
 from moorage_cl._tiles import TILES, Strip, Tile
 
-_VECTOR_BYTES = 16
+VECTOR_BYTES = 16
 
 
 class Operand(NamedTuple):
@@ -33,7 +33,7 @@ class Operand(NamedTuple):
         buffer, offset = locate(span)
         in_host = span.region.zero_copy and span.region.block.source in MAPPABLE
         starts = (offset, span.address) if in_host else (offset,)  # other buffers start aligned
-        return cls(buffer, offset, span.size, all(known(at % _VECTOR_BYTES == 0) for at in starts))
+        return cls(buffer, offset, span.size, all(known(at % VECTOR_BYTES == 0) for at in starts))
 
 
 class Work(NamedTuple):

@@ -1,10 +1,16 @@
 """The programs that one backend has built, in memory and on disk."""
 
+from __future__ import annotations
+
+import copy
+import functools
+import hashlib
 import threading
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from typing import TypeAlias
 
 from moorage.errors import BackendError
 from moorage.plugins import count_compiled, progress
@@ -16,6 +22,9 @@ from moorage_cl._driver import Entry, Executable, builds_in_parallel
 _MOST_PROGRAMS = 512
 _THREADS = 4
 
+Binaries: TypeAlias = Mapping[str, tuple[str, bytes]]
+"""By the digest of a kernel's source: its name, and the whole program that has it."""
+
 
 class Library:
     """It keeps the kernels last used. One that a bound kernel needs lives as long as that does."""
@@ -26,6 +35,8 @@ class Library:
         self._cache = CodeCache("cl", identity, folder)
         self._programs: OrderedDict[str, Entry] = OrderedDict()
         self._lock = threading.Lock()
+        self._shipped: Binaries = {}
+        self._record: dict[str, Entry] | None = None
 
     def __len__(self) -> int:
         return len(self._programs)
@@ -38,7 +49,25 @@ class Library:
         built = {source: entry for source, entry in ready.items() if entry}
         built.update(self._compile_all([source for source in ready if source not in built]))
         self._remember(built)
+        if self._record is not None:
+            self._record.update(built)
         return [built[source] for source in sources]
+
+    def holding(self, binaries: Binaries) -> Library:
+        """This library, for a stored program: it looks among that program's binaries first."""
+        view = copy.copy(self)
+        view._shipped = binaries
+        return view
+
+    def recording(self) -> Library:
+        """This library, but that it notes each kernel that it is asked for, for `binaries`."""
+        view = copy.copy(self)
+        view._record = {}
+        return view
+
+    def binaries(self) -> Binaries:
+        binary, entries = functools.cache(Executable.binary), (self._record or {}).items()
+        return {_digest(source): (each.name, binary(each.executable)) for source, each in entries}
 
     def clear(self) -> None:
         """This takes no lock: a forked child may have inherited it held."""
@@ -54,12 +83,17 @@ class Library:
                 programs.popitem(last=False)
 
     def _stored(self, source: str, loaded: dict[bytes, Executable]) -> Entry | None:
-        """A file has the kernel's name, and its whole program. `loaded` has those read so far."""
-        name, _, binary = (self._cache.read(source) or b"").partition(b"\n")
+        """`loaded` has the programs that have been read so far."""
+        name, binary = self._shipped.get(_digest(source)) or self._cached(source)
         if binary and binary not in loaded:
             with suppress(BackendError):
                 loaded[binary] = Executable(self.device, binary, self.device.build_options)
-        return Entry(loaded[binary], name.decode()) if binary in loaded else None
+        return Entry(loaded[binary], name) if binary in loaded else None
+
+    def _cached(self, source: str) -> tuple[str, bytes]:
+        """A file has the kernel's name, and its whole program."""
+        name, _, binary = (self._cache.read(source) or b"").partition(b"\n")
+        return name.decode(), binary
 
     def _compile_all(self, sources: list[str]) -> Iterator[tuple[str, Entry]]:
         if not sources:
@@ -86,3 +120,7 @@ class Library:
                 binary = executable.binary()
                 for position, source in enumerate(sources):
                     self._cache.write(source, f"{entry_name(position)}\n".encode() + binary)
+
+
+def _digest(source: str) -> str:
+    return hashlib.sha256(source.encode()).hexdigest()[:32]

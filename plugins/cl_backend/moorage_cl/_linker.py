@@ -4,12 +4,13 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from moorage.memory import Span
-from moorage.plugins import Program
+from moorage.plugins import Prepared, Program
 from moorage_cl._device import refuse_fork
 from moorage_cl._library import Library
 from moorage_cl._memory.buffers import Buffers
 from moorage_cl._program import BoundProgram
 from moorage_cl._queues import Queues
+from moorage_cl._storing import Stored, stored
 from moorage_cl._tuner import Tuner
 
 
@@ -23,8 +24,17 @@ class KernelLinker:
 
     def bind(self, program: Program, memory: Mapping[str, Span]) -> BoundProgram:
         refuse_fork()
+        if isinstance(data := program.data, Stored):
+            library = self.library.holding(data.binaries)
+            tuner = Tuner(library, None, data.choices)
+            return BoundProgram(program, memory, library, self.queues, tuner, "none")
+        tuner, level = self._tuner(data.options["tuning_file"]), data.options["tuning"]
+        return BoundProgram(program, memory, self.library, self.queues, tuner, level)
+
+    def store(self, prepared: Prepared, program: Program) -> Program:
+        refuse_fork()
         tuner = self._tuner(program.data.options["tuning_file"])
-        return BoundProgram(program, memory, self.library, self.queues, tuner)
+        return stored(prepared, program, self.library, tuner)
 
     def release(self) -> None:
         """Let go of all that no bound program needs."""

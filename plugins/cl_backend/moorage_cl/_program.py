@@ -62,13 +62,14 @@ class BoundProgram:
         library: Library,
         queues: Queues,
         tuner: Tuner,
+        tuning: str,
     ) -> None:
         self._library, self._queues, self._steps = library, queues, len(program.steps)
         self._choices = list(_choices(program, memory))
         works = [choice.work for choice in self._choices]
         self._status = program.data.status
         self._status_span = memory[self._status.buffer] if self._status else None
-        self._tuned = TunedTiles(tuner, works, program.data.options["tuning"])
+        self._tuned = TunedTiles(tuner, works, tuning)
 
         tilings = {at: work.tiling for at, work in enumerate(works) if work.tiling}
         lists = {at: each.tiles for at, each in tilings.items() if len(each.tiles) > 1}

@@ -27,10 +27,12 @@ _REPEATS = 4
 class Tuner:
     """The choices of one tuning file, or of none, for one device."""
 
-    def __init__(self, library: Library, path: Path | None) -> None:
+    def __init__(
+        self, library: Library, path: Path | None, choices: Mapping[str, Choice] | None = None
+    ) -> None:
         self._library, self._device, self._path = library, library.device, path
         self._name = f"{self._device.name} | {self._device.driver}"
-        self._choices = _tuning_file.read(path, self._name) if path else {}
+        self._choices = _tuning_file.read(path, self._name) if path else dict(choices or {})
         self._lock = threading.Lock()  # two timings at once would spoil each other
 
     def tile(self, name: str) -> Tile | Strip | None:

@@ -1,13 +1,15 @@
 """The backend "cpu": vector code, generated for the machine that it runs on."""
 
+import copy
 import os
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, cast
+from typing import Any, Self, cast
 
 from numpy.typing import NDArray
 
-from moorage.errors import InputError
+from moorage import plugins
+from moorage.errors import InputError, UnsupportedError
 from moorage.memory import MemorySource, Span
 from moorage.plugins import Capabilities, Option, Prepared, Program, Subgraph, Tensor
 from moorage.plugins.compiler import Anchor, Claim, Compiler, Launch, Task
@@ -16,13 +18,16 @@ from moorage_cpu._cores import usable_cores
 from moorage_cpu._executable import Executable
 from moorage_cpu._jit import targets
 from moorage_cpu._jit.library import Library
+from moorage_cpu._jit.linker import check_executable
 from moorage_cpu._jit.threads import Team
-from moorage_cpu._jobs import with_jobs
+from moorage_cpu._jobs import with_code, with_jobs
 from moorage_cpu._kernels.panels import Panels
 from moorage_cpu._kernels.winograd import Filters
 from moorage_cpu._kernels.work import Machine
 
 _MOST_THREADS = 1024
+_USUAL_TEAMS = (4, 16)
+"""Unless it is told how many threads there will be, `compile` makes builds for these as well."""
 _SOURCES = frozenset({MemorySource.HOST, MemorySource.DMA_BUF})
 _INTEGERS = (f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
 _DTYPES = frozenset({"bool", "float16", "float32", "float64", *_INTEGERS})
@@ -32,6 +37,7 @@ _OPTIONS = {
         type=int,
         default=None,
         minimum=1,
+        per_build=True,
         help="Threads for a run, the caller's included. By default, one for each usable core.",
     ),
     "winograd": Option(
@@ -44,6 +50,7 @@ _OPTIONS = {
         type=str,
         default=None,
         choices=("auto", *(target.name for target in targets.TARGETS)),
+        per_build=True,
         help="The instruction set. By default $MOORAGE_CPU_TARGET, or the best one here.",
     ),
     "cache_dir": Option(
@@ -64,13 +71,11 @@ class CpuBackend(Compiler):
         self._team: Team | None = None
 
     def open(self, options: Mapping[str, Any]) -> None:
-        threads = options["threads"] or min(usable_cores(), _MOST_THREADS)
-        if threads > _MOST_THREADS:
-            raise InputError(f"Option cpu.threads must be at most {_MOST_THREADS}, not {threads}.")
-        target = targets.choose(options["target"] or os.environ.get("MOORAGE_CPU_TARGET") or "auto")
-        self._machine = Machine(target, threads)
-        self._library = Library(target, options["cache_dir"])
-        self._team = Team(threads, self._library)
+        self._machine = Machine(_best_target(options), _threads(options))
+        self._folder = options["cache_dir"]
+        self._library = Library(self._machine.target, self._folder)
+        check_executable()
+        self._team = Team(self._machine.threads)
 
     def close(self) -> None:
         if self._team:
@@ -91,6 +96,7 @@ class CpuBackend(Compiler):
             non_const_weights=True,
             symbolic_sizes=True,
             caches_in_place=True,
+            storable=True,
             priority=50,
             extras={"target": self._machine.target.name, "threads": self._machine.threads},
         )
@@ -121,3 +127,40 @@ class CpuBackend(Compiler):
 
     def profile(self, program: Program, memory: Mapping[str, Span]) -> Sequence[float]:
         return self.bind(program, memory).profile()
+
+    def machines(self, options: Mapping[str, Any]) -> Sequence[plugins.Machine]:
+        own = options["target"] in (None, "auto")
+        target = _best_target(options).name if own else options["target"]
+        teams = {_threads(options), *(() if options["threads"] else _USUAL_TEAMS)}
+        return [{"target": target, "threads": threads} for threads in sorted(teams)]
+
+    def compiler(self, machine: plugins.Machine) -> Self:
+        other = copy.copy(self)
+        other._machine = Machine(targets.named(machine["target"]), machine["threads"])
+        other._library = Library(other._machine.target, self._folder)
+        return other
+
+    def store(self, prepared: Prepared, program: Program) -> Program:
+        return with_code(program, self._library)
+
+    def fit(self, machine: plugins.Machine) -> tuple[int, ...]:
+        """The best instruction set, and then the smallest team that leaves no thread idle."""
+        own, supported = self._machine, targets.supported()
+        allowed = [target.name for target in supported[supported.index(own.target) :]]
+        if machine["target"] not in allowed:
+            raise UnsupportedError(
+                f"it has code for {machine['target']}, and this processor runs {own.target.name}"
+            )
+        spare = machine["threads"] - own.threads
+        return -allowed.index(machine["target"]), spare >= 0, -abs(spare)
+
+
+def _best_target(options: Mapping[str, Any]) -> targets.Target:
+    return targets.choose(options["target"] or os.environ.get("MOORAGE_CPU_TARGET") or "auto")
+
+
+def _threads(options: Mapping[str, Any]) -> int:
+    threads: int = options["threads"] or min(usable_cores(), _MOST_THREADS)
+    if threads > _MOST_THREADS:
+        raise InputError(f"Option cpu.threads must be at most {_MOST_THREADS}, not {threads}.")
+    return threads

@@ -1,18 +1,47 @@
 """A program with its memory: the table of steps that the scheduler walks."""
 
+from __future__ import annotations
+
 import ctypes
 from collections.abc import Mapping, Sequence
-from typing import Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 import numpy as np
 
 from moorage.memory import Span
 from moorage.plugins import Program
 from moorage.plugins.sizes import Evaluator, SymInt
-from moorage_cpu._jit import scheduler
-from moorage_cpu._jit.library import Library
+from moorage_cpu._jit import board
+from moorage_cpu._jit.library import Kernel, Library
 from moorage_cpu._jit.threads import Team
-from moorage_cpu._jobs import Job
+
+if TYPE_CHECKING:
+    from moorage.plugins.compiler import Status
+
+
+class Job(NamedTuple):
+    """The `data` of a step."""
+
+    kernel: Kernel | bytes
+    """In a stored program, its object file."""
+    buffers: tuple[str, ...]
+    offsets: tuple[int, ...]
+    items: int
+    width: int
+    """How many threads may take part."""
+    arguments: tuple[int, ...]
+    parameters: tuple[int, ...]
+    """The bits of the numbers in which it differs from other jobs of the same kernel."""
+
+
+class Summary(NamedTuple):
+    """The `data` of a program."""
+
+    status: Status | None
+    shared: int
+    """1 if any job is shared among threads."""
+    scheduler: tuple[Kernel | bytes, ...]
+    """The kernels that walk the table."""
 
 
 class Executable:
@@ -27,6 +56,7 @@ class Executable:
     ) -> None:
         jobs: list[Job] = [step.data for step in program.steps]
         self._team, self._steps, self._status = team, len(jobs), program.data.status
+        team.equip(library.load(program.data.scheduler))
         self._codes = library.load([job.kernel for job in jobs])
         addresses = {name: span.address for name, span in memory.items()}
 
@@ -34,7 +64,7 @@ class Executable:
         rest: list[int] = []
         for job, code in zip(jobs, self._codes, strict=True):
             rest += reversed(job.parameters)
-            at = 8 * (len(jobs) * scheduler.STEP_WORDS + len(rest))
+            at = 8 * (len(jobs) * board.STEP_WORDS + len(rest))
             table += (code.address, job.items, job.width, at, at + 8 * len(job.buffers))
             rest += (addresses[b] + skip for b, skip in zip(job.buffers, job.offsets, strict=True))
             rest += job.arguments
@@ -45,8 +75,8 @@ class Executable:
         self._places, self._sizes = np.array(places, np.intp), Evaluator(words[at] for at in places)
         self._words = np.array([0 if isinstance(w, SymInt) else w for w in words], np.int64)
         self._address = self._words.ctypes.data
-        rows = self._words[: len(table)].reshape(-1, scheduler.STEP_WORDS)
-        rows[:, [scheduler.BUFFERS, scheduler.ARGUMENTS]] += self._address
+        rows = self._words[: len(table)].reshape(-1, board.STEP_WORDS)
+        rows[:, [board.BUFFERS, board.ARGUMENTS]] += self._address
 
     def resized(self, symbols: Sequence[int]) -> Self:
         """Write the numbers of another shape into the table."""

@@ -1,39 +1,18 @@
 """The last part of `specialise`: every step becomes a call of one kernel, with its work cut up."""
 
 from dataclasses import replace
-from typing import NamedTuple
 
 from moorage.plugins import Program
-from moorage.plugins.compiler import Epilogue, Launch, Nest, Status, generalise
+from moorage.plugins.compiler import Epilogue, Launch, Nest, generalise
 from moorage.plugins.sizes import where
-from moorage_cpu._jit.library import Kernel
+from moorage_cpu._executable import Job, Summary
+from moorage_cpu._jit import scheduler
+from moorage_cpu._jit.library import Library
 from moorage_cpu._kernels.nest import Loops
 from moorage_cpu._kernels.work import Machine
 
 _SMALL_PROGRAM = 200_000
 """With fewer cycles than this to share, a program ends before a sleeping helper would wake."""
-
-
-class Job(NamedTuple):
-    """The `data` of a step."""
-
-    kernel: Kernel
-    buffers: tuple[str, ...]
-    offsets: tuple[int, ...]
-    items: int
-    width: int
-    """How many threads may take part."""
-    arguments: tuple[int, ...]
-    parameters: tuple[int, ...]
-    """The bits of the numbers in which it differs from other jobs of the same kernel."""
-
-
-class Summary(NamedTuple):
-    """The `data` of a program."""
-
-    status: Status | None
-    shared: int
-    """1 if any job is shared among threads."""
 
 
 def with_jobs(program: Program, machine: Machine) -> Program:
@@ -61,7 +40,19 @@ def with_jobs(program: Program, machine: Machine) -> Program:
         replace(step, data=job._replace(width=where(together, job.width, 1)))
         for step, job in zip(program.steps, jobs, strict=True)
     )
-    return replace(program, steps=tuple(steps), data=Summary(program.data.status, together))
+    summary = Summary(program.data.status, together, scheduler.KERNELS)
+    return replace(program, steps=tuple(steps), data=summary)
+
+
+def with_code(program: Program, library: Library) -> Program:
+    """The same program, with an object file in the place of each kernel."""
+    images = library.images([step.data.kernel for step in program.steps])
+    steps = (
+        replace(step, data=step.data._replace(kernel=image))
+        for step, image in zip(program.steps, images, strict=True)
+    )
+    summary = program.data._replace(scheduler=tuple(library.images(program.data.scheduler)))
+    return replace(program, steps=tuple(steps), data=summary)
 
 
 def _code(launch: Launch) -> Nest | Epilogue | None:

@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Generic, TypeVar
 
+from moorage_cpu._jit.linker import ENTRY
 from moorage_cpu._jit.targets import Target
 from moorage_cpu._jit.values import (
     BOOL,
@@ -27,9 +28,6 @@ from moorage_cpu._jit.values import (
 )
 
 Held = TypeVar("Held", Value, Pointer)
-
-ENTRY = "kernel"
-"""The name of every generated function."""
 
 
 class Variable(Generic[Held]):

@@ -1,17 +1,23 @@
 """Finds the code of a kernel: in memory, else on disk, else by compiling it."""
 
+from __future__ import annotations
+
 import hashlib
 import threading
 from collections import OrderedDict
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
+from moorage.errors import UnsupportedError
 from moorage.plugins import count_compiled, progress
-from moorage.plugins.compiler import CodeCache
-from moorage_cpu._jit.builder import Builder
 from moorage_cpu._jit.linker import Code
 from moorage_cpu._jit.targets import Target
+
+if TYPE_CHECKING:
+    from moorage.plugins.compiler import CodeCache
+    from moorage_cpu._jit.builder import Builder
 
 _KEPT = 1024
 """How many kernels stay loaded though no bound program uses them. Most take one or two pages."""
@@ -36,43 +42,66 @@ class Kernel(Protocol):
 
 
 class Library:
-    def __init__(self, target: Target, folder: str | None) -> None:
-        import llvmlite
+    """The code of one target. A stored program has each kernel's object file in its place."""
 
-        self._target = target
-        edition = f"{_GENERATOR} {llvmlite.__version__} {target.name}"
-        self._disk = CodeCache("cpu", edition, folder if _GENERATOR else "")
-        self._loaded: OrderedDict[Kernel, Code] = OrderedDict()
+    def __init__(self, target: Target, folder: str | None) -> None:
+        self._target, self._folder = target, folder if _GENERATOR else ""
+        self._loaded: OrderedDict[Kernel | bytes, Code] = OrderedDict()
+        self._images: dict[Kernel, bytes] = {}
         self._lock = threading.Lock()
 
-    def load(self, kernels: Sequence[Kernel]) -> list[Code]:
+    def load(self, kernels: Sequence[Kernel | bytes]) -> list[Code]:
         with self._lock:
-            found = {kernel: self._find(kernel) for kernel in dict.fromkeys(kernels)}
+            found = {kernel: self._loaded.pop(kernel, None) for kernel in dict.fromkeys(kernels)}
             codes = {kernel: code for kernel, code in found.items() if code}
             missing = [kernel for kernel in found if kernel not in codes]
-            for done, kernel in enumerate(missing, 1):
-                codes[kernel] = self._compile(kernel)
-                count_compiled(1)
-                progress("Compiling kernels", done, len(missing))
+            images = self._made([kernel for kernel in missing if not isinstance(kernel, bytes)])
+            for kernel in missing:
+                codes[kernel] = Code(kernel if isinstance(kernel, bytes) else images[kernel])
             self._loaded.update(codes)
             while len(self._loaded) > _KEPT:
                 self._loaded.popitem(last=False)
             return [codes[kernel] for kernel in kernels]
 
+    def images(self, kernels: Sequence[Kernel]) -> list[bytes]:
+        """Their object files, which need not suit this processor. The library keeps them all."""
+        with self._lock:
+            self._images |= self._made([k for k in dict.fromkeys(kernels) if k not in self._images])
+            return [self._images[kernel] for kernel in kernels]
+
     def after_fork(self) -> None:
         self._lock = threading.Lock()
 
-    def _find(self, kernel: Kernel) -> Code | None:
-        if code := self._loaded.pop(kernel, None):
-            return code
-        image = self._disk.read(repr(kernel))
-        return Code(image) if image else None
+    @cached_property
+    def _disk(self) -> CodeCache:
+        try:
+            import llvmlite
+        except ImportError as error:
+            raise UnsupportedError(
+                f"Backend 'cpu' has kernels to compile, and this install lacks its compiler "
+                f"({error}). Install it with `pip install llvmlite`."
+            ) from None
 
-    def _compile(self, kernel: Kernel) -> Code:
+        from moorage.plugins.compiler import CodeCache
+
+        edition = f"{_GENERATOR} {llvmlite.__version__} {self._target.name}"
+        return CodeCache("cpu", edition, self._folder)
+
+    def _made(self, kernels: Sequence[Kernel]) -> dict[Kernel, bytes]:
+        images = {kernel: image for kernel in kernels if (image := self._disk.read(repr(kernel)))}
+        missing = [kernel for kernel in kernels if kernel not in images]
+        for done, kernel in enumerate(missing, 1):
+            images[kernel] = self._compile(kernel)
+            count_compiled(1)
+            progress("Compiling kernels", done, len(missing))
+        return images
+
+    def _compile(self, kernel: Kernel) -> bytes:
+        from moorage_cpu._jit.builder import Builder
         from moorage_cpu._jit.llvm import assemble
 
         k = Builder(self._target)
         kernel.emit(k)
         image = assemble(k.text(), self._target)
         self._disk.write(repr(kernel), image)
-        return Code(image)
+        return image

@@ -15,7 +15,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from moorage.errors import BackendError
-from moorage_cpu._jit.builder import ENTRY
+
+ENTRY = "kernel"
+"""The name of every generated function."""
 
 _SYMBOL_TABLE, _RELOCATIONS = 2, 4
 _LOADED = 0x2
@@ -129,6 +131,12 @@ def _library_function(name: str) -> int:
         except (OSError, AttributeError):
             continue
     raise BackendError(f"Backend 'cpu' needs the function {name}, which libm and libgcc_s lack.")
+
+
+def check_executable() -> None:
+    """Raise `BackendError` if this process may not run code that it has loaded itself."""
+    page = mmap.mmap(-1, mmap.PAGESIZE, flags=mmap.MAP_PRIVATE)
+    _make_executable(ctypes.addressof(ctypes.c_char.from_buffer(page)), mmap.PAGESIZE)
 
 
 def _make_executable(start: int, size: int) -> None:

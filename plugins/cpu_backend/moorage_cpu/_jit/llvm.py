@@ -1,6 +1,7 @@
 """The only module that loads LLVM. A process that finds all its code cached never imports it."""
 
 import os
+import platform
 import threading
 
 import llvmlite.binding as llvm
@@ -24,6 +25,9 @@ def _assemble(text: str, target: Target) -> bytes:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     llvm.initialize_native_asmparser()
+    if target.machine != platform.machine():
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
     # Atomics are inlined because the C library does not export the out-of-line ones.
     features = "+neon,-outline-atomics" if target.machine == "aarch64" else ""
     if target.dot:

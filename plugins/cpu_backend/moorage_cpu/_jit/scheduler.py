@@ -9,17 +9,25 @@ waits for a helper that is idle or has lost its core, and after a run none touch
 
 from dataclasses import dataclass
 
+from moorage_cpu._jit.board import (
+    ARGUMENTS,
+    BUFFERS,
+    DONE,
+    EPOCH,
+    FUNCTION,
+    ITEMS,
+    LANES,
+    LED,
+    LINE,
+    SIZE,
+    SLEEPERS,
+    STEP,
+    STEP_WORDS,
+    STOP,
+    WIDTH,
+)
 from moorage_cpu._jit.builder import Builder, Variable
 from moorage_cpu._jit.values import BOOL, INT32, INT64, Pointer, Value
-
-# A step is a row of int64 in a table.
-FUNCTION, ITEMS, WIDTH, BUFFERS, ARGUMENTS = range(STEP_WORDS := 5)
-
-# The board that the threads share is int64 too. Words that change often lie 128 bytes apart.
-LINE = 16
-SIZE, LED, STOP = 0, 1, 2
-_STEP, _DONE, _EPOCH, _SLEEPERS = LINE, 2 * LINE, 3 * LINE, 4 * LINE
-LANES = 5 * LINE
 
 # A lane is one word: its next item, the end of its items, and how many threads may take part.
 _ITEM_BITS = 24
@@ -49,13 +57,14 @@ class Leader:
         with k.loop(0, k.item) as index:
             _note_time(k, times, index)
             step = k.arguments + index * STEP_WORDS
-            shared = step[WIDTH] > 1
+            width = k.min(step[WIDTH], board[SIZE])  # it may be compiled for a larger team
+            shared = width > 1
             # While another run has the helpers, this one works alone and asks again at each step.
             with k.when(shared & ~leading.value):
                 leading.value = _swap_if(board + LED, k.number(0), k.number(1))
             for case in k.cases([shared & leading.value]):
                 if case == 0:
-                    _share(k, board, step)
+                    _share(k, board, step, width)
                 else:
                     with k.loop(0, step[ITEMS]) as item:
                         _call(step, item, k.number(0))
@@ -72,7 +81,7 @@ class Helper:
         board, thread = k.buffer(0, INT64), k.buffers[1]
         checked = Variable(k.number(0))
         with k.repeat() as leave_if:
-            seen = _peek(board + _EPOCH)
+            seen = _peek(board + EPOCH)
             leave_if(_peek(board + STOP) > 0)
             with k.when((now := _now(k)) > checked.value + _CROWDING_NS):
                 checked.value = now
@@ -90,10 +99,13 @@ class Dismissal:
         _announce(k, k.buffers)
 
 
-def _share(k: Builder, board: Pointer, step: Pointer) -> None:
-    items, width = step[ITEMS], step[WIDTH]
-    k.do(f"store {step}, {board + _STEP}")
-    _publish(board + _DONE, k.number(0))
+KERNELS = (Leader(), Helper(), Dismissal())
+
+
+def _share(k: Builder, board: Pointer, step: Pointer, width: Value) -> None:
+    items = step[ITEMS]
+    k.do(f"store {step}, {board + STEP}")
+    _publish(board + DONE, k.number(0))
     _note_core(k, board, k.number(0))
     with k.loop(0, width) as lane:
         front, back = items * lane // width, items * (lane + 1) // width
@@ -102,7 +114,7 @@ def _share(k: Builder, board: Pointer, step: Pointer) -> None:
     _work(k, board, k.number(0))
     looks = Variable(k.number(0))
     with k.repeat() as leave_if:
-        leave_if(_peek(board + _DONE).equals(items))
+        leave_if(_peek(board + DONE).equals(items))
         _relax(k, looks)
 
 
@@ -115,16 +127,16 @@ def _work(k: Builder, board: Pointer, thread: Value) -> None:
             front, back = word & MOST_ITEMS, word >> _ITEM_BITS & MOST_ITEMS
             leave_if((front >= back) | (thread >= word >> 2 * _ITEM_BITS))
             with k.when(_swap_if(lane, word, word + k.select(own, 1, -1 << _ITEM_BITS))):
-                _call(k.pointer(board[_STEP], INT64), k.select(own, front, back - 1), thread)
+                _call(k.pointer(board[STEP], INT64), k.select(own, front, back - 1), thread)
                 done.value += 1
     with k.when(done.value > 0):
-        _add(board + _DONE, done.value)
+        _add(board + DONE, done.value)
 
 
 def _announce(k: Builder, board: Pointer) -> None:
-    _add(board + _EPOCH, k.number(1))
-    with k.when(_peek(board + _SLEEPERS) > 0):
-        _futex(k, board + _EPOCH, _FUTEX_WAKE_PRIVATE, k.number(2**31 - 1))
+    _add(board + EPOCH, k.number(1))
+    with k.when(_peek(board + SLEEPERS) > 0):
+        _futex(k, board + EPOCH, _FUTEX_WAKE_PRIVATE, k.number(2**31 - 1))
         _yield(k)  # A helper that was woken on this core gets its chance to step aside.
 
 
@@ -162,12 +174,12 @@ def _note_core(k: Builder, board: Pointer, thread: Value) -> Value:
 def _wait_for_news(k: Builder, board: Pointer, seen: Value) -> None:
     looks, deadline = Variable(k.number(0)), _now(k) + _PATIENCE_NS
     with k.repeat() as leave_if:
-        leave_if(~_peek(board + _EPOCH).equals(seen))
+        leave_if(~_peek(board + EPOCH).equals(seen))
         _relax(k, looks)
         with k.when(looks.value > _SPINS), k.when(_now(k) > deadline):
-            _add(board + _SLEEPERS, k.number(1))
-            _futex(k, board + _EPOCH, _FUTEX_WAIT_PRIVATE, seen & 0xFFFFFFFF)
-            _add(board + _SLEEPERS, k.number(-1))
+            _add(board + SLEEPERS, k.number(1))
+            _futex(k, board + EPOCH, _FUTEX_WAIT_PRIVATE, seen & 0xFFFFFFFF)
+            _add(board + SLEEPERS, k.number(-1))
 
 
 def _relax(k: Builder, looks: Variable[Value]) -> None:

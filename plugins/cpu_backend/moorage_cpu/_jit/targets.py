@@ -76,6 +76,11 @@ def choose(name: str) -> Target:
     raise BackendError(f"This processor lacks {name}. Set option cpu.target to one of: {names}.")
 
 
+def named(name: str) -> Target:
+    """The target of this name, whether or not this processor has it."""
+    return next(target for target in TARGETS if target.name == name)
+
+
 def _flags() -> set[str]:
     try:
         with Path("/proc/cpuinfo").open() as lines:

@@ -10,8 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from moorage_cpu._jit import scheduler
-from moorage_cpu._jit.library import Library
+from moorage_cpu._jit.board import LANES, LINE, SIZE
 from moorage_cpu._jit.linker import Code
 
 _Native = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
@@ -20,17 +19,22 @@ _Native = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int6
 class Team:
     """Helpers start with the first program that can use them. Without them, programs still run."""
 
-    def __init__(self, size: int, library: Library) -> None:
-        kernels = (scheduler.Leader(), scheduler.Helper(), scheduler.Dismissal())
-        self._leader, self._helper, self._dismissal = library.load(kernels)
-        self._lead = _Native(self._leader.address)
+    def __init__(self, size: int) -> None:
+        self._codes: list[Sequence[Code]] = []
         self._size = size
         self._closed = False
         self._renew()
 
+    def equip(self, codes: Sequence[Code]) -> None:
+        """Each program offers the scheduler's three kernels, and the first offer holds."""
+        if not self._codes:
+            self._codes.append(codes)  # two threads may get here, and must agree
+        leader, self._helper, self._dismissal = self._codes[0]
+        self._lead = _Native(leader.address)
+
     def _renew(self) -> None:
-        self._board = np.zeros(scheduler.LANES + self._size * scheduler.LINE, np.int64)
-        self._board[scheduler.SIZE] = self._size
+        self._board = np.zeros(LANES + self._size * LINE, np.int64)
+        self._board[SIZE] = self._size
         self._address = self._board.ctypes.data
         self._lock = threading.Lock()
         self._dismiss: weakref.finalize[[], Team] | None = None

@@ -1,0 +1,94 @@
+"""One file holds builds for several processors, and a load takes the best that fits."""
+
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+
+import moorage
+from moorage.errors import RecompileWarning, UnsupportedError
+from moorage.runtime.stored import CompiledFile
+from moorage_cpu._jit import targets
+from tests.compilation.networks import detector, encoder
+from tests.storage.files import index_of
+from tests.support import ROOT, require
+from tests.support.models import Builder, assert_close
+from tests.support.networks import Case, mlp
+
+FOREIGN = next(each.name for each in targets.TARGETS if each not in targets.supported())
+
+
+def cpu(**options):
+    return moorage.Runtime(plugins=["cpu"], options={"cpu": options})
+
+
+def chosen(runtime, file):
+    build = CompiledFile(file, runtime._backends, strict=True).best_build()
+    return tuple(build._entry["machines"]["cpu"].values())
+
+
+def test_the_best_instruction_set_that_is_allowed_is_taken(runtime, file):
+    names = [target.name for target in targets.supported()]
+    options = {"cpu": {"target": [FOREIGN, *reversed(names)], "threads": 1}}
+    runtime.compile(mlp().model, file, backends=["cpu"], options=options)
+    for name in names:
+        with cpu(target=name) as other:
+            assert chosen(other, file) == (name, 1)
+            mlp().check(other.load_compiled(file, strict=True))
+
+
+def test_builds_share_equal_weights(runtime, file):
+    runtime.compile(mlp().model, file, backends=["cpu"], options={"cpu": {"threads": [1, 3]}})
+    first, second = index_of(file)["builds"]
+    assert first["weights"] == second["weights"]
+
+
+def test_the_smallest_team_that_uses_every_thread_is_taken(runtime, file):
+    graph = Builder()
+    x = graph.input("x", (1, 32, 40, 40))
+    case = Case(graph.model(y=graph.Relu(graph.Conv(x, graph.weight(32, 32, 3, 3)))))
+    runtime.compile(case.model, file, backends=["cpu"], options={"cpu": {"threads": [4, 16]}})
+    for threads, team in ((1, 4), (4, 4), (5, 16), (17, 16)):
+        with cpu(threads=threads) as other:
+            assert chosen(other, file)[1] == team
+            case.check(other.load_compiled(file, strict=True))
+
+
+def test_a_file_for_another_processor_is_compiled_again(runtime, file):
+    options = {"cpu": {"target": FOREIGN, "threads": 1}}
+    runtime.compile(mlp().model, file, backends=["cpu"], options=options)
+    with pytest.raises(UnsupportedError, match=f"code for {FOREIGN}.*strict=True"):
+        runtime.load_compiled(file, strict=True)
+    with pytest.warns(RecompileWarning, match=f"code for {FOREIGN}") as caught:
+        mlp().check(runtime.load_compiled(file))
+    assert caught[0].filename == __file__
+
+
+ON_ARM = """
+import platform, sys, numpy as np, moorage
+assert platform.machine() == "aarch64"
+with moorage.Runtime() as runtime:
+    for stem in sys.argv[1:]:
+        network = runtime.load_compiled(f"{stem}.moorage", strict=True)
+        np.savez(f"{stem}.out.npz", **network.run(dict(np.load(f"{stem}.npz"))))
+assert not {"onnx", "llvmlite"} & set(sys.modules)
+"""
+
+
+@pytest.mark.full
+def test_a_file_compiled_here_for_neon_runs_under_qemu(runtime, tmp_path):
+    require(shutil.which("qemu-aarch64"), "qemu-user")
+    cases = {
+        "encoder": (Case(encoder(), batch=2, length=19), {"batch": 2, "length": (1, 32)}),
+        "detector": (Case(detector(), height=48, width=64), {"height": 48, "width": 64}),
+    }
+    for name, (case, dims) in cases.items():
+        options = {"cpu": {"target": ["avx2", "neon"]}}
+        path = tmp_path / f"{name}.moorage"
+        runtime.compile(case.model, path, backends=["cpu"], dims=dims, options=options)
+        np.savez(tmp_path / f"{name}.npz", **case.feeds)
+    stems = [tmp_path / name for name in cases]
+    subprocess.run([ROOT / "scripts/test-aarch64", "--python", "-c", ON_ARM, *stems], check=True)
+    for name, (case, _) in cases.items():
+        assert_close(dict(np.load(tmp_path / f"{name}.out.npz")), case.expected)
