@@ -13,7 +13,7 @@ TARGETS = [pytest.param(name, marks=[] if name in USUAL else [pytest.mark.full])
 def runtime(request):
     """One for each instruction set of this machine. Three threads cut work unevenly."""
     options = {"cpu": {"target": request.param, "threads": 3}}
-    with moorage.Runtime(plugins=["cpu"], options=options) as runtime:
+    with moorage.Runtime(plugins=["cpu", "ort_operators"], options=options) as runtime:
         yield runtime
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -86,6 +87,17 @@ class Expansion:
                 return np.asarray(function(*(t.value() for t in weights)), kind).reshape(dims)
 
         return Tensor(self._fresh(), kind, dims, Data(read))
+
+    def coarse(self, weights: Tensor) -> Tensor:
+        """The same quantised weights, with leave to round what they multiply to 8 bits.
+
+        Only a backend that keeps them quantised sees a difference.
+        """
+        if not weights.constant:
+            return weights
+        result = Tensor(self._fresh(), weights.dtype, weights.shape)
+        origin = Node(result.name, "Identity", (weights,), (result,), {"coarse": 1}, OPSET)
+        return replace(result, data=Data(weights.value, origin))
 
     def _fresh(self) -> str:
         return self._reader.tensor_names.fresh(f"{self._node.name}/constant")

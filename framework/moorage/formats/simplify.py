@@ -15,6 +15,7 @@ import onnx
 from moorage.errors import BackendError, MoorageError, PluginError
 from moorage.formats import schemas
 from moorage.formats.composites import Extensions
+from moorage.formats.expansion import OPSET
 from moorage.formats.functions import definition
 from moorage.formats.inference import Inference, is_settled
 from moorage.formats.reader import Reader
@@ -104,8 +105,7 @@ class _Simplifier(Inference):
 
     def _as_bytes(self, tensor: Tensor) -> Tensor:
         dtype, name = np.dtype(_BYTE_OF[str(tensor.dtype)]), f"{tensor.name}/bytes"
-        data = Data(lambda: tensor.value().astype(dtype))
-        return Tensor(self.reader.tensor_names.fresh(name), dtype, tensor.shape, data)
+        return _widened(tensor, Tensor(self.reader.tensor_names.fresh(name), dtype, tensor.shape))
 
     def _replace(self, node: Node, results: Sequence[Tensor | None]) -> None:
         for output, result in zip(node.outputs, results, strict=False):
@@ -139,6 +139,9 @@ class _Simplifier(Inference):
     def _folded(self, node: Node) -> Sequence[Tensor | None]:
         if _is_random(node) or not all(tensor.constant for tensor in node.reads):
             return []
+        source, result = node.input(0), node.outputs[0]
+        if node.op == "Cast" and source and result and _is_bfloat16_to_float(source, result):
+            return [_widened(source, result)]
         return self._folder.fold(node) if is_settled(node) else []
 
     def _with_fixed_target(self, node: Node) -> Node:
@@ -184,6 +187,19 @@ def _used(graph: Subgraph) -> set[str]:
     graphs = [graph, *(body for node in walk(graph) for body in bodies(node).values())]
     read = {tensor.name for node in walk(graph) for tensor in node.reads}
     return read | {tensor.name for each in graphs for tensor in each.outputs}
+
+
+def _widened(narrow: Tensor, wide: Tensor) -> Tensor:
+    """`wide` as a constant, cast from one whose type no formula reads."""
+    assert wide.dtype is not None
+    code = onnx.helper.np_dtype_to_tensor_dtype(wide.dtype)
+    cast = Node(wide.name, "Cast", (narrow,), (wide,), {"to": code}, OPSET)
+    data = Data(lambda: narrow.value().astype(wide.dtype), cast)
+    return Tensor(wide.name, wide.dtype, narrow.shape, data)
+
+
+def _is_bfloat16_to_float(source: Tensor, result: Tensor) -> bool:
+    return (str(source.dtype), str(result.dtype)) == ("bfloat16", "float32")
 
 
 def _as_cast(node: Node) -> Node:

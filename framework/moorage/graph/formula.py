@@ -28,6 +28,8 @@ Function: TypeAlias = Literal[
     # float is truncated towards zero, and any value but 0 is a true bool. A NaN, or a float that
     # is out of range, becomes some integer (never poison: clamping it must give a safe index).
     "where", "cast",
+    # The same bits, as the call's dtype. No operator has it: see `Compiler.weight_dtypes`.
+    "bitcast",
 ]  # fmt: skip
 
 

@@ -65,6 +65,7 @@ class CpuBackend(Compiler):
     id = "cpu"
     options = MappingProxyType(_OPTIONS)
     task_dtypes = frozenset({"float32", "int8", "uint8", "int32"})
+    weight_dtypes = frozenset({"float32", "float16", "bfloat16", "int8", "int4"})
 
     def __init__(self) -> None:
         super().__init__()
@@ -91,7 +92,7 @@ class CpuBackend(Compiler):
             sources=_SOURCES,
             shared_sources=_SOURCES,
             dtypes=_DTYPES,
-            native_dtypes=self.task_dtypes - {"int32"},
+            native_dtypes=(self.task_dtypes | self.weight_dtypes) - {"int32"},
             async_execution=True,
             non_const_weights=True,
             symbolic_sizes=True,
@@ -102,7 +103,7 @@ class CpuBackend(Compiler):
         )
 
     def prepare(self, subgraph: Subgraph, options: Mapping[str, Any]) -> Prepared:
-        transforms = _transforms.choose(subgraph) if options["winograd"] else {}
+        transforms = _transforms.choose(subgraph, self.weight_dtypes) if options["winograd"] else {}
         return super().prepare(subgraph, {**options, "transforms": transforms})
 
     def claim(self, anchor: Anchor, options: Mapping[str, Any]) -> Claim:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import cast
 
 from moorage.plugins.compiler import (
@@ -13,12 +14,13 @@ from moorage.plugins.compiler import (
     LayerNorm,
     MatMul,
     Packing,
+    PanelLayout,
     Pool,
     Softmax,
     Task,
 )
 from moorage_cpu._jit.targets import Target
-from moorage_cpu._kernels import attention, channelwise, linear, rows, winograd
+from moorage_cpu._kernels import attention, blocks, channelwise, linear, rows, winograd
 from moorage_cpu._kernels.integer import claims as integer
 from moorage_cpu._kernels.panels import Panels
 from moorage_cpu._kernels.tiles import Tile
@@ -34,27 +36,36 @@ def claim(anchor: Anchor, target: Target, transforms: Mapping[Layer, int]) -> Cl
         return _convolution(anchor, target, transforms)
     if anchor.kind is MatMul and anchor.constant:
         depth, columns = cast("tuple[int, ...]", anchor.weights[-2:])
-        return Claim(packing=_packing(anchor, linear.panels_for(1, columns, depth, target)))
+        return Claim(packing=_panels(anchor, columns, depth, target))
     return Claim(wide_output=anchor.kind is Pool)
 
 
 def _convolution(anchor: Anchor, target: Target, transforms: Mapping[Layer, int]) -> Claim:
     filters, channels, *window = cast("tuple[int, ...]", anchor.weights)
     taps = math.prod(window)
-    layout: Panels | Filters
     if _depthwise(filters, channels, anchor.groups):
         layout = channelwise.depthwise_panels(filters, taps, target)
         return Claim(packing=_packing(anchor, layout), wide_output=True, strided_weights=True)
-    if is_plain(anchor) and (size := transforms.get(Layer.of(anchor.weights, anchor.output))):
-        layout = Filters(size, filters, channels, Tile.covering(filters, target))
+    if is_plain(anchor) and (size := transforms.get(Layer.of(anchor))):
+        packing = _packing(anchor, Filters(size, filters, channels, Tile.covering(filters, target)))
     else:
-        layout = linear.panels_for(anchor.groups, filters // anchor.groups, channels * taps, target)
+        packing = _panels(anchor, filters // anchor.groups, channels * taps, target)
     return Claim(
         reads="any" if channels < linear.FEW_CHANNELS else "channels_last",
-        packing=_packing(anchor, layout),
+        packing=packing,
         wide_output=True,
         strided_weights=True,
     )
+
+
+def _panels(anchor: Anchor, columns: int, depth: int, target: Target) -> Packing | None:
+    panels = linear.panels_for(anchor.groups, columns, depth, target)
+    if anchor.storage is None:
+        return _packing(anchor, panels)
+    coarse = anchor.kind is MatMul and blocks.applies(anchor.storage, target)
+    width = blocks.VECTORS * target.lanes if coarse else panels.width
+    storage = replace(anchor.storage, coarse=coarse)
+    return Packing.of(PanelLayout(storage, anchor.groups, columns, depth, width))
 
 
 def _packing(anchor: Anchor, layout: Panels | Filters) -> Packing | None:
@@ -75,6 +86,8 @@ def launches(task: Task, machine: Machine) -> list[Launch]:
             return channelwise.depthwise(task, machine)
         case Convolution():
             return linear.convolution(task, machine)
+        case MatMul(packing=PanelLayout() as layout) if layout.storage.coarse:
+            return blocks.matmul(task, layout, machine)
         case MatMul():
             return linear.matmul(task, machine)
         case Pool():

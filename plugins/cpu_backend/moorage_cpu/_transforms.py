@@ -1,11 +1,11 @@
 """Chooses the convolutions whose weights get Winograd's transform, within a budget of bytes."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
-from moorage.plugins import Subgraph
-from moorage.plugins.compiler import Anchor, anchors
+from moorage.plugins import Subgraph, Tensor
+from moorage.plugins.compiler import Anchor, Storage, anchors
 from moorage_cpu._kernels.winograd import MOST_CHANNELS
 from moorage_cpu._kernels.work import ceil_div
 
@@ -24,10 +24,12 @@ class Layer(NamedTuple):
     channels: int
     height: int | None
     width: int | None
+    bits: int
+    """Those of each weight, if it is not transformed."""
 
     @classmethod
-    def of(cls, weights: Sequence[object], output: Sequence[object]) -> "Layer":
-        sizes = (*weights[:2], *output[2:])
+    def of(cls, anchor: Anchor) -> "Layer":
+        sizes = (*anchor.weights[:2], *anchor.output[2:], (anchor.storage or Storage()).bits)
         return cls._make(size if isinstance(size, int) else None for size in sizes)
 
     def patches(self, size: int) -> int:
@@ -44,13 +46,16 @@ class Layer(NamedTuple):
         return max(self.patches(size), _LEAST_PATCHES) * (size + 2) ** 2 * work
 
     def bytes(self, size: int) -> int:
-        return 4 * self.filters * self.channels * (size + 2) ** 2
+        return (
+            (self.bits if size == 1 else 32) * self.filters * self.channels * (size + 2) ** 2 // 8
+        )
 
 
-def choose(subgraph: Subgraph) -> Mapping[Layer, int]:
+def choose(subgraph: Subgraph, weight_dtypes: Collection[str]) -> Mapping[Layer, int]:
     """The size of patch for each layer that gets one. The best time saved for a byte goes first."""
-    counts = Counter(layer for anchor in anchors(subgraph, "Conv") for layer in _layer(anchor))
-    room = _BUDGET * sum(tensor.nbytes for tensor in subgraph.constants if tensor.sized)
+    convolutions = anchors(subgraph, "Conv", weight_dtypes)
+    counts = Counter(layer for anchor in convolutions for layer in _layer(anchor))
+    room = _BUDGET * sum(_stored_bytes(tensor) for tensor in subgraph.constants if tensor.sized)
     sizes = dict.fromkeys(counts, 1)
 
     def cost(layer: Layer, size: int) -> int:
@@ -72,6 +77,14 @@ def choose(subgraph: Subgraph) -> Mapping[Layer, int]:
     return {layer: size for layer, size in sizes.items() if size > 1}
 
 
+def _stored_bytes(tensor: Tensor) -> int:
+    """Those of a constant, or of what it was widened from."""
+    node = tensor.origin
+    if node is None or node.op not in ("Cast", "DequantizeLinear", "Identity", "Transpose"):
+        return tensor.nbytes
+    return min(tensor.nbytes, _stored_bytes(next(node.reads)))
+
+
 def is_plain(anchor: Anchor) -> bool:
     """Whether a convolution has a 3×3 window, and no stride, dilation or groups."""
     steps = (*anchor.strides, *anchor.dilations, anchor.groups)
@@ -79,7 +92,7 @@ def is_plain(anchor: Anchor) -> bool:
 
 
 def _layer(anchor: Anchor) -> Iterator[Layer]:
-    layer = Layer.of(anchor.weights, anchor.output)
+    layer = Layer.of(anchor)
     fits = layer.channels % 16 == 0 and all(16 <= size <= MOST_CHANNELS for size in layer[:2])
     if anchor.constant and is_plain(anchor) and fits:
         yield layer

@@ -50,7 +50,7 @@ def matmul_n_bits(
     accuracy_level: int = 0,
     weight_prepacked: int = 0,
 ) -> Tensor:
-    """`accuracy_level` only permits a coarser product."""
+    """`accuracy_level` only permits a coarser product: at 4, one that rounds `a` to 8 bits."""
     refuse_given(weight_prepacked=weight_prepacked)
     _check_blocks(bits, block_size)
     require(
@@ -78,7 +78,7 @@ def matmul_n_bits(
             graph.Slice(groups, [0], [K]) if groups else graph.constant(np.arange(K) // block_size)
         )
         weights = _by_groups(graph, levels, scales, zeros, groups, 2 ** (bits - 1))
-    y = graph.MatMul(a, graph.Transpose(weights))
+    y = graph.MatMul(a, graph.Transpose(graph.coarse(weights) if accuracy_level == 4 else weights))
     return graph.Add(y, bias) if bias else y
 
 
@@ -148,7 +148,7 @@ def gather_block_quantised(
     gather_axis: int = 0,
     quantize_axis: int = 1,
 ) -> Tensor:
-    """Only the rows that are asked for are dequantised. An index out of range gives zeros."""
+    """An index out of range gives zeros."""
     if str(data.dtype) not in ("uint8", "int4", "uint4"):
         raise not_built(f"data of {data.dtype}")
     _check_blocks(bits, block_size)
@@ -163,6 +163,11 @@ def gather_block_quantised(
         kept = graph.Unsqueeze(kept, list(range(-trailing, 0)))
     if packed and bits < 8:
         require(along < blocked == rank(data) - 1, "packed data has its blocks along the last axis")
+    given = filter(None, (data, scales, zeros))
+    if (rank(data), along, blocked) == (2, 0, 1) and all(tensor.constant for tensor in given):
+        table = _table(graph, data, scales, zeros, bits, block_size)
+        return graph.Where(kept, graph.Gather(table, safe), 0.0)
+    if packed and bits < 8:
         zeros = zeros and graph.Slice(_spread(graph, zeros, bits), [0], [size(scales, -1)], [-1])
     elif not packed:
         data, zeros = _in_bytes(graph, data), zeros and _in_bytes(graph, zeros)
@@ -180,6 +185,20 @@ def gather_block_quantised(
     levels = _spread(graph, rows(data), bits) if packed and bits < 8 else rows(data)
     axis = blocked if blocked < along else blocked - rank(data)
     return graph.Where(kept, dequantised(levels, rows(scales), zeros and rows(zeros), axis), 0.0)
+
+
+def _table(
+    graph: Expansion, data: Tensor, scales: Tensor, zeros: Tensor | None, bits: int, block_size: int
+) -> Tensor:
+    """A constant matrix in the form of MatMulNBits' weights, so that the two may be stored once."""
+    if data.dtype == np.uint8:
+        rows, blocks = size(data, 0), size(scales, -1)
+        if zeros:
+            needed = rows * -(-blocks * bits // 8)
+            require(_count(zeros) == needed, "it needs a zero point for each block")
+        data = _levels(graph, data, bits, (rows, size(data, 1) * 8 // bits), centred=zeros is None)
+        zeros = zeros and _levels(graph, zeros, bits, (rows, blocks), centred=False)
+    return graph.DequantizeLinear(data, scales, zeros, axis=1, block_size=block_size)
 
 
 def _in_bytes(graph: Expansion, narrow: Tensor) -> Tensor:

@@ -141,7 +141,7 @@ def _channel_axis(node: Node) -> int | None:
     if node.domain or node.op not in ("Conv", "ConvTranspose", "Gemm"):
         return None
     _, weight, *bias = node.reads
-    exact = weight.dtype in _EXACT
+    exact = weight.dtype in _EXACT and not _is_widened(weight)
     if (
         not exact
         or not all(t.constant and t.sized for t in (weight, *bias))
@@ -157,6 +157,15 @@ def _channel_axis(node: Node) -> int | None:
         fits = all(t.dims == (weight.dims[axis],) for t in bias)
         fits &= node.op == "Conv" or Steps.of(node).group == 1
     return axis if fits and weight.nbytes else None
+
+
+def _is_widened(weight: Tensor) -> bool:
+    """Whether the file stores a weight in a narrower type, which scaling would lose."""
+    node = weight.origin
+    if node is None or node.op not in ("Cast", "DequantizeLinear", "Identity", "Transpose"):
+        return False
+    source = next(node.reads)
+    return source.nbytes < weight.nbytes or _is_widened(source)
 
 
 def _affine(node: Node, source: Tensor, channels: int) -> _Affine | None:

@@ -21,6 +21,8 @@ from moorage.plugins.compiler._nest import (
     Parameter,
     Read,
 )
+from moorage.plugins.compiler._panels import PanelLayout
+from moorage.plugins.compiler._storage import Storage
 from moorage.plugins.compiler._tasks import (
     Attention,
     Convolution,
@@ -57,11 +59,13 @@ __all__ = [
     "Nest",
     "Number",
     "Packing",
+    "PanelLayout",
     "Parameter",
     "Pool",
     "Read",
     "Softmax",
     "Status",
+    "Storage",
     "Task",
     "View",
     "Window",

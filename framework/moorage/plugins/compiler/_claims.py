@@ -11,6 +11,8 @@ import numpy as np
 from moorage.errors import InputError
 from moorage.graph.values import Dim
 from moorage.memory import Span
+from moorage.plugins.compiler._panels import PanelLayout
+from moorage.plugins.compiler._storage import Storage
 from moorage.plugins.compiler._tasks import Task
 
 
@@ -38,6 +40,8 @@ class Anchor:
 
     Such a convolution or product has constant weights, and its claim counts only with a `packing`.
     """
+    storage: Storage | None = None
+    """The form in which a `PanelLayout` can hold the weights: see `Compiler.weight_dtypes`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +52,11 @@ class Packing:
     note: Hashable
     """Plain data that says how. Tasks carry it as `packing`."""
     dtype: np.dtype[Any] = field(default=np.dtype(np.float32))
+
+    @classmethod
+    def of(cls, layout: PanelLayout) -> Packing:
+        """For an anchor that has a `storage`. The compiler packs these weights itself."""
+        return cls((layout.nbytes,), layout, np.dtype(np.uint8))
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -10,6 +10,7 @@ from moorage.plugins._program import Constant, Prepared, Program
 from moorage.plugins.compiler._claims import Anchor, Claim, Launch
 from moorage.plugins.compiler._fusion import Fuser, Recipe
 from moorage.plugins.compiler._schedule import prepare
+from moorage.plugins.compiler._shelf import Shelved
 from moorage.plugins.compiler._steps import StepWriter
 from moorage.plugins.compiler._tasks import Task
 
@@ -27,6 +28,13 @@ class Compiler(Backend):
     task_dtypes: Collection[str] = frozenset({"float32"})
     """NumPy's names of the element types that `claim` may be shown. For any other, it is shown
     the same work in float32."""
+
+    weight_dtypes: Collection[str] = frozenset()
+    """The values of `Storage.dtype` that its kernels read from a `PanelLayout`.
+
+    With any, anchors have a `storage`, and Gather reads narrow tables and tied weights from such
+    panels, in nests that may apply `bitcast`.
+    """
 
     def claim(self, anchor: Anchor, options: Mapping[str, Any]) -> Claim | None:
         """The terms of a tuned kernel for this anchor; None leaves it to nests."""
@@ -54,10 +62,13 @@ class Compiler(Backend):
         return undefined(node)
 
     def prepare(self, subgraph: Subgraph, options: Mapping[str, Any]) -> Prepared:
-        return prepare(subgraph, Fuser(lambda a: self.claim(a, options), self.task_dtypes), options)
+        fuser = Fuser(lambda a: self.claim(a, options), self.task_dtypes, self.weight_dtypes)
+        return prepare(subgraph, fuser, options)
 
     def pack(self, constant: Constant, value: Array) -> Array:
         recipe = constant.packing
+        if isinstance(recipe, Shelved):
+            return recipe.pack(value)
         if not isinstance(recipe, Recipe):
             return value
         weights = recipe.pattern.weights(recipe.pattern.widened(value))

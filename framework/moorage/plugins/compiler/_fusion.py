@@ -16,6 +16,7 @@ from moorage.plugins.compiler._matching import patterns
 from moorage.plugins.compiler._moving import moving_levels
 from moorage.plugins.compiler._patterns import Pattern, dims
 from moorage.plugins.compiler._quantisers import Quantiser
+from moorage.plugins.compiler._shelf import Shelf
 from moorage.plugins.compiler._tasks import Epilogue
 from moorage.plugins.compiler._units import Joined, Mapped, Single, Tuned, Unit
 
@@ -36,8 +37,14 @@ class Recipe:
 class Fuser:
     """Fuses one subgraph, and collects the weights that its claims want stored."""
 
-    def __init__(self, claim: Callable[[Anchor], Claim | None], dtypes: Collection[str]) -> None:
+    def __init__(
+        self,
+        claim: Callable[[Anchor], Claim | None],
+        dtypes: Collection[str],
+        weight_dtypes: Collection[str],
+    ) -> None:
         self._claim, self._dtypes = claim, dtypes
+        self.shelf = Shelf(weight_dtypes)
         self.stored: dict[str, Constant] = {}
 
     def units(
@@ -74,13 +81,15 @@ class Fuser:
                 tails[node] = _extended([], node, flow)
                 roots.append(tails[node])
         made |= {t[-1]: Mapped(tuple(t), chained(t)) for t in roots if t[-1] not in made}
-        return _with_joins([made[node] for node in flow.nodes if node in made])
+        units = (made[node] for node in flow.nodes if node in made)
+        return _with_joins([self.shelf.lookup(unit) or unit for unit in units])
 
     def _tuned(self, node: Node, flow: Flow, compound: bool) -> Tuned | None:
         for pattern in patterns(node, flow, self._dtypes, compound=compound):
-            claim = self._claim(pattern.anchor())
+            anchor, weights = self.shelf.offer(pattern)
+            claim = self._claim(anchor)
             if claim and (claim.packing or not pattern.needs_packing):
-                stored = self._store(pattern, claim.packing)
+                stored = self.shelf.add(weights, claim) or self._store(pattern, claim.packing)
                 return Tuned(
                     nodes=pattern.nodes,
                     pattern=pattern,

@@ -124,6 +124,9 @@ class ConvolutionPattern(_ImagePattern):
     def weights(self, value: Array) -> Array:
         return value.reshape(self._filters())
 
+    def weights_axis(self) -> int | None:
+        return 0 if len(self.inputs[1].dims) <= 4 else None
+
     def task(self, site: Site) -> Task:
         found = self._window(site.builder)
         return Convolution(

@@ -29,6 +29,7 @@ from moorage.plugins.compiler._patterns import (
     SoftmaxPattern,
     dims,
 )
+from moorage.plugins.compiler._shelf import Shelf
 from moorage.plugins.compiler._volumes import VolumePattern
 from moorage.plugins.compiler._whole_floats import in_floats
 
@@ -46,11 +47,12 @@ def patterns(
             yield pattern
 
 
-def anchors(subgraph: Subgraph, op: str) -> Iterator[Anchor]:
+def anchors(subgraph: Subgraph, op: str, weight_dtypes: Collection[str] = ()) -> Iterator[Anchor]:
     """What `claim` will be shown for the nodes of one operator, for a choice among them all."""
     flow = Flow(subgraph.nodes, {tensor.name for tensor in subgraph.outputs})
     for node in (node for node in flow.nodes if node.op == op):
-        yield from (pattern.anchor() for pattern in patterns(node, flow, compound=False))
+        found = patterns(node, flow, compound=False)
+        yield from (Shelf(weight_dtypes).offer(pattern)[0] for pattern in found)
 
 
 def _quantised(node: Node, flow: Flow, dtypes: Collection[str]) -> Iterator[Pattern | None]:

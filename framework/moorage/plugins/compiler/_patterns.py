@@ -108,6 +108,10 @@ class Pattern(ABC):
         """What `weights` depends on, besides the class and the value."""
         return None
 
+    def weights_axis(self) -> int | None:
+        """That of the output's channels, if the weights are the task's but for their order."""
+        return None
+
     def source(self, site: Site) -> StridedView:
         """The task's first input, in any layout."""
         return site.builder.place(self.inputs[0])
@@ -148,6 +152,9 @@ class ProductPattern(Pattern):
 
     def rearrangement(self) -> object:
         return self.turned[1]
+
+    def weights_axis(self) -> int | None:
+        return 0 if self.turned[1] else 1
 
     def task(self, site: Site) -> Task:
         places = zip((self.source(site), self._weights(site)), self.turned, strict=True)

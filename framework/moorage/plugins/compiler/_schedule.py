@@ -30,7 +30,8 @@ def prepare(subgraph: Subgraph, fuser: Fuser, options: Mapping[str, Any]) -> Pre
         homes=_homes(units, outputs),
         options=options,
     )
-    return Prepared(constants=(*plain.values(), *fuser.stored.values()), data=schedule)
+    constants = (*plain.values(), *fuser.stored.values(), *fuser.shelf.constants.values())
+    return Prepared(constants=constants, data=schedule)
 
 
 def _as_it_came(tensor: Tensor, outputs: Collection[str]) -> Constant:

@@ -20,8 +20,9 @@ from moorage.plugins.compiler._launching import add_launches
 from moorage.plugins.compiler._layouts import Layouts, following
 from moorage.plugins.compiler._patterns import Site
 from moorage.plugins.compiler._strides import StridedView
+from moorage.plugins.compiler._tables import look_up
 from moorage.plugins.compiler._tasks import Extra, Task
-from moorage.plugins.compiler._units import Joined, Mapped, Schedule, Single, Tuned, Unit
+from moorage.plugins.compiler._units import Joined, Lookup, Mapped, Schedule, Single, Tuned, Unit
 from moorage.plugins.compiler._views import viewed
 from moorage.symbolic import fingerprint, same
 
@@ -65,6 +66,9 @@ class StepWriter:
         match unit:
             case Single():
                 self._single(unit.nodes[0])
+            case Lookup():
+                self._places[results[0].name] = rows = self._layouts.for_nest(results[0], [])
+                look_up(unit, self._builder, rows)
             case Joined():
                 self._join(unit)
             case Mapped():

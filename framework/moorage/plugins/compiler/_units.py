@@ -10,6 +10,7 @@ from moorage.graph.values import Node, Tensor
 from moorage.plugins.compiler._chains import Chain
 from moorage.plugins.compiler._claims import Claim
 from moorage.plugins.compiler._flow import loaded
+from moorage.plugins.compiler._panels import PanelLayout
 from moorage.plugins.compiler._patterns import Pattern
 from moorage.plugins.compiler._strides import Order
 from moorage.plugins.compiler._tasks import Epilogue
@@ -76,7 +77,20 @@ class Tuned:
         return [*inputs, *(operand.tensor for operand in self.chain.operands), *spare]
 
 
-Unit: TypeAlias = Single | Joined | Mapped | Tuned
+@dataclass(frozen=True, slots=True, eq=False)
+class Lookup:
+    """A Gather of rows, from a table that the constant `stored` holds in panels."""
+
+    nodes: tuple[Node]
+    stored: str
+    layout: PanelLayout
+
+    @property
+    def reads(self) -> list[Tensor]:
+        return list(self.nodes[0].reads)[1:]
+
+
+Unit: TypeAlias = Single | Lookup | Joined | Mapped | Tuned
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

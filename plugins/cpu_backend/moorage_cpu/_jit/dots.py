@@ -45,9 +45,19 @@ def add_quads(sums: Value, left: Value, right: Value) -> Value:
     if k.target.machine == "aarch64":
         products = a.convert("sext", INT16) * b.convert("sext", INT16)
         return sums + _neighbours(_neighbours(products.convert("sext", INT32)))
-    names = {4: "ssse3.pmadd.ub.sw.128", 8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}
-    pairs = k.call(f"llvm.x86.{names[sums.lanes]}", as_type(sums, INT16), a, b)
-    return add_pairs(sums, pairs, k.number(1, INT16).splat(pairs.lanes))
+    return add_halves(sums, byte_pairs(a, b))
+
+
+def byte_pairs(left: Value, right: Value) -> Value:
+    """On x86: as int16, the sums of each two products of unsigned bytes by signed ones."""
+    a, b = as_type(left, BYTE), as_type(right, INT8)
+    names = {16: "ssse3.pmadd.ub.sw.128", 32: "avx2.pmadd.ub.sw", 64: "avx512.pmaddubs.w.512"}
+    return a.k.call(f"llvm.x86.{names[a.lanes]}", as_type(a, INT16), a, b)
+
+
+def add_halves(sums: Value, halves: Value) -> Value:
+    """On x86: add to each int32 the two int16 in its lane."""
+    return add_pairs(sums, halves, sums.k.number(1, INT16).splat(halves.lanes))
 
 
 def add_pairs(sums: Value, left: Value, right: Value) -> Value:

@@ -15,6 +15,8 @@ from moorage_cpu._jit.values import BOOL, FLOAT, INT32, INT64, DType, Value
 def apply(function: str, arguments: Sequence[Value], dtype: DType) -> Value:
     if function == "cast":
         return cast(arguments[0], dtype)
+    if function == "bitcast":
+        return arguments[0].convert("bitcast", dtype)
     return _FUNCTIONS[function](*arguments)
 
 

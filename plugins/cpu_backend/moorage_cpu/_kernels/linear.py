@@ -1,9 +1,9 @@
 """Puts convolutions and matrix products to the `Product` kernel."""
 
-from moorage.plugins.compiler import Convolution, Launch, MatMul
+from moorage.plugins.compiler import Convolution, Launch, MatMul, PanelLayout
 from moorage.plugins.sizes import known, typical
 from moorage_cpu._jit.targets import Target
-from moorage_cpu._kernels import thin
+from moorage_cpu._kernels import narrow, thin
 from moorage_cpu._kernels.factors import Factor, Matrix, Patches, Strides, Transposed, Windows
 from moorage_cpu._kernels.geometry import Geometry, output_pitch
 from moorage_cpu._kernels.padding import PADDED, pad
@@ -21,7 +21,10 @@ def panels_for(groups: int, columns: int, depth: int, target: Target) -> Panels:
 
 
 def matmul(task: MatMul, machine: Machine) -> list[Launch]:
-    direct = None if task.packing else thin.thin_product(task, machine)
+    if isinstance(task.packing, PanelLayout) and task.packing.storage.bits < 32:
+        direct: Launch | None = narrow.row_product(task, task.packing, machine)
+    else:
+        direct = None if task.packing else thin.thin_product(task, machine)
     if direct is None:
         return _by_panels(task, machine)
     few = task.input.shape[1] <= thin.MOST_ROWS
@@ -34,9 +37,7 @@ def _by_panels(task: MatMul, machine: Machine) -> list[Launch]:
     left_group, row_stride, step_stride = task.input.strides
     factor = Matrix if known(step_stride == 1) or known(depth == 1) else Transposed
     launches, right, right_group = [], task.weights.buffer, 0
-    if isinstance(task.packing, Panels):
-        panels = task.packing
-    else:
+    if (panels := _packed(task)) is None:
         batch_stride, depth_stride, column_stride = task.weights.strides
         # Outside gradients, a run-time factor's width is often symbolic: it must not choose code.
         tile = Tile.covering(typical(columns) if factor is Transposed else 32, machine.target)
@@ -55,9 +56,7 @@ def convolution(task: Convolution, machine: Machine) -> list[Launch]:
     filters, channels, taps_y, taps_x = task.weights.shape
     columns, depth = filters // task.groups, channels * taps_y * taps_x
     launches, left, right = [], task.input.buffer, task.weights.buffer
-    if isinstance(task.packing, Panels):
-        panels = task.packing
-    else:
+    if (panels := _packed(task)) is None:
         panels = panels_for(task.groups, columns, depth, machine.target)
         launches.append(panels.launch(right, Source.of(task), machine))
         right = PACKED
@@ -73,6 +72,12 @@ def convolution(task: Convolution, machine: Machine) -> list[Launch]:
     record = Strides(task.input.shape[1], 1) if factor is Matrix else geometry
     kernel = Product(factor, _tile(panels, machine), task.epilogue)
     return [*launches, multiply(task, kernel, problem, (left, right), record, machine)]
+
+
+def _packed(task: Convolution | MatMul) -> Panels | None:
+    if isinstance(layout := task.packing, PanelLayout):
+        return Panels(layout.groups, layout.columns, layout.depth, layout.width)
+    return layout if isinstance(layout, Panels) else None
 
 
 def _factor(geometry: Geometry, channels: int) -> type[Factor]:

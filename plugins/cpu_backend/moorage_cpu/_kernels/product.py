@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from moorage.plugins.compiler import Convolution, Epilogue, Launch, MatMul
+from moorage.plugins.compiler import Convolution, Epilogue, Launch, MatMul, PanelLayout
 from moorage.plugins.sizes import SymInt, maximum, minimum, typical, where
 from moorage_cpu._jit.builder import Builder, Variable
-from moorage_cpu._jit.values import Pointer, Value
+from moorage_cpu._jit.values import BYTE, Pointer, Value
 from moorage_cpu._kernels.factors import MOST_BLOCK_ROWS, Factor
+from moorage_cpu._kernels.narrow import MOST_STEPS, Form, Reader, Records
 from moorage_cpu._kernels.output import Output, output_buffers
 from moorage_cpu._kernels.sums import carry_pass
 from moorage_cpu._kernels.tiles import LINE, Block, Tile
-from moorage_cpu._kernels.work import Machine, arguments, ceil_div, launch, part, unravel
+from moorage_cpu._kernels.work import Machine, arguments, ceil_div, launch, part, round_up, unravel
 
 _CACHED_FLOATS = 1024 * 1024
 """A left factor up to this size can be read again for each panel, without waiting for memory."""
@@ -53,9 +54,11 @@ class Product:
     factor: type[Factor]
     tile: Tile
     epilogue: Epilogue
+    form: Form | None = None
+    """That of narrow weights. Each pass over them is first widened on the stack."""
 
     def emit(self, k: Builder) -> None:
-        a = arguments(k, Problem, _Cut, self.factor.record)
+        a = arguments(k, Problem, _Cut, Records, self.factor.record)
         group, number = unravel(k.item, a.blocks * a.bundles)
         by_panel = a.by_panel > 0
         outer, inner = unravel(number, k.select(by_panel, a.blocks, a.bundles))
@@ -69,8 +72,13 @@ class Product:
         sums_pitch = k.select(a.depth > a.pass_depth, self.tile.columns, 0)
         with k.busy_loop(*panels) as number, k.busy_loop(0, a.depth, a.pass_depth) as done:
             column, steps = number * self.tile.columns, k.min(a.depth - done, a.pass_depth)
-            right = group * a.right_group + column * a.depth + done * self.tile.columns
-            left, panel = factor.steps(done, steps), block.panel(k.buffer(1) + right, steps)
+            if self.form:
+                start = k.buffer(1, BYTE) + (group * a.panels + number) * a.panel_bytes
+                panel = Reader(k, self.form, self.tile.vectors, a, start).widened(done, steps)
+            else:
+                right = group * a.right_group + column * a.depth + done * self.tile.columns
+                panel = block.panel(k.buffer(1) + right, steps)
+            left = factor.steps(done, steps)
             last, passes = (done + steps).equals(a.depth), done // a.pass_depth
             for rows in block.tiles():
                 place = sums + rows.first * sums_pitch
@@ -79,12 +87,12 @@ class Product:
                 carry_pass(k, place, highs + rows.first * sums_pitch, count, passes, last)
                 with k.when(last):
                     corner = group * a.out_group + (top + rows.first) * a.out_pitch + column
-                    ending = _Ending(k, self.tile, output, place, corner, a.out_pitch, rows.count)
+                    ending = Ending(k, self.tile, output, place, corner, a.out_pitch, rows.count)
                     ending.store(group * a.channel_group + column, a.columns - column)
 
 
 @dataclass(frozen=True, slots=True)
-class _Ending:
+class Ending:
     """Takes one tile's sums to the output, and fetches the lines that the next tile will need."""
 
     k: Builder
@@ -129,7 +137,17 @@ def multiply(
     cut = _cut(problem, kernel.tile, cycles, machine)
     work = machine.work(problem.groups * cut.blocks * cut.bundles, cycles)
     buffers = (*factors, *output_buffers(task))
-    return launch(kernel, work, buffers, problem, cut, record, in_place=task.epilogue.residuals)
+    records, dtype = Records(), "float32"
+    if isinstance(layout := task.packing, PanelLayout) and layout.storage.bits < 32:
+        kernel, records = replace(kernel, form=Form.of(layout)), Records.of(layout)
+        cut, dtype = (
+            cut._replace(pass_depth=round_up(cut.pass_depth, MOST_STEPS)),
+            layout.storage.dtype,
+        )
+    numbers = (problem, cut, records, record)
+    return replace(
+        launch(kernel, work, buffers, *numbers, in_place=task.epilogue.residuals), dtype=dtype
+    )
 
 
 def _cut(problem: Problem, tile: Tile, cycles: int, machine: Machine) -> _Cut:

@@ -20,7 +20,7 @@ LINE = 16
 """The float32 in a cache line."""
 MOST_DEPTH = 512
 """No pass over a panel takes more steps."""
-_PASS_FLOATS = 8192
+PASS_FLOATS = 8192
 """How much of a panel a pass covers, so that it stays in the first-level cache."""
 _MOST_ROWS = 8
 """Each row needs an integer register."""
@@ -67,7 +67,7 @@ class Tile:
 
     def depth(self, whole: int) -> int:
         """How many of a product's steps each pass takes."""
-        passes = ceil_div(whole, min(MOST_DEPTH, _PASS_FLOATS // self.columns))
+        passes = ceil_div(whole, min(MOST_DEPTH, PASS_FLOATS // self.columns))
         return ceil_div(ceil_div(whole, passes), _UNROLL) * _UNROLL
 
     def cycles(self, rows: int, columns: int, depth: int) -> int:

@@ -1,0 +1,85 @@
+"""Weights of 16, 8 and 4 bits on each instruction set."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.support import narrow
+from tests.support.models import Builder, assert_close, oracle
+from tests.support.narrow import Blocks, Form
+
+ROWS = (1, 2, 3, 15, 130)
+
+
+def noise(*shape):
+    return np.random.default_rng(shape).standard_normal(shape, np.float32)
+
+
+def computes_in(network, feeds):
+    return {step.dtype for step in network.profile(feeds).steps}
+
+
+@settings(max_examples=8)
+@given(narrow.forms(), st.integers(1, 700), st.integers(2, 90), st.booleans())
+def test_products_by_narrow_weights(runtime, form, depth, columns, turned):
+    model, exact = narrow.product(form, depth, columns, turned=turned)
+    with runtime.load(model, backends=["cpu"]) as network:
+        for x in (noise(rows, depth) for rows in ROWS):
+            assert_close(network.run({"x": x})["y"], exact(x), 1e-5)
+        assert form.kept in computes_in(network, {"x": x})
+
+
+@pytest.mark.parametrize(
+    ("form", "channels", "groups"),
+    [(Form("int8"), 3, 1), (Form("uint4", zeros=True), 66, 2), (Form("bfloat16"), 70, 1)],
+)
+def test_convolutions_by_narrow_weights(runtime, form, channels, groups):
+    graph, plain = Builder(21), Builder(21)
+    weights, values = narrow.narrow(graph, form, (22, channels // groups, 3, 3), 0)
+    feeds, models = {"x": noise(2, channels, 9, 7)}, []
+    for each, filters in ((graph, weights), (plain, values)):
+        y = each.Conv(each.input("x", feeds["x"].shape), filters, pads=[1] * 4, group=groups)
+        models.append(each.model(y=each.Mul(y, noise(22, 1, 1))))
+    with runtime.load(models[0], backends=["cpu"]) as network:
+        assert_close(network.run(feeds), oracle(models[1], feeds), 1e-5)
+        assert form.kept in computes_in(network, feeds)
+
+
+def blocked(depth, columns, accuracy_level, **how):
+    graph = Builder()
+    weights = Blocks(graph, depth, columns, **how)
+    model = graph.model(y=weights.multiply(graph.input("x", ("rows", depth)), accuracy_level))
+    return model, weights.values.T
+
+
+@pytest.mark.parametrize(
+    ("depth", "bits", "block", "zeros"),
+    [(96, 4, 32, False), (300, 4, 128, True), (40, 8, 16, False), (64, 8, 32, True)],
+)
+def test_rounded_rows_are_summed_exactly(runtime, depth, bits, block, zeros):
+    model, weights = blocked(depth, 45, 4, bits=bits, block=block, zeros=zeros, extreme=True)
+    with runtime.load(model, backends=["cpu"]) as network:
+        for x in (noise(rows, depth) for rows in ROWS):
+            x[-1], x[1:2, :block] = (-1) ** len(x), 0
+            rounds = any("Round" in step.label for step in network.profile({"x": x}).steps)
+            expected = (narrow.rounded(x, block) if rounds else x) @ weights
+            assert_close(network.run({"x": x})["y"], expected.astype(np.float32), 2e-6)
+        assert rounds or bits == 8
+        assert_close(network.run({"x": x}), oracle(model, {"x": x}), 0.02)
+
+
+@pytest.mark.parametrize("accuracy_level", [0, 3])
+def test_rows_are_rounded_only_where_the_file_allows(run, accuracy_level):
+    model, weights = blocked(96, 45, accuracy_level)
+    for x in (noise(1, 96), noise(9, 96)):
+        assert_close(run(model, {"x": x})["y"], x @ weights, 1e-5)
+
+
+def test_rounding_hides_no_nan_or_infinity(run):
+    model, _ = blocked(96, 45, 4)
+    x = noise(4, 96)
+    x[0, 5], x[1, 70], x[2] = np.nan, -np.inf, 1e-42
+    y = run(model, {"x": x})["y"]
+    assert not np.isfinite(y[:2]).any()
+    assert np.isfinite(y[2:]).all()
