@@ -27,6 +27,7 @@ class Output:
             for at, kind in enumerate(epilogue.extras)
         ]
         self._smoothed = _smoothed_quotients(epilogue)
+        self._fused = _multiply_adds(epilogue) if epilogue.dtype.kind != "f" else {}
         self._lines: dict[Extra, list[Instruction]] = _by_variation(epilogue)
         self._values = self._apply("scalar", {}, lambda extra: extra.load())
 
@@ -64,6 +65,8 @@ class Output:
                     values[line.id] = self._k.number(line.value, line.dtype)
                 case Parameter():
                     values[line.id] = self._k.parameter(line.position, line.dtype)
+                case Apply(function="add") if terms := self._fused.get(line.id):
+                    values[line.id] = self._k.fma(*(values[at] for at in terms))
                 case Apply():
                     values[line.id] = self._call(line, [values[at] for at in line.args])
         return values
@@ -91,6 +94,14 @@ def _by_variation(epilogue: Epilogue) -> dict[Extra, list[Instruction]]:
             ranks[line.id] = max((ranks[at] for at in getattr(line, "args", ())), default=0)
     body = epilogue.body
     return {kind: [line for line in body if kinds[ranks[line.id]] == kind] for kind in kinds}
+
+
+def _multiply_adds(epilogue: Epilogue) -> dict[int, tuple[int, ...]]:
+    """For each sum of a float product and another value: the two factors, and that value."""
+    calls = [line for line in epilogue.body if isinstance(line, Apply) and line.dtype == FLOAT]
+    products = {line.id: line.args for line in calls if line.function == "mul"}
+    sums = (line for line in calls if line.function == "add" and line.args[0] in products)
+    return {line.id: (*products[line.args[0]], line.args[1]) for line in sums}
 
 
 def _smoothed_quotients(epilogue: Epilogue) -> set[int]:

@@ -57,23 +57,41 @@ class Rows:
     def _windows(self, group: Value, top: Value, bottom: Value) -> None:
         k, a = self._k, self._a
         adjacent = a.dilation_x.equals(1) & a.pixel_pitch.equals(a.channels)
+        length, below = a.taps_x * a.channels, (a.taps_y - 1) * a.dilation_y
+        safe = a.input_size - (below * a.row_pitch + length + self._count)
         with points(k, top, bottom, a.out_height, a.out_width) as (row, (image, y, x)):
             first, left = y * a.stride_y - a.top, x * a.stride_x - a.left
-            # Away from the edges, a row of the window is one run of bytes.
-            joined = adjacent & (left >= 0) & (left + a.taps_x <= a.width)
-            runs, length = k.select(joined, 1, a.taps_x), k.select(joined, a.taps_x, 1) * a.channels
-            corner = image * a.image_pitch + group * a.channels
-            target = Variable(self.start + row * self.pitch)
-            with k.busy_loop(0, a.taps_y) as tap_y, k.busy_loop(0, runs) as tap_x:
-                down, right = first + tap_y * a.dilation_y, left + tap_x * a.dilation_x
-                for case in k.cases([down.within(a.height) & right.within(a.width)]):
-                    if case == 0:
-                        offset = corner + down * a.row_pitch + right * a.pixel_pitch
-                        self._copy(offset, target.value, length)
-                    else:
-                        with k.busy_loop(0, length, self._count) as at:
-                            target.value[at] = self._padding
-                target.value += length
+            corner = image * a.image_pitch + first * a.row_pitch + left * a.pixel_pitch
+            corner, target = corner + group * a.channels, self.start + row * self.pitch
+            inside = ((first | left) >= 0) & (first + below < a.height) & (left + a.taps_x <= a.width)
+            for case in k.cases([adjacent & inside & (corner <= safe)]):
+                if case == 0:
+                    self._inner_window(corner, target, length)
+                else:
+                    self._any_window(corner, target, first, left)
+
+    def _inner_window(self, corner: Value, target: Pointer, length: Value) -> None:
+        """Away from the edges, each row of a window is one run of bytes."""
+        k, a = self._k, self._a
+        source, place = Variable(self._input + corner), Variable(target)
+        with k.busy_loop(0, a.taps_y):
+            with k.busy_loop(0, length, self._count) as at:
+                place.value[at] = self._dot.operands((source.value + at).load(self._count))
+            source.value += a.dilation_y * a.row_pitch
+            place.value += length
+
+    def _any_window(self, corner: Value, target: Pointer, top: Value, left: Value) -> None:
+        k, a, place = self._k, self._a, Variable(target)
+        with k.busy_loop(0, a.taps_y) as tap_y, k.busy_loop(0, a.taps_x) as tap_x:
+            down, right = tap_y * a.dilation_y, tap_x * a.dilation_x
+            for case in k.cases([(top + down).within(a.height) & (left + right).within(a.width)]):
+                if case == 0:
+                    offset = corner + down * a.row_pitch + right * a.pixel_pitch
+                    self._copy(offset, place.value, a.channels)
+                else:
+                    with k.busy_loop(0, a.channels, self._count) as at:
+                        place.value[at] = self._padding
+            place.value += a.channels
 
     def _copy(self, offset: Value, target: Pointer, length: Value) -> None:
         k, source = self._k, self._input + offset
