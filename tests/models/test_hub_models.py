@@ -104,5 +104,4 @@ def test_a_piper_voice_speaks_for_as_long_as_its_text_needs(runtime):
             assert_close(network.run(feeds), oracle(path, feeds), 1e-3)
         assert {placed.op for placed in network.report().fallbacks} == {
             "NonZero",
-            "RandomNormalLike",
         }

@@ -19,8 +19,8 @@ RANDOM = {
 ROUNDED_AT_EACH_STEP = {"test_attention_4d_causal_fp16", "test_attention_4d_causal_fp16_expanded"}
 """They expect the errors of a softmax that is computed in float16. Two values are 2 ulp away."""
 MAY_BE_WRONG = {
-    "cpu": set(),
-    "cl": set(),
+    "cpu": RANDOM,
+    "cl": RANDOM,
     "reference": RANDOM | ROUNDED_AT_EACH_STEP,
     "cpu,reference": RANDOM,
 }

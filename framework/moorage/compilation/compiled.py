@@ -323,6 +323,8 @@ class CompiledNetwork:
     """Those that fixed shapes or ranges call for, the largest first. A run may make others."""
     spares: Mapping[Variant, Layout] = field(default_factory=dict)
     """Others that a compiled file brings, for sizes with no bound. They reserve no memory."""
+    random_keys: frozenset[str] = frozenset()
+    """The shape values that are no function of shapes: each run fills them with random bits."""
 
     def home(self, tensor: StateTensor) -> str:
         """The backend in whose memory a state tensor lies."""

@@ -18,6 +18,7 @@ from moorage.compilation.coverage import covering
 from moorage.compilation.layout import lay_out
 from moorage.compilation.partition import Branch, Schedule, partition, parts
 from moorage.compilation.placement import Placer, Target
+from moorage.compilation.randomness import drawn_keys, with_keys
 from moorage.compilation.routes import MemoryTarget
 from moorage.compilation.shape_values import SMALL_BYTES, branches, shape_values
 from moorage.compilation.signature import Signature
@@ -45,6 +46,7 @@ class Compilation:
         options: Mapping[str, Mapping[str, Any]],
     ) -> None:
         """`targets` are in order of preference. Unavailable ones are there to be reported."""
+        graph = with_keys(graph, targets)
         self._graph, self._shapes = graph, shape_values(graph)
         placer = Placer(targets, self._shapes)
         schedule = partition(graph, placer, options, in_order=bool(arrangement.ties))
@@ -62,6 +64,7 @@ class Compilation:
             users=_users(schedule, (*signature.inputs, *signature.outputs), used[0].id),
             read_backs=self._shapes.read_backs,
             start=Stage(tuple(signature.inputs.values()), self._shapes.inputs),
+            random_keys=drawn_keys(graph),
         )
         self.specialiser = Specialiser(
             schedule, self._shapes, signature.ranges, tuple(signature.outputs)

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from moorage.graph import meaning
-from moorage.graph.values import Node, Subgraph, Tensor
+from moorage.graph.values import PRIVATE_DOMAIN, Node, Subgraph, Tensor
 
 SMALL_BYTES = 4096
 """Constants up to this size can still be read after a load."""
@@ -18,6 +18,11 @@ _SMALL_INPUT_ELEMENTS = 64
 
 def is_if(node: Node) -> bool:
     return node.op == "If" and not node.domain
+
+
+def is_entropy(node: Node) -> bool:
+    """Whether the node stands for the random key that the runtime draws in each run."""
+    return node.op == "Entropy" and node.domain == PRIVATE_DOMAIN
 
 
 def branches(node: Node) -> tuple[Subgraph, Subgraph]:
@@ -70,7 +75,7 @@ def shape_values(graph: Subgraph) -> ShapeValues:
                 needed.update(
                     inner.name for outer, inner in pairs if outer and outer.name in needed
                 )
-        elif measures(node):
+        elif measures(node) or is_entropy(node):
             evaluated.add(node)
         elif node in computable and any(tensor.name in needed for tensor in node.writes):
             evaluated.add(node)
@@ -147,7 +152,9 @@ def _computable(graph: Subgraph, nodes: list[Node]) -> set[Node]:
     found = set()
     for node in nodes:
         ready = (t.name in known or (t.constant and t.nbytes <= SMALL_BYTES) for t in node.reads)
-        if not (is_if(node) or node.definition) and (measures(node) or all(ready)):
+        if not (is_if(node) or is_entropy(node) or node.definition) and (
+            measures(node) or all(ready)
+        ):
             found.add(node)
             known.update(tensor.name for tensor in node.writes)
     return found

@@ -207,6 +207,9 @@ class Binder:
     def _add_value(self, tensor: Tensor, value: Array) -> None:
         """A shape value that a program reads, or that leaves this variant."""
         name, start, end = tensor.name, len(self._sizes), len(self._sizes) + value.size
+        if name in self._memory.compiled.random_keys:
+            self._makers.append(lambda *_: partial(tasks.draw_key, name))
+            return
         if not value.dtype.hasobject:
             self._makers.append(lambda *_: partial(tasks.give, name, value))
             return

@@ -13,6 +13,7 @@ from moorage._arguments import mapping_of
 from moorage.compilation.claims import BackendClaims
 from moorage.compilation.compiled import Arrangement, PlacedNode
 from moorage.compilation.placement import Placer, is_foreign
+from moorage.compilation.randomness import with_keys
 from moorage.compilation.shape_values import shape_values
 from moorage.compilation.signature import Signature, only_size
 from moorage.compilation.state import with_state
@@ -66,7 +67,8 @@ def read(
 
 def survey(model: Model, backends: Backends, wanted: Sequence[str] | None) -> list[PlacedNode]:
     graph = load(model, extensions=extensions(backends, wanted))
-    return list(Placer(backends.candidates(wanted), shape_values(graph)).surveyed(graph))
+    graph = with_keys(graph, targets := backends.candidates(wanted))
+    return list(Placer(targets, shape_values(graph)).surveyed(graph))
 
 
 def extensions(

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
+
+import numpy as np
 
 from moorage.compilation.compiled import ArenaKey, Variant
 from moorage.graph.values import Array, Tensor
@@ -63,6 +66,10 @@ def give(name: str, value: Array, state: RunState) -> None:
 
 def expect(shapes: Mapping[str, tuple[int, ...]], state: RunState) -> None:
     state.written.update(shapes)
+
+
+def draw_key(name: str, state: RunState) -> None:
+    state.values[name] = np.ndarray((), np.int64, os.urandom(8))
 
 
 def write_view(name: str, view: Array, region: Region, offset: int, state: RunState) -> None:
