@@ -20,7 +20,7 @@ from moorage_cpu._kernels.work import Machine, Spread, arguments, launch, share
 MOST_STEPS = 8
 """No word holds more steps of the depth."""
 LINE_BYTES = 64
-AHEAD_BYTES = 2048
+AHEAD_BYTES = 4096
 """How far ahead a kernel asks for weights that it reads once, as they come from memory."""
 _BYTES_PER_CYCLE = 8
 """About what one core reads from memory."""
