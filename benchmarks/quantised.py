@@ -9,9 +9,10 @@ weights over the whole range of int8. The exit status is 1 if a figure is over i
 import argparse
 import json
 import logging
+import math
 import sys
 import tempfile
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -36,8 +37,8 @@ class Result:
     moorage: float
     """In milliseconds, as are the peers."""
     onnxruntime: float
-    openvino: float
-    weights: float
+    openvino: float = math.inf
+    weights: float = field(kw_only=True)
     """The bytes that Moorage holds, over the file's."""
 
     @property
@@ -97,12 +98,17 @@ def peers(model, feeds, threads):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 3
     session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
-    core = openvino.Core()
-    graph = core.read_model(model)
-    graph.reshape({name: feed.shape for name, feed in feeds.items()})
-    settings = {"INFERENCE_NUM_THREADS": threads, "PERFORMANCE_HINT": "LATENCY"}
-    request = core.compile_model(graph, "CPU", settings).create_infer_request()
-    return lambda: session.run(None, feeds), lambda: request.infer(feeds)
+    yield lambda: session.run(None, feeds)
+    core, settings = openvino.Core(), {"INFERENCE_NUM_THREADS": threads}
+    try:
+        graph = core.read_model(model)
+        graph.reshape({name: feed.shape for name, feed in feeds.items()})
+        compiled = core.compile_model(graph, "CPU", settings | {"PERFORMANCE_HINT": "LATENCY"})
+    except Exception:  # It has many kinds, for the operators that it lacks.
+        print(f"OpenVINO refuses {model.name}.", file=sys.stderr)
+        return
+    request = compiled.create_infer_request()
+    yield lambda: request.infer(feeds)
 
 
 def latency(work, runtime, threads, rounds):
@@ -112,7 +118,7 @@ def latency(work, runtime, threads, rounds):
         times = interleaved([lambda: network.run(feeds), *peers(model, feeds, threads)], rounds)
         weights = network.report().memory["cpu"].weight_bytes / model.stat().st_size
     target = runtime.backends["cpu"].capabilities.extras["target"]
-    return Result(work, target, *(1e3 * time for time in times), weights)
+    return Result(work, target, *(1e3 * time for time in times), weights=weights)
 
 
 def main():

@@ -210,6 +210,32 @@ def test_a_dynamic_product_scales_its_sums_as_it_stores_them(in_integers):
     assert steps[-1].label == "MatMulInteger+Cast+Mul+Add+Relu IntegerProduct"
 
 
+def test_a_batch_normalisation_leaves_the_weights_in_8_bits(in_integers):
+    g = Quantised(np.int8)
+    y = g.Conv(g.rounded(g.input("x", (1, 9, 6, 6)), 1 / 32, 128), g.filters(20, 9, 3, 3))
+    statistics = [*(g.weight(20) for _ in range(3)), np.full(20, 3, np.float32)]
+    model = g.model(y=g.BatchNormalization(y, *statistics))
+    feeds = {"x": g.random.normal(size=(1, 9, 6, 6)).astype(np.float32)}
+    np.testing.assert_allclose(in_integers(model, feeds)[0], oracle(model, feeds)["y"], 1e-5, 1e-5)
+
+
+@pytest.mark.parametrize(("depth", "kernel"), [(258, True), (259, False)])
+def test_two_run_time_factors_are_multiplied_in_floats_where_that_is_exact(runtime, depth, kernel):
+    graph, random = Builder(), np.random.default_rng(4)
+    feeds = {"a": levels(random, np.uint8, 2, 9, depth), "b": levels(random, np.int8, 2, depth, 21)}
+    feeds["a"][0], feeds["b"][0] = 255, 127
+    a, b = (graph.input(name, feed.shape, feed.dtype) for name, feed in feeds.items())
+    zeros = np.uint8(0), np.int8(-128)
+    rounded = graph.QLinearMatMul(a, 0.5, zeros[0], b, 0.25, zeros[1], 4096.0, np.uint8(3))
+    sums = feeds["a"].astype(int) @ (feeds["b"].astype(int) + 128)
+    with runtime.load(graph.model(y=graph.MatMulInteger(a, b, *zeros), z=rounded)) as network:
+        outputs, labels = network.run(feeds), {step.label for step in network.profile(feeds).steps}
+    np.testing.assert_array_equal(outputs["y"], sums)
+    np.testing.assert_array_equal(outputs["z"], (np.rint(sums / 32768) + 3).clip(0, 255))
+    assert "QLinearMatMul Product" in labels
+    assert ("MatMulInteger Product" in labels) == kernel
+
+
 def test_weights_take_no_more_room_than_in_the_file(runtime):
     g = Quantised(np.uint8)
     x = g.rounded(g.input("x", (1, 256, 4, 4)), 1 / 32, 128)

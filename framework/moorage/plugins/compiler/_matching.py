@@ -31,7 +31,7 @@ from moorage.plugins.compiler._patterns import (
 )
 from moorage.plugins.compiler._shelf import Shelf
 from moorage.plugins.compiler._volumes import VolumePattern
-from moorage.plugins.compiler._whole_floats import in_floats
+from moorage.plugins.compiler._whole_floats import in_floats, run_time_product
 
 
 def patterns(
@@ -63,7 +63,7 @@ def _quantised(node: Node, flow: Flow, dtypes: Collection[str]) -> Iterator[Patt
             yield in_integers(found)
         if _SINGLE.get(node.op) is _pool and (pool := pool_of_levels(node, flow, _function(node))):
             yield pool if reads_levels(dtypes, pool.inputs[0]) else None
-    yield in_floats(factors) if factors else None
+    yield in_floats(factors) if factors else run_time_product(node)
 
 
 def _is_plain(tensor: Tensor) -> bool:

@@ -157,7 +157,7 @@ class ProductPattern(Pattern):
         return 0 if self.turned[1] else 1
 
     def task(self, site: Site) -> Task:
-        places = zip((self.source(site), self._weights(site)), self.turned, strict=True)
+        places = zip((self.source(site), self.right(site)), self.turned, strict=True)
         left, right = (place.permuted((1, 0)) if turn else place for place, turn in places)
         *batch, rows, columns = site.output.shape
         count, depth = math.prod(batch), left.shape[-1]
@@ -177,7 +177,8 @@ class ProductPattern(Pattern):
             **site.common(site.output.reshaped((count, rows, columns))),
         )
 
-    def _weights(self, site: Site) -> StridedView:
+    def right(self, site: Site) -> StridedView:
+        """The second factor, in any layout."""
         if not site.stored:
             return site.builder.place(self.inputs[1])
         shape = self.inputs[1].dims

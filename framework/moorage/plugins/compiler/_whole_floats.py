@@ -1,4 +1,4 @@
-"""Products of 8-bit tensors for a generator without integer kernels.
+"""Products of 8-bit tensors that no integer kernel takes.
 
 They become float32 tasks, which hold whole numbers up to 2²⁴ exactly.
 """
@@ -6,20 +6,22 @@ They become float32 tasks, which hold whole numbers up to 2²⁴ exactly.
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import ClassVar, cast
 
 import numpy as np
 
 from moorage.graph.formula import Load
 from moorage.graph.operators.terms import FLOAT32, INT32, Term
-from moorage.graph.values import Array
-from moorage.plugins.compiler._chains import RESULT
+from moorage.graph.values import Array, Node, Tensor
+from moorage.plugins.compiler._chains import RESULT, Links
 from moorage.plugins.compiler._claims import Anchor
 from moorage.plugins.compiler._factors import Factors
 from moorage.plugins.compiler._images import ConvolutionPattern
-from moorage.plugins.compiler._patterns import Pattern, ProductPattern, Site
-from moorage.plugins.compiler._strides import StridedView
+from moorage.plugins.compiler._patterns import Pattern, ProductPattern, Site, dims
+from moorage.plugins.compiler._quantisers import BYTES, is_lone, requantised
+from moorage.plugins.compiler._strides import Order, StridedView
 
 _EXACT_SUM = 2**24 // 255
 """Weights of one sign that add up to this keep every partial sum exact, whatever the input."""
@@ -41,14 +43,19 @@ class _Centred(Pattern):
         return self.zero.tolist()
 
     def source(self, site: Site) -> StridedView:
-        builder, levels = site.builder, super().source(site)
-        places, value = {"levels": levels}, Term(Load("levels", (), levels.dtype)).to(FLOAT32)
-        for zero in map(builder.place, self.inputs[2:]):
-            places["zero"] = zero
-            value -= Term(Load("zero", (), zero.dtype)).to(FLOAT32)
-        centred = builder.spare(levels.buffer, FLOAT32, levels.shape, self.reads(site.claim))
-        builder.map(centred, value.expr, places, "centre")
-        return centred
+        return _centred(site, super().source(site), self.inputs[2:], self.reads(site.claim))
+
+
+def _centred(
+    site: Site, levels: StridedView, zeros: Sequence[Tensor], order: Order | None
+) -> StridedView:
+    places, value = {"levels": levels}, Term(Load("levels", (), levels.dtype)).to(FLOAT32)
+    for zero in map(site.builder.place, zeros):
+        places["zero"] = zero
+        value -= Term(Load("zero", (), zero.dtype)).to(FLOAT32)
+    centred = site.builder.spare(levels.buffer, FLOAT32, levels.shape, order)
+    site.builder.map(centred, value.expr, places, "centre")
+    return centred
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -60,6 +67,49 @@ class _WholeConvolution(_Centred, ConvolutionPattern):
 @dataclass(frozen=True, kw_only=True, eq=False)
 class _WholeProduct(_Centred, ProductPattern):
     pass
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class _RunTimeProduct(ProductPattern):
+    """Both factors are centred in each run, as in a quantised attention."""
+
+    zeros: tuple[tuple[Tensor, ...], ...]
+    """For each factor, its zero point if it has one."""
+
+    def anchor(self) -> Anchor:
+        return replace(super().anchor(), constant=False)
+
+    def source(self, site: Site) -> StridedView:
+        return _centred(site, super().source(site), self.zeros[0], None)
+
+    def right(self, site: Site) -> StridedView:
+        levels = super().right(site)
+        return _centred(site, levels, self.zeros[1], levels.order)
+
+
+def run_time_product(node: Node) -> Pattern | None:
+    """For a MatMulInteger or QLinearMatMul that has one scale and zero point for each tensor."""
+    if node.op not in ("MatMulInteger", "QLinearMatMul"):
+        return None
+    links, output, scaled = Links(), next(node.writes), node.op == "QLinearMatMul"
+    a, b = (cast("Tensor", node.input(at)) for at in ((0, 3) if scaled else (0, 1)))
+    zeros = tuple(tuple(filter(None, [node.input(at)])) for at in ((2, 5) if scaled else (2, 3)))
+    given = [t for at, t in enumerate(node.inputs) if t and at not in (0, 3 if scaled else 1)]
+    if min(len(dims(a)), len(dims(b))) < 2 or not all(is_lone(tensor, a) for tensor in given):
+        return None
+    if scaled:
+        a_scale, _, b_scale, _, scale, zero = map(links.read, given)
+        if {a_scale.dtype, b_scale.dtype, scale.dtype} != {FLOAT32} or zero.dtype not in BYTES:
+            return None
+        value = requantised(Term(RESULT) * (a_scale * b_scale), scale, zero, zero.dtype)
+    elif isinstance(depth := dims(a)[-1], int) and depth * 255 <= _EXACT_SUM:
+        value = Term(RESULT).to(INT32)
+    else:
+        return None
+    if a.dtype not in BYTES or b.dtype not in BYTES:
+        return None
+    inputs, own = (a, b, *zeros[0], *zeros[1]), links.chain(value)
+    return _RunTimeProduct(nodes=(node,), inputs=inputs, output=output, own=own, zeros=zeros)
 
 
 def in_floats(factors: Factors) -> Pattern | None:

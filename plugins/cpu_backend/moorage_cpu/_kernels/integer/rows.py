@@ -63,7 +63,9 @@ class Rows:
             first, left = y * a.stride_y - a.top, x * a.stride_x - a.left
             corner = image * a.image_pitch + first * a.row_pitch + left * a.pixel_pitch
             corner, target = corner + group * a.channels, self.start + row * self.pitch
-            inside = ((first | left) >= 0) & (first + below < a.height) & (left + a.taps_x <= a.width)
+            inside = (
+                ((first | left) >= 0) & (first + below < a.height) & (left + a.taps_x <= a.width)
+            )
             for case in k.cases([adjacent & inside & (corner <= safe)]):
                 if case == 0:
                     self._inner_window(corner, target, length)
