@@ -1,7 +1,6 @@
 """Writing a file so that a reader sees the old content or the new, never a part."""
 
 import os
-import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -14,7 +13,7 @@ from moorage.errors import FileError
 def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     """Yield a file that takes the place of `path` once the block ends without an error."""
     target = Path(os.path.realpath(path))
-    draft = target.parent / f".{secrets.token_hex(8)}.part"
+    draft = target.parent / f".{os.urandom(8).hex()}.part"
     try:
         if Path(path).exists() and not Path(path).is_file():  # a pipe or device stays what it is
             with Path(path).open("wb") as file:

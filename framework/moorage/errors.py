@@ -1,6 +1,5 @@
 """Every error that Moorage raises. Each also inherits the built-in that fits it."""
 
-import difflib
 from collections.abc import Iterable
 
 __all__ = [
@@ -85,6 +84,8 @@ class RecompileWarning(UserWarning):
 
 def unknown(kind: str, name: object, choices: Iterable[str]) -> InputError:
     """The error for a name that is not among `choices`, with the nearest one as a hint."""
+    import difflib
+
     known = sorted(choices)
     nearest = difflib.get_close_matches(str(name), known, n=1)
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""

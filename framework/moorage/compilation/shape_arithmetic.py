@@ -20,11 +20,10 @@ from moorage.errors import InputError, ModelError
 from moorage.graph import meaning
 from moorage.graph.formula import Axis, Call, Checked, Const, Expr, Formula, Load, Reduce, Size
 from moorage.graph.interpreter import identity, scalar_call
+from moorage.graph.limits import HOST_BYTES
 from moorage.graph.values import Array, Data, Node, Tensor
 from moorage.symbolic import SymInt, floating, is_symbolic, maximum, minimum, pinned
 
-HOST_BYTES = 1 << 24
-"""The most that one value may take if it decides a shape, or is computed on the way to one."""
 _MOST_ELEMENTS = 256
 """A larger result is computed on plain numbers, and so holds for one shape."""
 

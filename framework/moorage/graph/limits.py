@@ -14,6 +14,8 @@ MAX_RANK = 32
 MAX_ELEMENTS = 2**40
 MAX_STRUCTURE_BYTES = 2**31 - 1
 """Protobuf's own limit. Weights that stay in the file do not count."""
+HOST_BYTES = 1 << 24
+"""Of a value that decides a shape."""
 
 
 def too_deep() -> ModelError:

@@ -84,15 +84,23 @@ def _offered_by(distribution: Any) -> list[Candidate]:
     ]
 
 
+def _installed_as(distribution: Any) -> re.Match[str] | None:
+    """An installer puts both into the folder's name. The metadata's parser takes 15 ms to load."""
+    folder = Path(str(getattr(distribution, "_path", ""))).name
+    return re.fullmatch(r"(?P<name>[^-]+)-(?P<version>[\w.!+]+)\.dist-info", folder)
+
+
 def _version(distribution: Any) -> str | None:
+    if stated := _installed_as(distribution):
+        return stated["version"]
     with suppress(Exception):
         return str(distribution.version or "") or None
     return None
 
 
 def _name(distribution: Any) -> str:
-    name = None
+    name = stated["name"] if (stated := _installed_as(distribution)) else None
     with suppress(Exception):  # its metadata may be broken too
-        name = distribution.name
+        name = name or distribution.name
     folder = Path(str(getattr(distribution, "_path", "unnamed"))).stem
     return re.sub(r"[-_.]+", "-", name or folder.partition("-")[0]).lower()

@@ -10,8 +10,8 @@ from typing import NamedTuple
 from moorage._interrupts import uninterrupted
 from moorage._progress import kernels_compiled
 from moorage.compilation.compiled import ArenaKey, CompiledNetwork, Stage, Variant
-from moorage.compilation.shape_arithmetic import HOST_BYTES
 from moorage.errors import InputError, OutOfMemoryError, ProtectedError, StateError
+from moorage.graph.limits import HOST_BYTES
 from moorage.graph.values import Tensor
 from moorage.memory._transfers import Value, fetch, put
 from moorage.runtime.arenas import ArenaGroup, Workspace, release_all

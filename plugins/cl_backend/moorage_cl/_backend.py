@@ -1,4 +1,4 @@
-"""The backend "cl". Whatever needs pyopencl is imported when the device is opened."""
+"""The backend "cl". pyopencl and the kernels' generators are imported where they are first used."""
 
 from __future__ import annotations
 
@@ -10,19 +10,17 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from moorage.errors import BackendError, UnsupportedError
 from moorage.memory import MemorySource, Span
 from moorage.plugins import Capabilities, Machine, Node, Option, Prepared, Program, Run, Tensor
-from moorage.plugins.compiler import Anchor, Claim, Compiler, Launch, Task
-from moorage_cl import _claims
-from moorage_cl._jobs import with_menus
-from moorage_cl._products import Panels
+from moorage.plugins.compiler import Compiler
 from moorage_cl._tuning_file import LEVELS
-from moorage_cl._windows import Taps
 
 if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+    from moorage.plugins.compiler import Anchor, Claim, Launch, Task
     from moorage_cl._device import Device
     from moorage_cl._linker import KernelLinker
     from moorage_cl._memory.device_memory import DeviceMemory
@@ -117,16 +115,25 @@ class OpenCLBackend(Compiler):
         return super().why_not(node)
 
     def claim(self, anchor: Anchor, options: Mapping[str, Any]) -> Claim | None:
+        from moorage_cl import _claims
+
         return _claims.claim(anchor, self.device.limits)
 
     def pack_weights(self, note: Hashable, weights: NDArray[Any]) -> NDArray[Any]:
+        from moorage_cl._products import Panels
+        from moorage_cl._windows import Taps
+
         assert isinstance(note, Panels | Taps)
         return note.pack(weights)
 
     def launches(self, task: Task, options: Mapping[str, Any]) -> Sequence[Launch] | None:
+        from moorage_cl import _claims
+
         return _claims.launches(task, self.device.limits, winograd=options["winograd"])
 
     def specialise(self, prepared: Prepared, tensors: Mapping[str, Tensor]) -> Program:
+        from moorage_cl._jobs import with_menus
+
         return with_menus(super().specialise(prepared, tensors), self.device.limits)
 
     def bind(self, program: Program, memory: Mapping[str, Span]) -> Run:

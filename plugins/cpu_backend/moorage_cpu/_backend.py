@@ -1,29 +1,35 @@
-"""The backend "cpu": vector code, generated for the machine that it runs on."""
+"""The backend "cpu": vector code, generated for the machine that it runs on.
+
+The kernels' generators are imported where they are used: a compiled file needs none of them.
+"""
+
+from __future__ import annotations
 
 import copy
 import os
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, Self, cast
-
-from numpy.typing import NDArray
+from typing import TYPE_CHECKING, Any, Self, cast
 
 from moorage import plugins
 from moorage.errors import InputError, UnsupportedError
 from moorage.memory import MemorySource, Span
 from moorage.plugins import Capabilities, Option, Prepared, Program, Subgraph, Tensor
-from moorage.plugins.compiler import Anchor, Claim, Compiler, Launch, Task
-from moorage_cpu import _claims, _transforms
+from moorage.plugins.compiler import Compiler
 from moorage_cpu._cores import usable_cores
 from moorage_cpu._executable import Executable
 from moorage_cpu._jit import targets
 from moorage_cpu._jit.library import Library
 from moorage_cpu._jit.linker import check_executable
 from moorage_cpu._jit.threads import Team
-from moorage_cpu._jobs import with_code, with_jobs
-from moorage_cpu._kernels.panels import Panels
-from moorage_cpu._kernels.winograd import Filters
-from moorage_cpu._kernels.work import Machine
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+    from moorage.plugins.compiler import Anchor, Claim, Launch, Task
+    from moorage_cpu._kernels.panels import Panels
+    from moorage_cpu._kernels.winograd import Filters
+    from moorage_cpu._kernels.work import Machine
 
 _MOST_THREADS = 1024
 _USUAL_TEAMS = (4, 16)
@@ -72,11 +78,17 @@ class CpuBackend(Compiler):
         self._team: Team | None = None
 
     def open(self, options: Mapping[str, Any]) -> None:
-        self._machine = Machine(_best_target(options), _threads(options))
+        self._target, self._threads = _best_target(options), _threads(options)
         self._folder = options["cache_dir"]
-        self._library = Library(self._machine.target, self._folder)
+        self._library = Library(self._target, self._folder)
         check_executable()
-        self._team = Team(self._machine.threads)
+        self._team = Team(self._threads)
+
+    @property
+    def _machine(self) -> Machine:
+        from moorage_cpu._kernels.work import Machine
+
+        return Machine(self._target, self._threads)
 
     def close(self) -> None:
         if self._team:
@@ -99,23 +111,31 @@ class CpuBackend(Compiler):
             caches_in_place=True,
             storable=True,
             priority=50,
-            extras={"target": self._machine.target.name, "threads": self._machine.threads},
+            extras={"target": self._target.name, "threads": self._threads},
         )
 
     def prepare(self, subgraph: Subgraph, options: Mapping[str, Any]) -> Prepared:
+        from moorage_cpu import _transforms
+
         transforms = _transforms.choose(subgraph, self.weight_dtypes) if options["winograd"] else {}
         return super().prepare(subgraph, {**options, "transforms": transforms})
 
     def claim(self, anchor: Anchor, options: Mapping[str, Any]) -> Claim:
+        from moorage_cpu import _claims
+
         return _claims.claim(anchor, self._machine.target, options["transforms"])
 
     def pack_weights(self, note: Hashable, weights: NDArray[Any]) -> NDArray[Any]:
         return cast("Panels | Filters", note).pack(weights)
 
     def launches(self, task: Task, options: Mapping[str, Any]) -> Sequence[Launch]:
+        from moorage_cpu import _claims
+
         return _claims.launches(task, self._machine)
 
     def specialise(self, prepared: Prepared, tensors: Mapping[str, Tensor]) -> Program:
+        from moorage_cpu._jobs import with_jobs
+
         return with_jobs(super().specialise(prepared, tensors), self._machine)
 
     def bind(self, program: Program, memory: Mapping[str, Span]) -> Executable:
@@ -137,22 +157,24 @@ class CpuBackend(Compiler):
 
     def compiler(self, machine: plugins.Machine) -> Self:
         other = copy.copy(self)
-        other._machine = Machine(targets.named(machine["target"]), machine["threads"])
-        other._library = Library(other._machine.target, self._folder)
+        other._target, other._threads = targets.named(machine["target"]), machine["threads"]
+        other._library = Library(other._target, self._folder)
         return other
 
     def store(self, prepared: Prepared, program: Program) -> Program:
+        from moorage_cpu._jobs import with_code
+
         return with_code(program, self._library)
 
     def fit(self, machine: plugins.Machine) -> tuple[int, ...]:
         """The best instruction set, and then the smallest team that leaves no thread idle."""
-        own, supported = self._machine, targets.supported()
-        allowed = [target.name for target in supported[supported.index(own.target) :]]
+        own, supported = self._target, targets.supported()
+        allowed = [target.name for target in supported[supported.index(own) :]]
         if machine["target"] not in allowed:
             raise UnsupportedError(
-                f"it has code for {machine['target']}, and this processor runs {own.target.name}"
+                f"it has code for {machine['target']}, and this processor runs {own.name}"
             )
-        spare = machine["threads"] - own.threads
+        spare = machine["threads"] - self._threads
         return -allowed.index(machine["target"]), spare >= 0, -abs(spare)
 
 

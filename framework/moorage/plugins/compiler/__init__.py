@@ -1,39 +1,45 @@
 """The middle of a backend that generates code: fusion, layouts, loop nests and tasks."""
 
-from moorage.graph.formula import Function
-from moorage.graph.meaning import Window
-from moorage.plugins.compiler._cache import CodeCache
-from moorage.plugins.compiler._claims import Anchor, Claim, Compiled, Launch, Packing, Status
+import importlib
+from typing import TYPE_CHECKING
+
 from moorage.plugins.compiler._compiler import Compiler
-from moorage.plugins.compiler._generalising import generalise
-from moorage.plugins.compiler._matching import anchors
-from moorage.plugins.compiler._nest import (
-    Address,
-    Apply,
-    Argument,
-    Counter,
-    Fold,
-    Given,
-    Guard,
-    Instruction,
-    Nest,
-    Number,
-    Parameter,
-    Read,
-)
-from moorage.plugins.compiler._panels import PanelLayout
-from moorage.plugins.compiler._storage import Storage
-from moorage.plugins.compiler._tasks import (
-    Attention,
-    Convolution,
-    Epilogue,
-    LayerNorm,
-    MatMul,
-    Pool,
-    Softmax,
-    Task,
-    View,
-)
+
+if TYPE_CHECKING:
+    from moorage.graph.formula import Function
+    from moorage.graph.meaning import Window
+    from moorage.plugins.compiler._cache import CodeCache
+    from moorage.plugins.compiler._claims import Anchor, Claim, Compiled, Launch, Packing
+    from moorage.plugins.compiler._generalising import generalise
+    from moorage.plugins.compiler._matching import anchors
+    from moorage.plugins.compiler._nest import (
+        Address,
+        Apply,
+        Argument,
+        Counter,
+        Fold,
+        Given,
+        Guard,
+        Instruction,
+        Nest,
+        Number,
+        Parameter,
+        Read,
+    )
+    from moorage.plugins.compiler._panels import PanelLayout
+    from moorage.plugins.compiler._status import Status
+    from moorage.plugins.compiler._storage import Storage
+    from moorage.plugins.compiler._tasks import (
+        Attention,
+        Convolution,
+        Epilogue,
+        LayerNorm,
+        MatMul,
+        Pool,
+        Softmax,
+        Task,
+        View,
+    )
 
 __all__ = [
     "Address",
@@ -72,3 +78,18 @@ __all__ = [
     "anchors",
     "generalise",
 ]
+
+_MODULES = ("_status", "_cache", "_claims", "_nest", "_tasks", "_generalising", "_matching")
+"""Where the other names are, the lightest first."""
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        """Every runtime imports `Compiler`, and one that only loads compiled files no more."""
+        for module in _MODULES if name in __all__ else ():
+            if name in (found := vars(importlib.import_module(f"{__name__}.{module}"))):
+                return globals().setdefault(name, found[name])
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -15,8 +15,9 @@ from moorage.graph.operators.terms import Term
 from moorage.graph.values import Node, Tensor
 from moorage.plugins._program import Copy, Program, Step
 from moorage.plugins.compiler._chains import dtype_of
-from moorage.plugins.compiler._claims import Compiled, Launch, Status
+from moorage.plugins.compiler._claims import Compiled, Launch
 from moorage.plugins.compiler._flatten import STATUS, flatten
+from moorage.plugins.compiler._status import Status
 from moorage.plugins.compiler._strides import Order, Shape, StridedView, dense_strides
 from moorage.symbolic import fingerprint, known
 

@@ -8,10 +8,10 @@ from typing import Any, Literal
 
 import numpy as np
 
-from moorage.errors import InputError
 from moorage.graph.values import Dim
 from moorage.memory import Span
 from moorage.plugins.compiler._panels import PanelLayout
+from moorage.plugins.compiler._status import Status
 from moorage.plugins.compiler._storage import Storage
 from moorage.plugins.compiler._tasks import Task
 
@@ -116,19 +116,6 @@ class Launch:
         spans = (memory[name] for name in self.buffers)
         pairs = zip(spans, self.offsets, strict=True)
         return tuple(Span(s.region, s.offset + skip, s.size - skip) for s, skip in pairs)
-
-
-@dataclass(frozen=True, slots=True)
-class Status:
-    """An int32 that the program clears, and that its guards set. It outlives the last step."""
-
-    buffer: str
-    faults: tuple[str, ...]
-
-    def check(self, word: int) -> None:
-        """Call this after each run, with the int32 at the start of `buffer`."""
-        if word:
-            raise InputError(self.faults[word - 1])
 
 
 @dataclass(frozen=True, slots=True)

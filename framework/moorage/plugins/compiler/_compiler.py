@@ -1,18 +1,20 @@
-"""The base class of backends that generate code."""
+"""The base class of backends that generate code.
+
+Its methods import the compiler's passes, so that a process which compiles nothing never does.
+"""
+
+from __future__ import annotations
 
 from collections.abc import Collection, Hashable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from moorage.graph.meaning import undefined
 from moorage.graph.values import Array, Node, Subgraph, Tensor
 from moorage.plugins._backend import Backend
 from moorage.plugins._program import Constant, Prepared, Program
-from moorage.plugins.compiler._claims import Anchor, Claim, Launch
-from moorage.plugins.compiler._fusion import Fuser, Recipe
-from moorage.plugins.compiler._schedule import prepare
-from moorage.plugins.compiler._shelf import Shelved
-from moorage.plugins.compiler._steps import StepWriter
-from moorage.plugins.compiler._tasks import Task
+
+if TYPE_CHECKING:
+    from moorage.plugins.compiler._claims import Anchor, Claim, Launch
+    from moorage.plugins.compiler._tasks import Task
 
 _MOST_INPUTS = 64
 
@@ -57,15 +59,23 @@ class Compiler(Backend):
 
     def why_not(self, node: Node) -> str | None:
         """A subclass adds its own refusals, such as dtypes that its device lacks."""
+        from moorage.graph.meaning import undefined
+
         if len(node.inputs) > _MOST_INPUTS and node.op != "Concat":
             return f"one kernel cannot read more than {_MOST_INPUTS} inputs"
         return undefined(node)
 
     def prepare(self, subgraph: Subgraph, options: Mapping[str, Any]) -> Prepared:
+        from moorage.plugins.compiler._fusion import Fuser
+        from moorage.plugins.compiler._schedule import prepare
+
         fuser = Fuser(lambda a: self.claim(a, options), self.task_dtypes, self.weight_dtypes)
         return prepare(subgraph, fuser, options)
 
     def pack(self, constant: Constant, value: Array) -> Array:
+        from moorage.plugins.compiler._fusion import Recipe
+        from moorage.plugins.compiler._shelf import Shelved
+
         recipe = constant.packing
         if isinstance(recipe, Shelved):
             return recipe.pack(value)
@@ -75,5 +85,7 @@ class Compiler(Backend):
         return self.pack_weights(recipe.packing.note, weights) if recipe.packing else weights
 
     def specialise(self, prepared: Prepared, tensors: Mapping[str, Tensor]) -> Program:
+        from moorage.plugins.compiler._steps import StepWriter
+
         options = prepared.data.options
         return StepWriter(prepared.data, tensors, lambda t: self.launches(t, options)).program()

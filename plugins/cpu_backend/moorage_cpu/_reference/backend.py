@@ -1,9 +1,10 @@
 """Keeps weights and results of known size in planned memory, and leaves the rest to NumPy."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
 from types import MappingProxyType
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -22,8 +23,9 @@ from moorage.plugins import (
     Subgraph,
     Tensor,
 )
-from moorage_cpu._reference.execution import Values, executable
-from moorage_cpu._reference.operators import why_not
+
+if TYPE_CHECKING:  # every runtime has this backend, and few use its operators
+    from moorage_cpu._reference.execution import Values
 
 _DTYPES = frozenset(
     {"bool", "float16", "float32", "float64"}
@@ -31,8 +33,7 @@ _DTYPES = frozenset(
 )
 
 
-@dataclass(frozen=True, slots=True)
-class _Share:
+class _Share(NamedTuple):
     """What a run needs to know besides its steps."""
 
     nodes: tuple[Node, ...]
@@ -69,6 +70,8 @@ class ReferenceBackend(Backend):
         )
 
     def why_not(self, node: Node) -> str | None:
+        from moorage_cpu._reference.operators import why_not
+
         return why_not(node)
 
     def prepare(self, subgraph: Subgraph, options: Mapping[str, Any]) -> Prepared:
@@ -90,7 +93,7 @@ class ReferenceBackend(Backend):
             steps=tuple(map(_step, nodes)),
             buffers={t.name: t.nbytes for t in touched if t.sized and t.name not in stored},
             reads_back=True,
-            data=replace(share, outputs=tuple(tensors[t.name] for t in share.outputs)),
+            data=share._replace(outputs=tuple(tensors[t.name] for t in share.outputs)),
         )
 
     def bind(self, program: Program, memory: Mapping[str, Span]) -> Run:
@@ -120,6 +123,8 @@ def _step(node: Node) -> Step:
 
 class _BoundStep:
     def __init__(self, node: Node, memory: Mapping[str, Span], max_turns: int) -> None:
+        from moorage_cpu._reference.execution import executable
+
         self._node = node
         self._execute = executable(node, max_turns)
         self._reads = _arrays(node.reads, memory)
