@@ -79,28 +79,20 @@ def _offered_by(distribution: Any) -> list[Candidate]:
         )
         return [Candidate(name, name, fault=fault)]
     return [
-        Candidate(entry.name, _name(distribution), entry, version=_version(distribution))
+        Candidate(entry.name, _name(distribution), entry, version=_field(distribution, "Version"))
         for entry in entries
     ]
 
 
-def _installed_as(distribution: Any) -> re.Match[str] | None:
-    """An installer puts both into the folder's name. The metadata's parser takes 15 ms to load."""
-    folder = Path(str(getattr(distribution, "_path", ""))).name
-    return re.fullmatch(r"(?P<name>[^-]+)-(?P<version>[\w.!+]+)\.dist-info", folder)
-
-
-def _version(distribution: Any) -> str | None:
-    if stated := _installed_as(distribution):
-        return stated["version"]
+def _field(distribution: Any, name: str) -> str | None:
+    """From the head of its metadata, which may be broken too. A real parser takes 15 ms to load."""
     with suppress(Exception):
-        return str(distribution.version or "") or None
+        text = distribution.read_text("METADATA") or distribution.read_text("PKG-INFO")
+        found = re.search(rf"^{name}:[ \t]*(\S+)", text.partition("\n\n")[0], re.I | re.M)
+        return found[1] if found else None
     return None
 
 
 def _name(distribution: Any) -> str:
-    name = stated["name"] if (stated := _installed_as(distribution)) else None
-    with suppress(Exception):  # its metadata may be broken too
-        name = name or distribution.name
     folder = Path(str(getattr(distribution, "_path", "unnamed"))).stem
-    return re.sub(r"[-_.]+", "-", name or folder.partition("-")[0]).lower()
+    return re.sub(r"[-_.]+", "-", _field(distribution, "Name") or folder.partition("-")[0]).lower()
