@@ -10,14 +10,19 @@ import pytest
 import moorage
 from moorage.graph import meaning
 from moorage.graph.operators import normalisation
-from tests.support import DIGITS, ROOT
+from tests.support import DIGITS, ROOT, shared_file
 from tests.support.docs import blocks, run_sketch
 from tests.support.models import assert_close, oracle, single
 
 
 def test_no_sketch_is_left_without_a_test():
     counts = {page.name: len(blocks(page, "py")) for page in (ROOT / "docs").glob("*.md")}
-    tested = {"cameras.md": 1, "operators.md": 1, "zero-copy.md": 1}  # the last, under the layer
+    tested = {
+        "cameras.md": 1,
+        "operators.md": 1,
+        "tflite.md": 1,
+        "zero-copy.md": 1,
+    }  # the last, under the layer
     assert {name: count for name, count in counts.items() if count} == tested
 
 
@@ -42,3 +47,11 @@ def test_the_example_of_an_operator_agrees_with_onnxruntime(monkeypatch):
     model, feeds = single("LpNormalization", np.arange(1, 13, dtype=np.float32).reshape(3, 4))
     with moorage.Runtime(plugins=["cpu"]) as runtime:
         assert_close(runtime.load(model, backends=["cpu"]).run(feeds), oracle(model, feeds))
+
+
+def test_a_tflite_model_is_fed_by_its_scale(tmp_path, monkeypatch):
+    (tmp_path / "keywords.tflite").symlink_to(shared_file("tflite/kws_int8.tflite"))
+    monkeypatch.chdir(tmp_path)
+    with moorage.Runtime() as runtime:
+        names = run_sketch("tflite.md", np=np, runtime=runtime, spectrogram=np.ones((1, 49, 10, 1)))
+    assert (names["scores"].astype(int) + 128).sum() == pytest.approx(256, abs=6)

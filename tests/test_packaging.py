@@ -50,7 +50,13 @@ def demo(site, **environment):
 def test_the_archives_hold_the_product_and_nothing_stray(built):
     names = zipfile.ZipFile(built["wheel"]).namelist()
     tops = {name.split("/")[0] for name in names if ".dist-info" not in name}
-    assert tops == {"moorage", "moorage_cpu", "moorage_cl", "moorage_ort_operators"}
+    assert tops == {
+        "moorage",
+        "moorage_cpu",
+        "moorage_cl",
+        "moorage_ort_operators",
+        "moorage_tflite_format",
+    }
     assert {f"{top}/py.typed" for top in tops} <= set(names)
     with tarfile.open(built["sdist"]) as archive:
         assert sum(member.size for member in archive) < 5 << 20

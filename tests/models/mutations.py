@@ -112,7 +112,7 @@ def _other(field, value, dice):
     return dice.choice(TEXTS if isinstance(value, str) else NUMBERS)
 
 
-def outcome(runtime, backends, seed):
+def outcome(runtime, backends, seed, mutant=mutant):
     content, feeds = mutant(seed)
     try:
         limits = {"reference": {"max_turns": 10_000}}
@@ -126,13 +126,13 @@ def outcome(runtime, backends, seed):
     return "ran"
 
 
-def main(first, last, backends):
+def main(first, last, backends, mutant=mutant):
     warnings.simplefilter("ignore", moorage.errors.FallbackWarning)
     resource.setrlimit(resource.RLIMIT_AS, (ADDRESS_SPACE, ADDRESS_SPACE))
     with moorage.Runtime() as runtime:
         for seed in range(int(first), int(last)):
             signal.setitimer(signal.ITIMER_PROF, SECONDS)  # Its signal ends the process.
-            print(seed, outcome(runtime, backends.split(","), seed), flush=True)
+            print(seed, outcome(runtime, backends.split(","), seed, mutant), flush=True)
 
 
 if __name__ == "__main__":
