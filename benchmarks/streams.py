@@ -46,11 +46,11 @@ class Side:
 
 
 def peer(model):
+    """For a benchmark model's name, or any model's bytes."""
+    source = model if isinstance(model, bytes) else models.path(model)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = THREADS, 3
-    session = onnxruntime.InferenceSession(
-        models.path(model), options, providers=["CPUExecutionProvider"]
-    )
+    session = onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
     names = [output.name for output in session.get_outputs()]
     return Side(lambda feeds: session.run(None, feeds), names)
 

@@ -16,6 +16,7 @@ from moorage.compilation.compiled import (
 )
 from moorage.compilation.coverage import covering
 from moorage.compilation.layout import lay_out
+from moorage.compilation.lowering import lowered
 from moorage.compilation.partition import Branch, Schedule, partition, parts
 from moorage.compilation.placement import Placer, Target
 from moorage.compilation.randomness import drawn_keys, with_keys
@@ -46,9 +47,10 @@ class Compilation:
         options: Mapping[str, Mapping[str, Any]],
     ) -> None:
         """`targets` are in order of preference. Unavailable ones are there to be reported."""
-        graph = with_keys(graph, targets)
+        self._read = graph.constants
+        graph, origins = lowered(with_keys(graph, targets), targets)
         self._graph, self._shapes = graph, shape_values(graph)
-        placer = Placer(targets, self._shapes)
+        placer = Placer(targets, self._shapes, origins)
         schedule = partition(graph, placer, options, in_order=bool(arrangement.ties))
         used = _used(schedule, targets)
         self.constants = {target.id: _constants(target, schedule) for target in used}
@@ -83,7 +85,7 @@ class Compilation:
         def kept(tensor: Tensor) -> bool:
             return not tensor.sized or tensor.nbytes <= SMALL_BYTES or tensor.name in deciding
 
-        constants = with_origins(self._graph.constants).values()
+        constants = with_origins((*self._graph.constants, *self._read)).values()
         keep = {tensor.data for tensor in constants if tensor.data and kept(tensor)}
         for data in keep:  # first, as a folded constant may be read from one that is dropped
             data.keep()

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from moorage.compilation.ordering import Lane, Own, Sources, order
 from moorage.compilation.placement import Placer, Target
 from moorage.compilation.shape_values import branches, is_if, measures, units
 from moorage.errors import PluginError
+from moorage.graph.edit import map_bodies
+from moorage.graph.loops import is_loop
 from moorage.graph.values import Node, Subgraph, Tensor
 from moorage.plugins import Prepared, Rejected
 
@@ -136,12 +138,21 @@ class _Scheduler:
                 for side in branches(nodes[0])
             )
             return Branch(nodes[0], (then, otherwise), reads, awaits)
-        own = tuple(node for node in nodes if node not in self._evaluated)
+        own = self._for_backend(nodes)
         measured = self._measured(nodes, own)
         written = (tensor for node in own for tensor in node.writes)
         outputs = tuple(t for t in written if t.name in needed or t.name in measured)
         target = next((lane for lane in lanes if not isinstance(lane, Own)), None)
         return Part(target, nodes, Subgraph(own, _outside(own), outputs), reads, awaits)
+
+    def _for_backend(self, nodes: Sequence[Node]) -> tuple[Node, ...]:
+        """Without the shape arithmetic, that in the bodies of loops included."""
+
+        def pruned(body: Subgraph) -> Subgraph:
+            return replace(body, nodes=self._for_backend(body.nodes))
+
+        own = (node for node in nodes if node not in self._evaluated)
+        return tuple(map_bodies(node, pruned) if is_loop(node) else node for node in own)
 
     def _values_needed(self, node: Node) -> Iterable[Tensor]:
         evaluated = node in self._evaluated and not measures(node)

@@ -1,9 +1,9 @@
 """Choosing a backend for each node: the first, in order of preference, that takes it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from moorage.compilation.compiled import PlacedNode
 from moorage.compilation.shape_values import ShapeValues, branches, is_if, units
@@ -31,12 +31,20 @@ class Target(Protocol):
         """Turns the backend's stray exceptions into errors that name it."""
 
 
+class Lowered(NamedTuple):
+    """The node that another is a part of, and the backend that it was lowered for."""
+
+    node: Node
+    target: Target
+
+
 @dataclass
 class Placer:
     """Places one graph, again and again if backends hand nodes back."""
 
     targets: Sequence[Target]
     shapes: ShapeValues
+    origins: Mapping[str, Lowered] = field(default_factory=dict)
     _verdicts: dict[tuple[str, str], str | None] = field(default_factory=dict)
 
     def by_runtime(self, node: Node) -> bool:
@@ -68,8 +76,8 @@ class Placer:
 
     def placed(self, graph: Subgraph) -> Iterator[PlacedNode]:
         """Where each node went, and why the backends before that one did not take it."""
-        for unit in self._units(graph):
-            target = self.choose(unit)
+        for unit, lowered_for in self._as_written(graph):
+            target = lowered_for or self.choose(unit)
             passed = self.targets[: self.targets.index(target)] if target else ()
             reasons = {other.id: self._refusal(other, unit) or "" for other in passed}
             yield from (
@@ -78,12 +86,25 @@ class Placer:
 
     def surveyed(self, graph: Subgraph) -> Iterator[PlacedNode]:
         """The same with every backend's reason, and no error. What the runtime runs is left out."""
-        for unit in self._units(graph):
+        for unit, lowered_for in self._as_written(graph):
             if not self.by_runtime(unit[0]):
-                verdicts = {target.id: self._refusal(target, unit) for target in self.targets}
+                verdicts = {
+                    target.id: None if target is lowered_for else self._refusal(target, unit)
+                    for target in self.targets
+                }
                 taker = next((name for name, why in verdicts.items() if why is None), None)
                 reasons = {name: why for name, why in verdicts.items() if why is not None}
                 yield from (PlacedNode(node.name, node.op, taker, reasons) for node in unit)
+
+    def _as_written(self, graph: Subgraph) -> Iterator[tuple[tuple[Node, ...], Target | None]]:
+        """The model's own nodes: one that was lowered comes once, with its backend."""
+        seen = set()
+        for unit in self._units(graph):
+            if (origin := self.origins.get(unit[0].name)) is None:
+                yield unit, None
+            elif origin.node not in seen:
+                seen.add(origin.node)
+                yield (origin.node,), origin.target
 
     def _units(self, graph: Subgraph) -> Iterator[tuple[Node, ...]]:
         for unit in units(graph):
@@ -126,6 +147,10 @@ class Placer:
     def _why_not(self, target: Target, node: Node) -> str | None:
         if not target.available:
             return f"it is unavailable: {target.reason}".rstrip(".")
+        if (origin := self.origins.get(node.name)) and origin.node is not node:
+            if target is not origin.target:
+                return f"it is a part of {origin.node}, which runs on {origin.target.id!r}"
+            return self._verdicts.get((target.id, node.name))
         key = target.id, node.name
         if key not in self._verdicts:
             self._verdicts[key] = why_not(target, node)

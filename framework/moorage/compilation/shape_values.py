@@ -6,10 +6,11 @@ no backend.
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from moorage.graph import meaning
-from moorage.graph.values import PRIVATE_DOMAIN, Node, Subgraph, Tensor
+from moorage.graph.loops import Loop, is_loop
+from moorage.graph.values import LOWERED_DOMAIN, PRIVATE_DOMAIN, Node, Subgraph, Tensor
 
 SMALL_BYTES = 4096
 """Constants up to this size can still be read after a load."""
@@ -82,7 +83,22 @@ def shape_values(graph: Subgraph) -> ShapeValues:
             needed.update(tensor.name for tensor in node.reads)
     inputs = tuple(tensor.name for tensor in graph.inputs if tensor.name in needed)
     read_backs = tuple(_read_backs(graph, evaluated, deciding, set(inputs)))
+    for inner in map(_inside, filter(is_loop, nodes)):
+        evaluated |= inner.evaluated
+        deciding |= inner.deciding
     return ShapeValues(frozenset(evaluated), deciding, inputs, read_backs)
+
+
+def is_planned(loop: Node) -> bool:
+    """Whether a loop's body has one plan for all turns: no branch, and no size that varies."""
+    inner, nodes = _inside(loop), Loop.of(loop).body.nodes
+    return not inner.read_backs and all(n in inner.deciding and not is_if(n) for n in nodes)
+
+
+def _inside(loop: Node) -> ShapeValues:
+    """Those of a loop's body. It knows what it captures, but not what the turns change."""
+    outer = tuple(tensor for tensor in loop.captures if not tensor.constant)
+    return shape_values(replace(Loop.of(loop).body, inputs=outer))
 
 
 def _read_backs(
@@ -118,7 +134,12 @@ def _transparent(graph: Subgraph) -> Iterator[Node]:
             for branch in branches(node):
                 yield from _transparent(branch)
             yield node
-        elif measures(node) or meaning.undefined(node) is None or _has_known_sizes(node):
+        elif (
+            measures(node)
+            or is_loop(node)
+            or meaning.undefined(node) is None
+            or _has_known_sizes(node)
+        ):
             yield node
 
 
@@ -137,6 +158,11 @@ def _has_known_sizes(node: Node) -> bool:
 def _deciding(node: Node) -> tuple[Tensor, ...]:
     if measures(node):
         return ()
+    if is_loop(node):
+        needed = _inside(node).inputs
+        return tuple(
+            filter(None, (node.inputs[0], *(t for t in node.captures if t.name in needed)))
+        )
     if node.definition and (body := node.definition.body):
         needed = shape_values(body).inputs
         return tuple(
@@ -152,9 +178,8 @@ def _computable(graph: Subgraph, nodes: list[Node]) -> set[Node]:
     found = set()
     for node in nodes:
         ready = (t.name in known or (t.constant and t.nbytes <= SMALL_BYTES) for t in node.reads)
-        if not (is_if(node) or is_entropy(node) or node.definition) and (
-            measures(node) or all(ready)
-        ):
+        opaque = node.definition or node.domain == LOWERED_DOMAIN
+        if not (is_if(node) or is_entropy(node) or opaque) and (measures(node) or all(ready)):
             found.add(node)
             known.update(tensor.name for tensor in node.writes)
     return found

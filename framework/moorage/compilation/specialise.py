@@ -20,6 +20,7 @@ from moorage.compilation.shape_values import ShapeValues, branches, shape_values
 from moorage.compilation.signature import LARGEST_SIZE, Ranges
 from moorage.errors import InputError, ModelError, PluginError
 from moorage.graph import meaning
+from moorage.graph.loops import Loop, body_inputs, is_loop, loop_outputs
 from moorage.graph.values import Node, Tensor
 from moorage.plugins import Program
 from moorage.symbolic import Domain, Trace, is_symbolic, pinned, symbols
@@ -213,25 +214,41 @@ class _Walk:
 
     def _specialise(self, part: Part) -> None:
         shown: dict[str, Tensor] = {}
-        for node in part.nodes:
-            sized = node.with_tensors(self._tensors)
-            on_backend = node not in self._shapes.evaluated
-            if on_backend and self._traced:
-                _check_taken(part, sized.reads)
-            try:
-                outputs = [tensor for tensor in self._outputs(node, sized) if tensor]
-            except ModelError as error:
-                raise MisfitError(f"These inputs do not fit the model. {error}") from None
-            self._tensors.update((tensor.name, tensor) for tensor in outputs if tensor.sized)
-            self._declared.update((tensor.name, tensor) for tensor in node.writes)
-            if on_backend:
-                self._show(node, sized, outputs, shown)
+        try:
+            for node in part.nodes:
+                self._size(part, node, shown)
+        except ModelError as error:
+            raise MisfitError(f"These inputs do not fit the model. {error}") from None
         if self._traced:
             _check_taken(part, shown.values())
         if self._calling and part.target is not None and part.subgraph.outputs:
             self._calls.append(self._call(part.target, part, shown))
 
+    def _size(self, part: Part, node: Node, shown: dict[str, Tensor]) -> None:
+        sized = node.with_tensors(self._tensors)
+        on_backend = node not in self._shapes.evaluated
+        if on_backend and self._traced:
+            _check_taken(part, sized.reads)
+        if is_loop(node):
+            self._size_body(part, sized, shown)
+        outputs = [tensor for tensor in self._outputs(node, sized) if tensor]
+        self._tensors.update((tensor.name, tensor) for tensor in outputs if tensor.sized)
+        self._declared.update((tensor.name, tensor) for tensor in node.writes)
+        if on_backend:
+            self._show(node, sized, outputs, shown)
+
+    def _size_body(self, part: Part, loop: Node, shown: dict[str, Tensor]) -> None:
+        body = Loop.of(loop).body
+        for tensor in body_inputs(loop):
+            self._tensors[tensor.name] = shown[tensor.name] = tensor
+        for node in body.nodes:
+            self._size(part, node, shown)
+        for tensor in (tensor for tensor in body.outputs if not tensor.constant):
+            shown.setdefault(tensor.name, replace(self._tensors[tensor.name], data=None))
+
     def _outputs(self, node: Node, sized: Node) -> tuple[Tensor | None, ...]:
+        if is_loop(node):
+            return loop_outputs(sized, self._tensors)
         if node in self._shapes.evaluated:
             return evaluate(sized)
         if node in self._shapes.deciding:

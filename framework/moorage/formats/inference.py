@@ -17,6 +17,7 @@ from moorage.formats.composites import Composites, Extensions
 from moorage.formats.export import type_proto
 from moorage.formats.reader import Reader
 from moorage.formats.shapes import ask_onnx, described
+from moorage.formats.steady import SteadyShapes
 from moorage.formats.symbols import Symbols
 from moorage.graph import meaning
 from moorage.graph.edit import bodies, substitute, with_bodies, without_dead_code
@@ -24,6 +25,9 @@ from moorage.graph.limits import check_shape
 from moorage.graph.values import Dim, Node, Subgraph, Tensor
 
 Outputs: TypeAlias = Sequence[Tensor | None]
+
+_DEEPEST_GUESS = 4
+"""A wrong guess types a loop's body twice, and so doubles the work on the loops inside it."""
 
 
 class Inference:
@@ -107,11 +111,29 @@ class Inference:
 
     def typed(self, node: Node) -> Node:
         """The node with typed outputs, which later nodes will then read."""
+        if steady := self._steady(node):
+            return steady
         graphs = bodies(node)
         node = with_bodies(
             node, {key: self.body(g, self._body_inputs(node, g)) for key, g in graphs.items()}
         )
         return self.admitted(node, self._outputs(node))
+
+    def _steady(self, node: Node) -> Node | None:
+        """A Loop or a Scan, typed on the guess that its turns keep their shapes, if they do."""
+        if node.domain or node.op not in ("Loop", "Scan") or self._depth > _DEEPEST_GUESS:
+            return None
+        body = node.attributes["body"]
+        guess = SteadyShapes(node, self._body_inputs(node, body), self.symbols)
+        if (inputs := guess.inputs()) is None:
+            return None
+        current, forget = dict(self.current), self.symbols.checkpoint()
+        typed = with_bodies(node, {"body": self.body(body, inputs)})
+        if (outputs := guess.outputs(typed.attributes["body"])) is not None:
+            return self.admitted(typed, outputs)
+        self.current = current
+        forget()
+        return None
 
     def admitted(self, node: Node, outputs: Outputs) -> Node:
         return replace(node, outputs=tuple(tensor and self._admit(tensor) for tensor in outputs))

@@ -39,7 +39,12 @@ def check_not_premature(node: Node) -> None:
 
 
 def check_arity(node: Node, schema: OpSchema) -> None:
-    _check_count(node, "input", node.inputs, schema.inputs, schema.min_input, schema.max_input)
+    left_out = (
+        (None,) * (2 - len(node.inputs)) if node.op == "Loop" else ()
+    )  # the reader trims them
+    _check_count(
+        node, "input", node.inputs + left_out, schema.inputs, schema.min_input, schema.max_input
+    )
     _check_count(node, "output", node.outputs, schema.outputs, schema.min_output, schema.max_output)
 
 

@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TypeAlias
 
 import numpy as np
@@ -57,6 +58,27 @@ class Symbols:
             return tensor
         shape = (self._hints[dim] if isinstance(dim, str) else dim for dim in tensor.shape)
         return replace(tensor, shape=tuple(shape))
+
+    def renewed(self, shape: Sequence[Dim]) -> tuple[Dim, ...]:
+        """The shape with new symbols, which have the old ones' names."""
+        return tuple(self._fresh(self._hints[d]) if isinstance(d, str) else d for d in shape)
+
+    def is_among(self, dim: Dim, sizes: Collection[Dim]) -> bool:
+        """Whether a size is sure to be one of these, or what some of them broadcast to."""
+        return all(part in sizes for part in self._origins(dim))
+
+    def has_name_of(self, dim: Dim, other: Dim) -> bool:
+        """Whether the model names two open sizes alike. A run may still make them differ."""
+        name = self._hints[other] if isinstance(other, str) else None
+        names = (isinstance(part, str) and self._hints[part] for part in self._origins(dim))
+        return all(each == name for each in names) and name is not None
+
+    def _origins(self, dim: Dim) -> Collection[Dim]:
+        return self._parts.get(dim, {dim}) if isinstance(dim, str) else {dim}
+
+    def checkpoint(self) -> Callable[[], None]:
+        """What forgets the vectors that are followed from now on."""
+        return partial(setattr, self, "_vectors", dict(self._vectors))
 
     def vector(self, tensor: Tensor | None) -> Sizes | None:
         """The elements of a short int64 vector or scalar, if they are known."""

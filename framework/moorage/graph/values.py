@@ -26,6 +26,8 @@ Label: TypeAlias = str | int
 
 PRIVATE_DOMAIN = "moorage"
 """The domain of the operators that Moorage adds: camera frames, gradients and optimisers."""
+LOWERED_DOMAIN = "moorage.lowered"
+"""The domain of the operators that only `compilation.lowering` writes."""
 
 
 class Data:

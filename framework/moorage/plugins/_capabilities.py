@@ -41,6 +41,8 @@ class Capabilities:
     programs can extend them where they lie. See `Step.copy`."""
     storable: bool = False
     """Whether its programs, after `Backend.store`, are plain data that a file can hold."""
+    loops: bool = False
+    """For a `Compiler`: whether `bind` runs the steps between a `Repeat` and its `Again`."""
     priority: int = 0
     """Without a `backends` list, higher goes first."""
     fallback: bool = False

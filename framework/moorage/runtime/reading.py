@@ -12,6 +12,7 @@ from typing import Any
 from moorage._arguments import mapping_of
 from moorage.compilation.claims import BackendClaims
 from moorage.compilation.compiled import Arrangement, PlacedNode
+from moorage.compilation.lowering import lowered
 from moorage.compilation.placement import Placer, is_foreign
 from moorage.compilation.randomness import with_keys
 from moorage.compilation.shape_values import shape_values
@@ -67,8 +68,9 @@ def read(
 
 def survey(model: Model, backends: Backends, wanted: Sequence[str] | None) -> list[PlacedNode]:
     graph = load(model, extensions=extensions(backends, wanted))
-    graph = with_keys(graph, targets := backends.candidates(wanted))
-    return list(Placer(targets, shape_values(graph)).surveyed(graph))
+    targets = backends.candidates(wanted)
+    graph, origins = lowered(with_keys(graph, targets), targets)
+    return list(Placer(targets, shape_values(graph), origins).surveyed(graph))
 
 
 def extensions(

@@ -49,6 +49,13 @@ _OPTIONS = {
     "tuning_file": Option(
         type=str, default=None, per_load=True, help="Where tuned tiles are read from and added to"
     ),
+    "max_turns": Option(
+        type=int,
+        default=1_000_000,
+        minimum=1,
+        per_load=True,
+        help="The most turns that a Loop may take before its run fails",
+    ),
     "winograd": Option(
         type=bool,
         default=True,
@@ -100,6 +107,7 @@ class OpenCLBackend(Compiler):
             symbolic_sizes=True,
             caches_in_place=True,
             storable=True,
+            loops=True,
             priority=_PRIORITIES[limits.kind],
             extras={
                 "device": self.device.name,

@@ -24,11 +24,12 @@ if TYPE_CHECKING:
 
 def with_menus(program: Program, limits: Limits) -> Program:
     """Jobs that differ only in the numbers of their nest or epilogue come to share a kernel."""
-    jobs = [_job(step.data) for step in program.steps]
+    steps = {at: step for at, step in enumerate(program.steps) if isinstance(step.data, Launch)}
+    jobs = [_job(step.data) for step in steps.values()]
     codes = list(map(_code, jobs))
     general = generalise(filter(None, codes))
     menus = []
-    for step, job, code in zip(program.steps, jobs, codes, strict=True):
+    for step, job, code in zip(steps.values(), jobs, codes, strict=True):
         launch: Launch = step.data
         shared, parameters = general.get(code, (None, ())) if code else (None, ())
         menu = (_with_code(job, shared) if shared else job).menu(limits)
@@ -38,11 +39,9 @@ def with_menus(program: Program, limits: Limits) -> Program:
         sizes = [program.buffers.get(name, 0) for name in launch.buffers]
         sizes += (size for dispatch in dispatches for size in dispatch.sizes)
         menus.append(Menu(dispatches, menu.tiling, _reach(sizes)))
-    steps = (
-        replace(step, data=replace(step.data, kernel=menu, arguments=()))
-        for step, menu in zip(program.steps, _knowing_common_numbers(menus), strict=True)
-    )
-    return replace(program, steps=tuple(steps))
+    for (at, step), menu in zip(steps.items(), _knowing_common_numbers(menus), strict=True):
+        steps[at] = replace(step, data=replace(step.data, kernel=menu, arguments=()))
+    return replace(program, steps=tuple(steps.get(at, s) for at, s in enumerate(program.steps)))
 
 
 def _knowing_common_numbers(menus: list[Menu]) -> list[Menu]:

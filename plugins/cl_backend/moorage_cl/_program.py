@@ -10,12 +10,14 @@ from numpy.typing import NDArray
 
 from moorage.memory import Span
 from moorage.plugins import Program
+from moorage.plugins.compiler import Launch
 from moorage.plugins.sizes import Evaluator
 from moorage_cl._binding import Operand, Request, Work, bind_kernels
 from moorage_cl._device import refuse_fork
 from moorage_cl._dispatch import NARROW_INDICES, groups_for, is_open
 from moorage_cl._driver import Kernel
 from moorage_cl._library import Library
+from moorage_cl._loops import Route
 from moorage_cl._queues import Queues, time_kernels
 from moorage_cl._tiles import TILES, Rule, Strip, Tile
 from moorage_cl._tuner import TunedTiles, Tuner
@@ -69,6 +71,9 @@ class BoundProgram:
         works = [choice.work for choice in self._choices]
         self._status = program.data.status
         self._status_span = memory[self._status.buffer] if self._status else None
+        self._route = Route(program.steps)
+        repeats = self._route.repeats
+        self._conditions = {at: memory[r.condition] for at, r in repeats.items() if r.condition}
         self._tuned = TunedTiles(tuner, works, tuning)
 
         tilings = {at: work.tiling for at, work in enumerate(works) if work.tiling}
@@ -83,10 +88,13 @@ class BoundProgram:
                 [size for at in lists for size in tilings[at].sizes],
                 [size for each in sizes for size in each],
                 [self._status_span.offset if self._status_span else 0],
+                [repeat.count for repeat in repeats.values()],
+                [span.offset for span in self._conditions.values()],
                 *(work.words for work in works),
             ]
         )
-        grids, products, self._sizes, self._status_offset, *words = self._numbers.rows
+        grids, products, self._sizes, self._status_offset, *rest = self._numbers.rows
+        self._counts, self._condition_offsets, *words = rest
         self._grids, self._products = grids.reshape(-1, 4), products.reshape(-1, 4)
         self._starts = np.cumsum([0, *map(len, sizes)])[:-1]
         for choice, own in zip(self._choices, words, strict=True):
@@ -115,7 +123,11 @@ class BoundProgram:
         return self
 
     def __call__(self) -> None:
-        self._queues.run(self._kernels)
+        if self._route.repeats:
+            for _, kernels in self._batches():
+                self._queues.run(kernels)
+        else:
+            self._queues.run(self._kernels)
         if self._status_span:
             word = np.zeros(1, np.int32)
             self._status_span.region.read(int(self._status_offset[0]), word.view(np.uint8))
@@ -124,10 +136,26 @@ class BoundProgram:
     def profile(self) -> list[float]:
         """Run once, and return the seconds of each step. One that this shape skips has none."""
         seconds = [0.0] * self._steps
-        times = time_kernels(self._kernels, self._library.device)
-        for at, taken in zip(self._picks[0], times, strict=True):
-            seconds[self._choices[at].step] = taken
+        for steps, kernels in self._batches():
+            for step, taken in zip(steps, time_kernels(kernels, self._library.device), strict=True):
+                seconds[step] += taken
         return seconds
+
+    def _batches(self) -> Iterator[tuple[list[int], list[Kernel]]]:
+        """Kernels to launch together, with the numbers of their steps."""
+        active = (self._choices[at].step for at in self._picks[0])
+        kernels = dict(zip(active, self._kernels, strict=True))
+        counts = dict(zip(self._route.repeats, self._counts.tolist(), strict=True))
+        offsets = dict(zip(self._conditions, self._condition_offsets.tolist(), strict=True))
+
+        def goes_on(loop: int) -> bool:
+            truth = np.zeros(1, np.uint8)
+            self._conditions[loop].region.read(offsets[loop], truth)
+            return bool(truth[0])
+
+        for batch in self._route.batches(counts, goes_on):
+            steps = [step for step in batch if step in kernels]
+            yield steps, [kernels[step] for step in steps]
 
     def _tiles(self, symbols: Sequence[int], active: NDArray[np.intp]) -> NDArray[np.intp]:
         """For each choice, the number of its tile."""
@@ -169,6 +197,8 @@ class BoundProgram:
 
 def _choices(program: Program, memory: Mapping[str, Span]) -> Iterator[_Choice]:
     for number, step in enumerate(program.steps):
+        if not isinstance(step.data, Launch):
+            continue
         menu, operands = step.data.kernel, [Operand.of(span) for span in step.data.spans(memory)]
         tiles = menu.tiling.tiles if menu.tiling else (None,)
         for dispatch in menu.dispatches:

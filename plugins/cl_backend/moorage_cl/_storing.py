@@ -11,7 +11,7 @@ import numpy as np
 import pyopencl as cl
 
 from moorage.plugins import Prepared, Program, Step
-from moorage.plugins.compiler import Status
+from moorage.plugins.compiler import Launch, Status
 from moorage.plugins.sizes import known
 from moorage_cl._binding import VECTOR_BYTES, Operand, Request, Work, bind_kernels
 from moorage_cl._device import driver_errors
@@ -40,7 +40,7 @@ def stored(prepared: Prepared, program: Program, library: Library, tuner: Tuner)
     skewed, level = _skewed(program), program.data.options["tuning"]
     sizes = {**program.buffers, **{each.name: each.nbytes for each in prepared.constants}}
     requests, choices = list[Request](), dict[str, Choice]()
-    for step in program.steps:
+    for step in (step for step in program.steps if isinstance(step.data, Launch)):
         menu = step.data.kernel
         for work in _works(step, sizes, nowhere, skewed):
             if (

@@ -52,6 +52,13 @@ _OPTIONS = {
         per_load=True,
         help="Whether weights may grow by a fifth, to make 3×3 convolutions faster.",
     ),
+    "max_turns": Option(
+        type=int,
+        default=1_000_000,
+        minimum=1,
+        per_load=True,
+        help="The most turns that a Loop may take before its run fails.",
+    ),
     "target": Option(
         type=str,
         default=None,
@@ -110,6 +117,7 @@ class CpuBackend(Compiler):
             symbolic_sizes=True,
             caches_in_place=True,
             storable=True,
+            loops=True,
             priority=50,
             extras={"target": self._target.name, "threads": self._threads},
         )

@@ -54,7 +54,7 @@ class Executable:
     def __init__(
         self, program: Program, memory: Mapping[str, Span], library: Library, team: Team
     ) -> None:
-        jobs: list[Job] = [step.data for step in program.steps]
+        jobs: list[Job] = _with_spans([step.data for step in program.steps])
         self._team, self._steps, self._status = team, len(jobs), program.data.status
         team.equip(library.load(program.data.scheduler))
         self._codes = library.load([job.kernel for job in jobs])
@@ -92,6 +92,19 @@ class Executable:
 
     def profile(self) -> list[float]:
         """Run once, and return the seconds of each step."""
-        nanoseconds = np.zeros(self._steps + 1, np.int64)
+        nanoseconds = np.zeros(self._steps, np.int64)
         self(nanoseconds.ctypes.data)
-        return [int(span) / 1e9 for span in np.diff(nanoseconds)]
+        return [int(span) / 1e9 for span in nanoseconds]
+
+
+def _with_spans(jobs: list[Job]) -> list[Job]:
+    """Tell each end of a loop how far away the other is, now that no more steps can be dropped."""
+    starts = []
+    for at, job in enumerate(jobs):
+        if type(job.width) is int and job.width == board.OPENS:
+            starts.append(at)
+        elif type(job.width) is int and job.width == board.CLOSES:
+            start = starts.pop()
+            for end in (start, at):
+                jobs[end] = jobs[end]._replace(arguments=(*jobs[end].arguments, at - start))
+    return jobs

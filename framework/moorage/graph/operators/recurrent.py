@@ -44,11 +44,18 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Term], tuple[float, ...]]] = {
 """Each function, with the defaults of the alpha and beta that it takes."""
 
 
-def _activations(op: Builder, defaults: tuple[str, ...]) -> Iterator[Activation]:
+def named_activations(
+    op: Builder, defaults: tuple[str, ...]
+) -> list[tuple[str, tuple[float, ...]]]:
+    """Each of the node's activations: its name in lower case, and its alpha and beta."""
     given = [iter(op.sequence(f"activation_{name}", float)) for name in ("alpha", "beta")]
-    for name in op.sequence("activations", str) or defaults:
-        function, numbers = _ACTIVATIONS[name.lower()]
-        yield functools.partial(_applied, function, tuple(map(next, given, numbers)))
+    names = map(str.lower, op.sequence("activations", str) or defaults)
+    return [(name, tuple(map(next, given, _ACTIVATIONS[name][1]))) for name in names]
+
+
+def _activations(op: Builder, defaults: tuple[str, ...]) -> Iterator[Activation]:
+    for name, numbers in named_activations(op, defaults):
+        yield functools.partial(_applied, _ACTIVATIONS[name][0], numbers)
 
 
 def _applied(function: Callable[..., Term], numbers: tuple[float, ...], x: Term) -> Term:
@@ -77,7 +84,6 @@ class _Pass:
         functions = list(_activations(op, self.defaults * directions))
         self.functions = functions[number * count : (number + 1) * count]
         op.require(len(self.functions) == count, "it has too few activations")
-        op.require(self.steps <= MAX_STEPS, f"it has more than {MAX_STEPS} time steps")
         self.inputs = self.temporary("inputs", (self.steps, self.batch, width), self._project)
         self.sums = self.temporary("sums", (self.batch, width))
         self.states = self.temporary("states", (self.steps + 1, self.batch, self.hidden))
@@ -98,6 +104,7 @@ class _Pass:
         self.op.write(target, (self.batch, self.hidden), lambda i: (prefix + i, element(i)))
 
     def run(self) -> None:
+        self.op.require(self.steps <= MAX_STEPS, f"it has more than {MAX_STEPS} time steps")
         for step in range(self.steps if self.batch and self.hidden else 0):
             time = size(self.steps - 1 - step if self.backwards else step)
             self.step(size(step), time)

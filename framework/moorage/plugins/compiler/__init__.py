@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from moorage.plugins.compiler._cache import CodeCache
     from moorage.plugins.compiler._claims import Anchor, Claim, Compiled, Launch, Packing
     from moorage.plugins.compiler._generalising import generalise
+    from moorage.plugins.compiler._loop_ends import Again, Repeat
     from moorage.plugins.compiler._matching import anchors
     from moorage.plugins.compiler._nest import (
         Address,
@@ -43,6 +44,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Address",
+    "Again",
     "Anchor",
     "Apply",
     "Argument",
@@ -69,6 +71,7 @@ __all__ = [
     "Parameter",
     "Pool",
     "Read",
+    "Repeat",
     "Softmax",
     "Status",
     "Storage",
@@ -79,7 +82,16 @@ __all__ = [
     "generalise",
 ]
 
-_MODULES = ("_status", "_cache", "_claims", "_nest", "_tasks", "_generalising", "_matching")
+_MODULES = (
+    "_status",
+    "_loop_ends",
+    "_cache",
+    "_claims",
+    "_nest",
+    "_tasks",
+    "_generalising",
+    "_matching",
+)
 """Where the other names are, the lightest first."""
 
 if not TYPE_CHECKING:

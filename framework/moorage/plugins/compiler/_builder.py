@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -37,6 +38,7 @@ class ProgramBuilder:
         self._copies: dict[Hashable, StridedView] = {}
         self._serials = itertools.count(1)
         self._faults: list[str] = []
+        self._own_fault = ""
         self._status = self.spare("status", STATUS, ())
 
     def shape(self, tensor: Tensor) -> Shape:
@@ -133,9 +135,9 @@ class ProgramBuilder:
         self, target: StridedView, donors: Sequence[StridedView]
     ) -> tuple[tuple[str, str], ...]:
         """The pairs for `Step.in_place`: those in which both places fill their buffers alike."""
-        if not self._fills(target):
+        if not self.fills(target):
             return ()
-        alike = (d for d in donors if d.dtype.itemsize == target.dtype.itemsize and self._fills(d))
+        alike = (d for d in donors if d.dtype.itemsize == target.dtype.itemsize and self.fills(d))
         return tuple(dict.fromkeys((target.buffer, donor.buffer) for donor in alike))
 
     def add(self, step: Step) -> None:
@@ -149,6 +151,25 @@ class ProgramBuilder:
                 reads=tuple(dict.fromkeys(step.reads)),
             )
         )
+
+    def extend(self, steps: Sequence[Step]) -> None:
+        """Add steps that were made `apart`."""
+        self._steps += steps
+
+    @contextmanager
+    def apart(self) -> Iterator[list[Step]]:
+        """Collect the steps of a loop's body. They may never run, so nothing builds on them."""
+        outer = self._steps, self._copies
+        self._steps, self._copies = [], dict(self._copies)
+        yield self._steps
+        self._steps, self._copies = outer
+
+    @contextmanager
+    def failing_with(self, fault: str) -> Iterator[None]:
+        """The guards that are added in here have a message of their own."""
+        self._own_fault = fault
+        yield
+        self._own_fault = ""
 
     def program(self, outputs: Collection[str], options: Mapping[str, Any]) -> Program:
         steps = _needed(self._steps, outputs)
@@ -182,11 +203,12 @@ class ProgramBuilder:
         self._buffers[name] = math.prod(shape) * dtype.itemsize
         return StridedView(name, dtype, shape, dense_strides(shape, order))
 
-    def _fills(self, place: StridedView) -> bool:
+    def fills(self, place: StridedView) -> bool:
         return known(self._buffers.get(place.buffer) == place.footprint * place.dtype.itemsize)
 
     def _fault(self) -> int:
-        fault = f"{self.nodes[-1]} was given an index that is out of range. Check the inputs."
+        usual = f"{self.nodes[-1]} was given an index that is out of range. Check the inputs."
+        fault = self._own_fault or usual
         if fault not in self._faults[-1:]:
             self._faults.append(fault)
         return len(self._faults)

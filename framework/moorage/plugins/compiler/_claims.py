@@ -87,7 +87,7 @@ class Claim:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Launch:
-    """One call of one kernel. It is the `data` of every step."""
+    """One call of one kernel. It is the `data` of every step, but for the two ends of a loop."""
 
     kernel: Any
     """A `Nest`, or whatever plain data the backend put here in `Compiler.launches`."""

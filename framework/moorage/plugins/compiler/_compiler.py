@@ -59,8 +59,11 @@ class Compiler(Backend):
 
     def why_not(self, node: Node) -> str | None:
         """A subclass adds its own refusals, such as dtypes that its device lacks."""
+        from moorage.graph.loops import is_loop
         from moorage.graph.meaning import undefined
 
+        if is_loop(node):
+            return None
         if len(node.inputs) > _MOST_INPUTS and node.op != "Concat":
             return f"one kernel cannot read more than {_MOST_INPUTS} inputs"
         return undefined(node)

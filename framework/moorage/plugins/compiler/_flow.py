@@ -6,6 +6,7 @@ import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 
+from moorage.graph.loops import is_loop
 from moorage.graph.meaning import static_inputs
 from moorage.graph.values import Node, Tensor
 
@@ -14,6 +15,8 @@ def loaded(node: Node) -> list[Tensor]:
     """The inputs whose elements a node reads when it runs."""
     if node.op in ("Shape", "Size") and not node.domain:
         return []
+    if is_loop(node):
+        return [*filter(None, node.inputs[1:]), *node.captures]
     static = static_inputs(node)
     return [t for position, t in enumerate(node.inputs) if t and position not in static]
 

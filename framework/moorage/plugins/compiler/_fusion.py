@@ -6,6 +6,7 @@ import hashlib
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 
+from moorage.graph.loops import Loop, is_loop
 from moorage.graph.operators.terms import FLOAT32
 from moorage.graph.values import Node, Tensor
 from moorage.plugins._program import Constant
@@ -18,7 +19,7 @@ from moorage.plugins.compiler._patterns import Pattern, dims
 from moorage.plugins.compiler._quantisers import Quantiser
 from moorage.plugins.compiler._shelf import Shelf
 from moorage.plugins.compiler._tasks import Epilogue
-from moorage.plugins.compiler._units import Joined, Mapped, Single, Tuned, Unit
+from moorage.plugins.compiler._units import Joined, Looped, Mapped, Single, Tuned, Unit
 
 _LONGEST_CHAIN = 24
 _MOST_OPERANDS = 12
@@ -73,6 +74,9 @@ class Fuser:
                 if tail and tail[-1] not in made:
                     tuned = _with_tail(tuned, tail) or tuned
                 made[tuned.nodes[-1]] = tuned
+            elif is_loop(node):
+                body = Loop.of(node).body
+                made[node] = Looped((node,), self.units(body.nodes, {t.name for t in body.outputs}))
             elif not is_link(node):
                 made[node] = Single((node,))
             elif tail and tail[-1] not in made and _may_join(tail, node):

@@ -19,10 +19,20 @@ from moorage.plugins.compiler._flow import loaded
 from moorage.plugins.compiler._launching import add_launches
 from moorage.plugins.compiler._layouts import Layouts, following
 from moorage.plugins.compiler._patterns import Site
+from moorage.plugins.compiler._repeating import MAX_TURNS, LoopWriter
 from moorage.plugins.compiler._strides import StridedView
 from moorage.plugins.compiler._tables import look_up
 from moorage.plugins.compiler._tasks import Extra, Task
-from moorage.plugins.compiler._units import Joined, Lookup, Mapped, Schedule, Single, Tuned, Unit
+from moorage.plugins.compiler._units import (
+    Joined,
+    Lookup,
+    Looped,
+    Mapped,
+    Schedule,
+    Single,
+    Tuned,
+    Unit,
+)
 from moorage.plugins.compiler._views import viewed
 from moorage.symbolic import fingerprint, same
 
@@ -69,12 +79,22 @@ class StepWriter:
             case Lookup():
                 self._places[results[0].name] = rows = self._layouts.for_nest(results[0], [])
                 look_up(unit, self._builder, rows)
+            case Looped():
+                self._repeat(unit)
             case Joined():
                 self._join(unit)
             case Mapped():
                 self._map(unit.chain, results[0], {})
             case Tuned():
                 self._tune(unit, results[0])
+
+    def _repeat(self, unit: Looped) -> None:
+        def body() -> None:
+            for part in unit.body:
+                self._add(part)
+
+        max_turns = self._schedule.options.get("max_turns", MAX_TURNS)
+        LoopWriter(unit.nodes[0], self._builder, max_turns).write(body)
 
     def _single(self, node: Node) -> None:
         if (views := viewed(node, self._builder)) is None:

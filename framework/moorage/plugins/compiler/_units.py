@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+from moorage.graph.loops import Loop
 from moorage.graph.values import Node, Tensor
 from moorage.plugins.compiler._chains import Chain
 from moorage.plugins.compiler._claims import Claim
@@ -90,7 +91,21 @@ class Lookup:
         return list(self.nodes[0].reads)[1:]
 
 
-Unit: TypeAlias = Single | Lookup | Joined | Mapped | Tuned
+@dataclass(frozen=True, slots=True, eq=False)
+class Looped:
+    """A loop, with the units of its body."""
+
+    nodes: tuple[Node]
+    body: tuple[Unit, ...]
+
+    @property
+    def reads(self) -> list[Tensor]:
+        loop = Loop.of(self.nodes[0])
+        inner = (tensor for unit in self.body for tensor in unit.reads)
+        return [*loop.initial, *loop.scanned, *inner, *loop.body.outputs]
+
+
+Unit: TypeAlias = Single | Lookup | Looped | Joined | Mapped | Tuned
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

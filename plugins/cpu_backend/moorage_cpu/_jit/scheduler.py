@@ -49,26 +49,32 @@ _FUTEX_WAIT_PRIVATE, _FUTEX_WAKE_PRIVATE = 128, 129
 
 @dataclass(frozen=True, slots=True)
 class Leader:
-    """Called with the board, the table, its number of steps, and 0 or where to note the times."""
+    """Called with the board, the table, its number of steps, and 0 or where to add the times."""
 
     def emit(self, k: Builder) -> None:
         board, times = k.buffers, k.pointer(k.thread, INT64)
         leading = Variable(k.number(False, BOOL))
-        with k.loop(0, k.item) as index:
-            _note_time(k, times, index)
+        following = k.stack(1, INT64)
+        following[0] = k.number(0)
+        with k.repeat() as leave_if:
+            leave_if((index := following[0]) >= k.item)
+            following[0] = index + 1
+            _add_time(k, times + index, -1)
             step = k.arguments + index * STEP_WORDS
             width = k.min(step[WIDTH], board[SIZE])  # it may be compiled for a larger team
             shared = width > 1
             # While another run has the helpers, this one works alone and asks again at each step.
             with k.when(shared & ~leading.value):
                 leading.value = _swap_if(board + LED, k.number(0), k.number(1))
-            for case in k.cases([shared & leading.value]):
+            for case in k.cases([shared & leading.value, step[WIDTH] < 0]):
                 if case == 0:
                     _share(k, board, step, width)
+                elif case == 1:  # an end of a loop, which may choose another step to follow
+                    _call(step, k.emit(f"ptrtoint {following} to i64", INT64), k.number(0))
                 else:
                     with k.loop(0, step[ITEMS]) as item:
                         _call(step, item, k.number(0))
-        _note_time(k, times, k.item)
+            _add_time(k, times + index, 1)
         with k.when(leading.value):
             _publish(board + LED, k.number(0))
 
@@ -207,9 +213,9 @@ def _lane(board: Pointer, number: Value) -> Pointer:
     return board + LANES + number * LINE
 
 
-def _note_time(k: Builder, times: Pointer, index: Value) -> None:
+def _add_time(k: Builder, total: Pointer, sign: int) -> None:
     with k.when(~k.thread.equals(0)):
-        times[index] = _now(k)
+        total[0] += _now(k) * sign
 
 
 def _now(k: Builder) -> Value:

@@ -1,0 +1,105 @@
+"""Rewriting nodes into the forms that only some backends declare, before any node is placed.
+
+A node is *lowered* if the first backend that could run it is one that declares the form, and takes
+all of its *parts*. Those then go to that backend. Every other backend sees the node as it was.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from moorage.compilation.placement import Lowered, Target, why_not
+from moorage.compilation.shape_values import is_if, is_planned, units
+from moorage.errors import ModelError
+from moorage.graph.edit import Names, bodies, map_bodies, walk, without_dead_code
+from moorage.graph.loops import is_loop
+from moorage.graph.passes import recurrences, repetition
+from moorage.graph.passes.sketch import Sketch
+from moorage.graph.values import LOWERED_DOMAIN, Node, Subgraph
+
+
+@dataclass(frozen=True)
+class _Rule:
+    capability: str
+    write: Callable[[Sketch], bool]
+    """Sketches the parts of a node, or says that it cannot."""
+
+
+_RULES: Mapping[str, _Rule] = {
+    **dict.fromkeys(("RNN", "GRU", "LSTM"), _Rule("loops", recurrences.looped_layer)),
+    "Loop": _Rule("loops", repetition.planned_loop),
+    "Scan": _Rule("loops", repetition.planned_scan),
+}
+
+
+def lowered(graph: Subgraph, targets: Sequence[Target]) -> tuple[Subgraph, dict[str, Lowered]]:
+    """The graph, and by the name of each part, what it is a part of."""
+    nodes = list(walk(graph))
+    for node in nodes:
+        if node.domain == LOWERED_DOMAIN:
+            raise ModelError(f"{node} has the domain {LOWERED_DOMAIN!r}, which no file may use.")
+    if not any(map(_rule, nodes)):
+        return graph, {}
+    graphs = [graph, *(body for node in nodes for body in bodies(node).values())]
+    tensors = [
+        *(t for n in nodes for t in (*n.reads, *n.writes)),
+        *(t for g in graphs for t in g.inputs),
+    ]
+    names = Names([*(tensor.name for tensor in tensors), *(node.name for node in nodes)])
+    lowering = _Lowering([target for target in targets if target.available], names)
+    return lowering.graph(graph), lowering.origins
+
+
+def _rule(node: Node) -> _Rule | None:
+    return None if node.domain or node.definition else _RULES.get(node.op)
+
+
+class _Lowering:
+    def __init__(self, targets: Sequence[Target], names: Names) -> None:
+        self._targets, self._names = targets, names
+        self.origins: dict[str, Lowered] = {}
+
+    def graph(self, graph: Subgraph) -> Subgraph:
+        return replace(graph, nodes=tuple(self._nodes(graph)))
+
+    def _nodes(self, graph: Subgraph) -> Iterator[Node]:
+        for node, *others in units(graph):
+            if others or any(tensor.dtype is None for tensor in (*node.reads, *node.writes)):
+                yield from (node, *others)
+            elif is_if(node):
+                yield map_bodies(node, self.graph)
+            else:
+                yield from self._placed(node) if _rule(node) else (node,)
+
+    def _placed(self, node: Node) -> Sequence[Node]:
+        for target in self._targets:
+            if parts := self._parts(node, target):
+                self.origins.update(dict.fromkeys((p.name for p in parts), Lowered(node, target)))
+                return parts
+            if why_not(target, node) is None:
+                break
+        return (node,)
+
+    def _parts(self, node: Node, target: Target) -> Sequence[Node]:
+        """Nothing, unless this backend would run them all."""
+        rule, sketch = _rule(node), Sketch(node, self._names)
+        if not (rule and getattr(target.capabilities, rule.capability) and rule.write(sketch)):
+            return ()
+
+        def inside(body: Subgraph) -> Subgraph:
+            nodes = (part for each in body.nodes for part in self._parts(each, target) or (each,))
+            return replace(body, nodes=tuple(nodes))
+
+        graph = without_dead_code(sketch.graph((), tuple(node.writes)))
+        parts = [map_bodies(part, inside) for part in graph.nodes]
+        return parts if all(_takes(target, part) for part in parts) else ()
+
+
+def _takes(target: Target, node: Node) -> bool:
+    if not is_loop(node):
+        return why_not(target, node) is None
+    inner = node.attributes["body"].nodes
+    return (
+        is_planned(node) and why_not(target, node) is None and all(_takes(target, n) for n in inner)
+    )
