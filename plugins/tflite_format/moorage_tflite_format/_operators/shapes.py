@@ -7,7 +7,7 @@ import numpy as np
 from moorage_tflite_format._graph import Operand
 from moorage_tflite_format._layer import Layer, Translator, without
 from moorage_tflite_format._limits import MAX_RANK
-from moorage_tflite_format._tensors import Axes, plain
+from moorage_tflite_format._tensors import CHANNELS_FIRST, Axes, plain
 
 _REFLECT = 0
 
@@ -122,6 +122,9 @@ def _edges(layer: Layer, axes: Axes) -> Operand:
 def _pad(layer: Layer) -> None:
     """On real values, so that a convolution can take the padding in."""
     graph, axes, by = layer.graph, layer.axes(), layer.output().quantisation
+    pairs = layer.constant(1)
+    if len(axes) == 4 and pairs is not None and not pairs[:2].any() and not pairs[6:].any():
+        axes = CHANNELS_FIRST  # It is the border of an image.
     filler = graph("Reshape", layer.real(2), []) if layer.has(2) else None
     result = graph("Pad", layer.real(0, axes), _edges(layer, axes), filler)
     layer.give(result, axes, exact=bool(by and by.equals(layer.input(0).quantisation)))
