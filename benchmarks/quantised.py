@@ -3,7 +3,7 @@
     python -m benchmarks.quantised [--json] [--threads N] [--target NAME] [WORK...]
 
 WORK is a model and a form, such as resnet50-QDQ. The files come from onnxruntime's quantiser, with
-weights over the whole range of int8. The exit status is 1 if a figure is over its limit.
+weights over the whole range of int8, or of 7 bits if WORK ends in -7. The exit status is 1 if a figure is over its limit.
 """
 
 import argparse
@@ -79,7 +79,7 @@ def path(work):
     """The model's file. Activations are unsigned, as onnxruntime is quickest with those on x86."""
     from onnxruntime.quantization import quant_pre_process
 
-    name, form = work.rsplit("-", 1)
+    name, form, *narrow = work.split("-")
     target = models.CACHE / f"{work}.onnx"
     if not target.exists():
         source, images = models.path(name), name in models.IMAGE_SIDES
@@ -87,7 +87,8 @@ def path(work):
             if images:
                 quant_pre_process(source, source := Path(folder, "a"), skip_symbolic_shape=True)
             feeds = [models.inputs(name, batch=2)]
-            made = quantise(source, form, feeds, Path(folder, "b.onnx"), per_channel=images)
+            settings = {"per_channel": images, "reduce_range": bool(narrow)}
+            made = quantise(source, form, feeds, Path(folder, "b.onnx"), **settings)
             file.write(made.read_bytes())
     return target
 
@@ -112,7 +113,7 @@ def peers(model, feeds, threads):
 
 
 def latency(work, runtime, threads, rounds):
-    model, feeds = path(work), models.inputs(work.rsplit("-", 1)[0])
+    model, feeds = path(work), models.inputs(work.split("-")[0])
     shapes = {name: np.shape(feed) for name, feed in feeds.items()}
     with runtime.load(model, backends=["cpu"], shapes=shapes, strict=True) as network:
         times = interleaved([lambda: network.run(feeds), *peers(model, feeds, threads)], rounds)

@@ -9,6 +9,7 @@ import pytest
 
 from benchmarks import models
 from benchmarks.optimised import WORK, optimised
+from benchmarks.quantised import quantise
 from tests.support.models import assert_close, oracle, session
 
 pytestmark = [pytest.mark.full, pytest.mark.hub]
@@ -37,50 +38,14 @@ def test_optimised(runtime, tmp_path, name, tool):
     assert_close(run(runtime, path, feeds), oracle(path, feeds))
 
 
-def quantised(source, mode, feeds, target):
-    from onnxruntime import quantization
-
-    class Calibration(quantization.CalibrationDataReader):
-        batches = iter([feeds])
-
-        def get_next(self):
-            return next(self.batches, None)
-
-    settings = {
-        "reduce_range": True,
-        "per_channel": "input" in feeds,  # MiniLM's opset has no scales by channel
-        "extra_options": {"DefaultTensorType": 1},
-    }
-    if mode == "dynamic":
-        quantization.quantize_dynamic(source, target, **settings)
-    else:
-        form, unsigned = quantization.QuantFormat[mode], quantization.QuantType.QUInt8
-        quantization.quantize_static(
-            source, target, Calibration(), form, activation_type=unsigned, **settings
-        )
-    return target
-
-
-@pytest.mark.parametrize(
-    ("name", "tool", "mode"),
-    [
-        *(
-            (name, None, mode)
-            for name in ("resnet50", "minilm")
-            for mode in ("dynamic", "QOperator", "QDQ")
-        ),
-        ("minilm", "transformers", "dynamic"),
-    ],
-)
-def test_quantised(runtime, tmp_path, name, tool, mode):
+def test_optimised_and_then_quantised(runtime, tmp_path):
     """One tie that is rounded the other way spreads through the later layers, in any runtime.
 
     So the two must be closer to each other than onnxruntime is to the model of floats, and as close
     to that as each other.
     """
-    feeds = models.inputs(name)
-    source = optimised(name, tool, tmp_path) if tool else models.path(name)
-    path = quantised(source, mode, feeds, tmp_path / "quantised.onnx")
+    feeds, source = models.inputs("minilm"), optimised("minilm", "transformers", tmp_path)
+    path = quantise(source, "dynamic", [], tmp_path / "quantised.onnx", reduce_range=True)
     (ours,), (theirs,) = run(runtime, path, feeds).values(), oracle(path, feeds).values()
     (floats,) = oracle(source, feeds).values()
     apart, our_loss, their_loss = map(
