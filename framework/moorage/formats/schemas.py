@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, cast
 
 import numpy as np
@@ -18,6 +18,7 @@ _OPTIONAL = OpSchema.FormalParameterOption.Optional
 _VARIADIC = OpSchema.FormalParameterOption.Variadic
 
 
+@lru_cache(maxsize=4096)
 def find(op: str, opset: int, domain: str = "") -> OpSchema | None:
     """The schema of a standard operator, or None for any other."""
     try:

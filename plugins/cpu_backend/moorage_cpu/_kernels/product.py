@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from moorage.plugins.compiler import Convolution, Epilogue, Launch, MatMul, PanelLayout
-from moorage.plugins.sizes import SymInt, maximum, minimum, typical, where
+from moorage.plugins.sizes import SymInt, maximum, minimum, where
 from moorage_cpu._jit.builder import Builder, Variable
 from moorage_cpu._jit.values import BYTE, Pointer, Value
 from moorage_cpu._kernels.factors import MOST_BLOCK_ROWS, Factor
@@ -157,27 +157,35 @@ def _cut(problem: Problem, tile: Tile, cycles: int, machine: Machine) -> _Cut:
     # The larger factor is dealt among the threads and read once; the smaller stays in cache.
     by_panel = (problem.columns > problem.rows) & (problem.rows * problem.depth <= _CACHED_FLOATS)
     bundles = where(by_panel, panels, minimum(panels, ceil_div(pieces, problem.groups * fewest)))
-
-    def time(blocks: int) -> int:
-        """Each block pays about two rows for meeting its panels, and more if its tiles are low."""
-        rows = ceil_div(problem.rows, blocks)
-        rounds = 4 * ceil_div(problem.groups * blocks * bundles, threads) + (threads > 1)
-        return rounds * (2 * rows + 4 + ceil_div(rows, tile.rows))
-
-    finest = maximum(fewest, minimum(fewest + 2 * threads, problem.rows // (2 * tile.rows)))
-    blocks, best = fewest, time(fewest)
-    for more in _more_blocks(fewest, finest, problem.groups, machine.threads):
-        other = minimum(fewest + more, finest)
-        blocks, best = where(time(other) < best, other, blocks), minimum(time(other), best)
+    if isinstance(cycles, SymInt):
+        blocks = _even_blocks(problem.rows, problem.groups * bundles, tile, machine.threads)
+    else:
+        blocks = _best_blocks(problem.rows, problem.groups * bundles, tile, threads)
     return _Cut(blocks, panels, bundles, where(by_panel, 1, 0), tile.depth(problem.depth))
 
 
-def _more_blocks(fewest: int, finest: int, groups: int, threads: int) -> Sequence[int]:
-    """How many more to try. An open size is evaluated for each new shape, so it gets only a few."""
-    if not isinstance(finest - fewest, SymInt):
-        return range(1, finest - fewest + 1)
-    if typical(groups) >= 4 * threads:  # a batch of heads keeps the threads busy by itself
-        return ()
-    if threads <= 2:
-        return range(1, 2 * threads + 1)
-    return (1, 2, -fewest % threads, -fewest % threads + threads)
+def _best_blocks(rows: int, items_each: int, tile: Tile, threads: int) -> int:
+    """Into how many blocks to cut the rows, by trying each number that might be best."""
+
+    def time(blocks: int) -> int:
+        """Each block pays about two rows for meeting its panels, and more if its tiles are low."""
+        height = ceil_div(rows, blocks)
+        rounds = 4 * ceil_div(items_each * blocks, threads) + (threads > 1)
+        return rounds * (2 * height + 4 + ceil_div(height, tile.rows))
+
+    fewest = ceil_div(rows, MOST_BLOCK_ROWS)
+    finest = max(fewest, min(fewest + 2 * threads, rows // (2 * tile.rows)))
+    return min(range(fewest, finest + 1), key=time)
+
+
+def _even_blocks(rows: int, items_each: int, tile: Tile, threads: int) -> int:
+    """The same for open sizes, where a search would make most of a variant's expressions.
+
+    A few items are cut into equal shares for the threads. Many even out by themselves.
+    """
+    fewest = ceil_div(rows, MOST_BLOCK_ROWS)
+    if threads == 1:
+        return fewest
+    items = items_each * fewest
+    even = minimum(round_up(fewest, threads), maximum(fewest, rows // (2 * tile.rows)))
+    return where((items < 8 * threads) & (items % threads > 0), even, fewest)
