@@ -269,6 +269,14 @@ def depthwise_conv_2d(f):
     return f.op(f.name, x, weights, bias, out=f.result(), kind="DepthwiseConv2D", **options)
 
 
+@case("DEPTHWISE_CONV_2D")
+def of_one_pixel(f):
+    options = {"stride_h": 1, "stride_w": f.pick(1, 1, 2), "depth_multiplier": 1, **f.activation()}
+    return f.op(
+        f.name, f.image(), *f.filters(1, 1, 1, 3, axis=3), kind="DepthwiseConv2D", **options
+    )
+
+
 @case("CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED")
 def dynamic_range(f):
     """LiteRT rounds the activations to 8 bits as it goes, which these whole numbers survive."""

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from moorage import symbolic
 from moorage.graph.formula import INDEX
-from moorage.graph.operators.builder import Builder, Operand, replaced
+from moorage.graph.operators.builder import Builder, Operand, Reader, Shape, replaced
 from moorage.graph.operators.definition import Operator, operator
 from moorage.graph.operators.terms import (
     Index,
@@ -22,6 +23,7 @@ from moorage.graph.operators.terms import (
     nearest,
     size,
     where,
+    wide,
 )
 
 
@@ -181,19 +183,43 @@ def _pad(op: Builder, pads: dict[int, tuple[int, int]], mode: str, fill: Operand
     if mode != "constant" and 0 not in shape:
         op.require(all(size > 0 for size in kept.values()), "an empty axis has nothing to repeat")
 
+    def filler() -> Term:
+        return fill.item() if fill else const(op.number("value", 0.0), wide(x.dtype))
+
     def element(index: Index) -> Term:
         if mode == "constant":
             moved = {axis: index[axis] - size(before) for axis, (before, _) in pads.items()}
             value = x[[nearest(moved[a], x.shape[a]) if a in pads else index[a] for a in axes]]
-            other = fill.item() if fill else const(op.number("value", 0.0), value.dtype)
-            return where(every(inside(moved[a], x.shape[a]) for a in pads), value, other)
+            return where(every(inside(moved[a], x.shape[a]) for a in pads), value, filler())
         for axis, (before, _) in pads.items():
             source = _padded_from(mode, index[axis] - size(symbolic.maximum(before, 0)), kept[axis])
             index = replaced(index, axis, source + size(symbolic.maximum(-before, 0)))
         return x[index]
 
     axes = range(x.rank)
-    op.output(x.dtype, shape, element)
+    grows = all(type(pad) is int and pad >= 0 for pair in pads.values() for pad in pair)
+    if mode == "constant" and len(pads) == 1 and grows:
+        _extend(op, shape, *next(iter(pads.items())), filler)
+    else:
+        op.output(x.dtype, shape, element)
+
+
+def _extend(
+    op: Builder, shape: Shape, axis: int, pads: tuple[int, int], filler: Callable[[], Term]
+) -> None:
+    """Padding along one axis, as a copy between two fills: no element has to test its index."""
+    x, result, (before, after) = op.input(0), op.output(op.input(0).dtype, shape), pads
+
+    def write(start: int, length: int, value: Reader) -> None:
+        def assign(index: Index) -> tuple[Index, Term]:
+            return replaced(index, axis, index[axis] + size(start)), value(index)
+
+        if not symbolic.known(length == 0):
+            op.write(result, (*shape[:axis], length, *shape[axis + 1 :]), assign)
+
+    write(0, before, lambda _: filler())
+    write(before, x.shape[axis], x.__getitem__)
+    write(before + x.shape[axis], after, lambda _: filler())
 
 
 @operator("Pad", "T X!? T? X!?", choices={"mode": ("constant", "reflect", "edge", "wrap")})

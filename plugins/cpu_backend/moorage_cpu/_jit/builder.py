@@ -93,6 +93,13 @@ class Builder:
         self._slots, self._lines = outer
         self.do(f"call fastcc void {name}({captured})")
 
+    @contextmanager
+    def halved(self) -> Iterator[None]:
+        """Write the block with vectors of half the width."""
+        self.lanes //= 2
+        yield
+        self.lanes *= 2
+
     # Instructions
 
     def do(self, instruction: str) -> None:

@@ -110,7 +110,17 @@ class Ending:
                 self._store(channel, [k.number(at) for at in range(0, width, k.lanes)], None)
             else:
                 with k.busy_loop(0, columns, k.lanes) as column:
-                    self._store(channel, [column], k.first(columns - column))
+                    self._store_one(channel, column, columns - column)
+
+    def _store_one(self, channel: Value, column: Value, left: Value) -> None:
+        """A mask does not keep a load from waiting for the stores that its unused lanes cover."""
+        k = self.k
+        for case in k.cases([left.equals(k.lanes // 2)] if k.lanes > 4 else []):
+            if case == 0 and k.lanes > 4:
+                with k.halved():
+                    self._store(channel, [column], None)
+            else:
+                self._store(channel, [column], k.first(left))
 
     def _store(self, channel: Value, columns: Sequence[Value], mask: Value | None) -> None:
         k, below = self.k, self.rows * self.pitch

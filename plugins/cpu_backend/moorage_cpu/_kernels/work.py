@@ -126,10 +126,21 @@ def points(
 
     `extents` leaves out that of the outermost axis. Yields a count from 0, and the point.
     """
-    counters = [Variable(index) for index in unravel(start, *extents)]
-    with k.busy_loop(0, stop - start) as count:
-        yield count, [counter.value for counter in counters]
-        _advance(k, counters, extents)
+    if not extents:
+        with k.busy_loop(start, stop) as index:
+            yield index - start, [index]
+        return
+    *outer, first = (Variable(index) for index in unravel(start, *extents))
+    done, count = Variable(k.number(0)), stop - start
+    # The last axis is a loop of its own, so that LLVM lifts out what depends only on the others.
+    with k.repeat() as leave_if:
+        row, before = [counter.value for counter in outer], done.value - first.value
+        end = k.min(extents[-1], count - before)
+        with k.busy_loop(first.value, end) as index:
+            yield before + index, [*row, index]
+        done.value, first.value = before + end, k.number(0)
+        leave_if(done.value >= count)
+        _advance(k, outer, extents[:-1])
 
 
 def unravel(flat: Value, *extents: Value) -> list[Value]:

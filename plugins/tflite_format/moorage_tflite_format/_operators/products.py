@@ -63,8 +63,21 @@ def _conv_2d(layer: Layer) -> None:
 
 def _depthwise_conv_2d(layer: Layer) -> None:
     """As in LiteRT, the shapes overrule `depth_multiplier`, which some converters got wrong."""
-    stated = layer.sizes(1, 4)[3] // max(layer.options["depth_multiplier"], 1)
-    _convolve(layer, _LAST_AXIS_FIRST, _channels(layer) or stated)
+    _, *window, filters = layer.sizes(1, 4)
+    channels = _channels(layer) or filters // max(layer.options["depth_multiplier"], 1)
+    is_float = layer.input(0).dtype == np.float32
+    if is_float and {*window, *steps(layer, "stride_h", "stride_w")} == {1} and filters == channels:
+        _scale_channels(layer)
+    else:
+        _convolve(layer, _LAST_AXIS_FIRST, channels)
+
+
+def _scale_channels(layer: Layer) -> None:
+    """Early converters wrote a lone batch normalisation so. As arithmetic, it can be fused."""
+    result = layer.graph("Mul", image(layer), _weights(layer, CHANNELS_FIRST))
+    if layer.has(2):
+        result = layer.graph("Add", result, layer.real(2, CHANNELS_FIRST))
+    layer.give(result, CHANNELS_FIRST)
 
 
 def _conv_3d(layer: Layer) -> None:
