@@ -1,10 +1,10 @@
 """Run ONNX models on backends that are plugins, in memory that the caller owns."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import pluggy
 
+from moorage._lazy import import_on_use
 from moorage.errors import MoorageError
 
 if TYPE_CHECKING:
@@ -29,12 +29,4 @@ _HOMES = {
     "State": "moorage.runtime.state",
 }
 
-if not TYPE_CHECKING:
-
-    def __getattr__(name: str) -> Any:
-        if name not in _HOMES:
-            raise AttributeError(f"module 'moorage' has no attribute {name!r}")
-        return getattr(import_module(_HOMES[name]), name)
-
-    def __dir__() -> list[str]:
-        return sorted({*globals(), *_HOMES})
+import_on_use(globals(), _HOMES)

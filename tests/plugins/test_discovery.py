@@ -1,9 +1,12 @@
+import importlib.metadata
+import re
 import shutil
 import sys
 
 import pytest
 
 from moorage.errors import InputError
+from moorage.plugins._distributions import EntryPoint, distributions
 from moorage.plugins._registry import Registry
 from tests.support.backends import host_plugin
 from tests.support.packages import install, install_broken, listing
@@ -130,3 +133,28 @@ def test_a_plugin_registered_by_hand_keeps_its_name(site):
     registry.register(host_plugin("other"), "mine")
     assert registry.discover() == registry.uninstalled() == []
     assert list(registry.backends) == ["other"]
+
+
+def test_packages_are_found_as_the_standard_library_finds_them(tmp_path, monkeypatch):
+    """In folders and in a zip archive, as wheels and as eggs."""
+    text = "# a note\n[g]\n b = m.n : o.p [extra]\na=m\n\n[other]\nc = d\n"
+    for folder, metadata in (("One_a-1.0.dist-info", "METADATA"), ("two.egg-info", "PKG-INFO")):
+        (record := tmp_path / "site" / folder).mkdir(parents=True)
+        (record / metadata).write_text(f"Name: {folder[:3]}.X\nVersion: 2\n\nName: no\n")
+        (record / "entry_points.txt").write_text(text)
+    zipped = shutil.make_archive(tmp_path / "packed", "zip", tmp_path / "site")
+    monkeypatch.setattr(sys, "path", [zipped, str(tmp_path / "site"), "none", *sys.path])
+
+    def listed(found, entry_points):
+        return sorted(
+            (re.sub(r"[-_.]+", "-", each.name).lower(), each.version, entry.name, entry.module)
+            for each in found
+            for group in ("g", "console_scripts")
+            for entry in entry_points(each, group)
+        )
+
+    ours = listed(distributions(), lambda each, group: each.entry_points(group))
+    theirs = importlib.metadata.distributions()
+    assert ours == listed(theirs, lambda each, group: each.entry_points.select(group=group))
+    assert ours.count(("one-x", "2", "b", "m.n")) == 2
+    assert EntryPoint("a", "os.path : join.__name__ [x]").load() == "join"

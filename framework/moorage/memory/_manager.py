@@ -1,9 +1,14 @@
 """What turns a backend's declared needs into arenas."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from moorage.memory._block import Allocator, Block
-from moorage.planning import Buffer, Plan, Strategy, plan
+
+if TYPE_CHECKING:
+    from moorage.planning import Buffer, Plan, Strategy
 
 
 class MemoryManager:
@@ -14,6 +19,8 @@ class MemoryManager:
 
     def plan(self, buffers: Sequence[Buffer], strategy: str | Strategy) -> Plan:
         """Lay out one arena. `strategy` is what the user chose for the load."""
+        from moorage.planning import plan  # a compiled file brings its plans
+
         return plan(buffers, strategy)
 
     def allocate(self, size: int, alignment: int) -> Block:

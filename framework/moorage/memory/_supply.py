@@ -1,9 +1,12 @@
 """One allocator, as one backend uses it."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import TYPE_CHECKING
 
 from moorage._interrupts import uninterrupted
 from moorage.errors import (
@@ -22,7 +25,9 @@ from moorage.memory._manager import MemoryManager
 from moorage.memory._padding import resized
 from moorage.memory._region import HandleFactory, Region
 from moorage.memory._sizes import round_up
-from moorage.planning import Buffer, Plan, Strategy, plan
+
+if TYPE_CHECKING:
+    from moorage.planning import Buffer, Plan, Strategy
 
 
 @dataclass(eq=False)
@@ -127,6 +132,8 @@ class Supply:
 
     def plan(self, buffers: Sequence[Buffer], strategy: str | Strategy) -> Plan:
         """The memory manager's plan, checked."""
+        from moorage.planning import plan
+
         try:
             planned = self.manager.plan(buffers, strategy)
             if self.plans_plainly:

@@ -1,9 +1,9 @@
 """Everything that a plugin's author needs."""
 
-import importlib
 from typing import TYPE_CHECKING
 
 from moorage._files import atomic_write
+from moorage._lazy import import_on_use
 from moorage._progress import count_compiled, progress
 from moorage.formats.foreign import ModelFile, ModelFormat
 from moorage.graph.definitions import Case, Operator
@@ -11,7 +11,6 @@ from moorage.graph.values import Node, Subgraph, Tensor
 from moorage.plugins._backend import Backend, Machine, Rejected, Run
 from moorage.plugins._capabilities import Capabilities
 from moorage.plugins._hooks import API_VERSION, NetworkInfo
-from moorage.plugins._numpy_backend import NumPyBackend
 from moorage.plugins._options import Option
 from moorage.plugins._program import Constant, Copy, Prepared, Program, Step
 
@@ -19,6 +18,7 @@ if TYPE_CHECKING:
     from moorage.formats.expansion import Expansion
     from moorage.graph.custom import Formulas
     from moorage.graph.meaning import evaluate, undefined
+    from moorage.plugins._numpy_backend import NumPyBackend
 
 __all__ = [
     "API_VERSION",
@@ -51,16 +51,12 @@ __all__ = [
     "undefined",
 ]
 
-_LAZY = {
-    "Expansion": "formats.expansion",
-    "Formulas": "graph.custom",
-    "evaluate": "graph.meaning",
-    "undefined": "graph.meaning",
+# Every runtime imports this package, and few need the meaning of every operator.
+_HOMES = {
+    "Expansion": "moorage.formats.expansion",
+    "Formulas": "moorage.graph.custom",
+    "NumPyBackend": "moorage.plugins._numpy_backend",
+    "evaluate": "moorage.graph.meaning",
+    "undefined": "moorage.graph.meaning",
 }
-
-
-def __getattr__(name: str) -> object:
-    """Every runtime imports this package, and few need the meaning of every operator."""
-    if name not in _LAZY:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"moorage.{_LAZY[name]}"), name)
+import_on_use(globals(), _HOMES)

@@ -1,16 +1,13 @@
 """Finding installed plugins, one distribution at a time, so that no broken one hides the rest."""
 
 import importlib
-import re
 import sys
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-import importlib_metadata
+from moorage.plugins._distributions import Distribution, EntryPoint, distributions
 
 GROUP = "moorage.backends"
 
@@ -18,13 +15,12 @@ _imported_versions: weakref.WeakKeyDictionary[object, str | None] = weakref.Weak
 """By module. Python imports each once, so this is a fact about the process, not one runtime."""
 
 
-@dataclass(frozen=True)
-class Candidate:
+class Candidate(NamedTuple):
     """An entry point, not yet imported; or a distribution whose entry points are unreadable."""
 
     name: str
     distribution: str
-    entry: importlib_metadata.EntryPoint | None = None
+    entry: EntryPoint | None = None
     fault: str = ""
     version: str | None = None
 
@@ -38,7 +34,7 @@ def candidates() -> list[Candidate]:
     with suppress(KeyError):  # two threads may drop the same stale finder
         importlib.invalidate_caches()
     found: dict[str, list[Candidate]] = {}
-    for distribution in importlib_metadata.distributions():
+    for distribution in distributions():
         if offered := _offered_by(distribution):
             # Of two copies on the path, `import` finds the first.
             found.setdefault(offered[0].distribution, offered)
@@ -47,7 +43,7 @@ def candidates() -> list[Candidate]:
 
 
 @contextmanager
-def imported(entry: importlib_metadata.EntryPoint) -> Iterator[object]:
+def imported(entry: EntryPoint) -> Iterator[object]:
     """The plugin. If it proves faulty its module is forgotten, so a retry sees a mended one."""
     fresh = entry.module not in sys.modules
     try:
@@ -68,31 +64,17 @@ def version_in_use(candidate: Candidate) -> str | None:
         return candidate.version
 
 
-def _offered_by(distribution: Any) -> list[Candidate]:
+def _offered_by(distribution: Distribution) -> list[Candidate]:
     try:
-        entries = sorted(distribution.entry_points.select(group=GROUP), key=lambda e: e.name)
+        entries = distribution.entry_points(GROUP)
     except Exception as error:
-        name = _name(distribution)
+        name = distribution.name
         fault = (
             f"The entry_points.txt of {name} is malformed ({type(error).__name__}: {error}), "
             "so any plugin in it is passed over. Reinstall or remove that package."
         )
         return [Candidate(name, name, fault=fault)]
-    return [
-        Candidate(entry.name, _name(distribution), entry, version=_field(distribution, "Version"))
-        for entry in entries
-    ]
-
-
-def _field(distribution: Any, name: str) -> str | None:
-    """From the head of its metadata, which may be broken too. A real parser takes 15 ms to load."""
-    with suppress(Exception):
-        text = distribution.read_text("METADATA") or distribution.read_text("PKG-INFO")
-        found = re.search(rf"^{name}:[ \t]*(\S+)", text.partition("\n\n")[0], re.I | re.M)
-        return found[1] if found else None
-    return None
-
-
-def _name(distribution: Any) -> str:
-    folder = Path(str(getattr(distribution, "_path", "unnamed"))).stem
-    return re.sub(r"[-_.]+", "-", _field(distribution, "Name") or folder.partition("-")[0]).lower()
+    if not entries:
+        return []
+    name, version = distribution.name, distribution.version
+    return [Candidate(entry.name, name, entry, version=version) for entry in entries]

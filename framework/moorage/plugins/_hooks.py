@@ -7,17 +7,21 @@ plugin that owns it and, if that answers None, to the default; any plugin may wr
 
 # mypy: disable-error-code="empty-body"
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import pluggy
 
 from moorage.formats.foreign import ModelFormat
 from moorage.graph.definitions import Operator
 from moorage.memory import Allocator, HandleFactory, MemoryManager
-from moorage.planning import Strategy
 from moorage.plugins._backend import Backend
 from moorage.plugins._capabilities import Capabilities
+
+if TYPE_CHECKING:
+    from moorage.planning import Strategy
 
 API_VERSION = 3
 """Goes up when the contract grows. A plugin states the least it needs as `MOORAGE_API_VERSION`."""

@@ -35,8 +35,11 @@ class Plugin:
             self._hooks = self._validated(module)
             if distribution is None and isinstance(own := getattr(module, "__version__", 0), str):
                 self.version = self.installed_version = own
-        self._answers = _only(self._hooks, wrappers=False)
-        self._wrappers = _only(self._hooks, wrappers=True)
+        self._wrapped = {hook for hook in HOOKS if any(map(_wraps, _impls(self._hooks, hook)))}
+        self._answers = self._wrappers = self._hooks
+        if self._wrapped:
+            self._answers = _only(self._hooks, wrappers=False)
+            self._wrappers = _only(self._hooks, wrappers=True)
         self.backends = self._list_backends()
         self.operators = self._list_values("moorage_operators", Operator, "operator")
         self.formats = self._list_values("moorage_model_formats", ModelFormat, "model format")
@@ -70,7 +73,7 @@ class Plugin:
             return getattr(self._answers, hook)(**arguments)
 
     def wraps(self, hook: str) -> bool:
-        return bool(getattr(self._wrappers, hook).get_hookimpls())
+        return hook in self._wrapped
 
     def wrap(self, hook: str, inner: Callable[[], Any], **arguments: Any) -> Any:
         """What the plugin's wrappers make of the answer of `inner`."""
@@ -189,7 +192,15 @@ def _only(hooks: pluggy.HookRelay, *, wrappers: bool) -> pluggy.HookRelay:
     """Half of a plugin: answers hold for its own backends, but wrappers for everyone's."""
     manager = _manager()
     for hook in HOOKS:
-        for one in getattr(hooks, hook).get_hookimpls():
-            if bool(one.wrapper or one.hookwrapper) is wrappers:
+        for one in _impls(hooks, hook):
+            if _wraps(one) is wrappers:
                 manager.register(SimpleNamespace(**{hook: one.function}))
     return manager.hook
+
+
+def _impls(hooks: pluggy.HookRelay, hook: str) -> list[pluggy.HookImpl]:
+    return list(getattr(hooks, hook).get_hookimpls())
+
+
+def _wraps(one: pluggy.HookImpl) -> bool:
+    return bool(one.wrapper or one.hookwrapper)

@@ -4,13 +4,15 @@ The runtime makes one change at a time. Queries may overlap with a change, so ea
 a whole mapping, and each query reads one.
 """
 
+from __future__ import annotations
+
 import os
 import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from types import MappingProxyType
-from typing import Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from moorage.errors import (
     AllocatorError,
@@ -25,12 +27,14 @@ from moorage.graph.definitions import Definition, Definitions, Operator
 from moorage.memory import Allocator, HandleFactory, HostFactory, MemoryManager, MemorySource
 from moorage.memory._host import PageAllocator
 from moorage.memory._ledger import describe, source_of
-from moorage.planning import STRATEGIES, Strategy
 from moorage.plugins import _answers, _discovery
 from moorage.plugins._backend import Backend
 from moorage.plugins._capabilities import Capabilities
 from moorage.plugins._hooks import NetworkInfo
 from moorage.plugins._plugin import Plugin, misdeed, title
+
+if TYPE_CHECKING:
+    from moorage.planning import Strategy
 
 Event: TypeAlias = Literal["before_load", "after_load", "before_unload", "after_unload"]
 
@@ -181,7 +185,7 @@ class Registry:
 
     def planners(self) -> Mapping[str, Strategy]:
         added = {name: one for plugin in self._loaded() for name, one in plugin.planners.items()}
-        return MappingProxyType({**STRATEGIES, **added})
+        return MappingProxyType({**_built_in_planners(), **added})
 
     def operators(self) -> Definitions:
         found: dict[tuple[str, str], list[Definition]] = {}
@@ -303,8 +307,14 @@ def _load(candidate: _discovery.Candidate, others: Sequence[Plugin]) -> Plugin:
         raise PluginError(f"{culprit} {misdeed(error)} on import.") from error
 
 
+def _built_in_planners() -> Mapping[str, Strategy]:
+    from moorage.planning import STRATEGIES
+
+    return STRATEGIES
+
+
 def _check_claims(plugin: Plugin, others: Sequence[Plugin]) -> None:
-    taken = {f"planner {name!r}": "Moorage" for name in STRATEGIES}
+    taken = {f"planner {name!r}": "Moorage" for name in plugin.planners and _built_in_planners()}
     taken["model format 'ONNX'"] = "Moorage"
     for claimant in (*others, plugin):
         info = _info(claimant)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
@@ -17,10 +17,12 @@ from moorage.memory._transfers import Value
 from moorage.runtime.binding import check_protection
 from moorage.runtime.executor import Executor
 from moorage.runtime.ports import Ports
-from moorage.runtime.profile import Profiler
 from moorage.runtime.tasks import RunState
 
-Runner: TypeAlias = Callable[[RunState, Ports, Profiler | None], Variant]
+if TYPE_CHECKING:
+    from moorage.runtime.profile import Profiler
+
+Runner: TypeAlias = Callable[[RunState, Ports, "Profiler | None"], Variant]
 """Runs once, with or without a state, and returns the last variant."""
 
 

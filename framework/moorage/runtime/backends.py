@@ -1,10 +1,12 @@
 """A runtime's plugins and their backends, and how a caller chooses among those."""
 
+from __future__ import annotations
+
 import logging
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import fields
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
@@ -12,11 +14,13 @@ from moorage._arguments import items_of, mapping_of
 from moorage.errors import BackendError, InputError, StateError, unknown
 from moorage.memory import Allocator, MemorySource
 from moorage.memory._supply import Supply
-from moorage.planning import Strategy
 from moorage.plugins import Capabilities
 from moorage.plugins._registry import Registry
 from moorage.runtime import allocator_names
 from moorage.runtime.open_backend import BackendInfo, OpenBackend
+
+if TYPE_CHECKING:
+    from moorage.planning import Strategy
 
 Allocators: TypeAlias = Mapping[str, Allocator | str]
 Options: TypeAlias = Mapping[str, Mapping[str, Any]]

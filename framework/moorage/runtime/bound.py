@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from types import MappingProxyType
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
@@ -31,9 +31,11 @@ from moorage.runtime.arenas import Workspace
 from moorage.runtime.calls import BoundCall
 from moorage.runtime.memory import ArenaPlans, NetworkMemory, Placed
 from moorage.runtime.ports import Port, Ports, StatePort
-from moorage.runtime.profile import Profiler
 from moorage.runtime.tasks import Task
 from moorage.symbolic import Evaluator, fingerprint, known, symbol
+
+if TYPE_CHECKING:
+    from moorage.runtime.profile import Profiler
 
 _Maker: TypeAlias = Callable[[Sequence[int], Sequence[int]], Task | None]
 """Makes a task, given the values of a bound variant's sizes and those of its symbols."""

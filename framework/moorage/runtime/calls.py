@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from functools import lru_cache, partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -19,9 +20,11 @@ from moorage.memory._region import Mode
 from moorage.memory._supply import Supply
 from moorage.plugins import Run
 from moorage.runtime.open_backend import OpenBackend
-from moorage.runtime.profile import Profiler
 from moorage.runtime.tasks import RunState, Task
 from moorage.symbolic import Evaluator, evaluated
+
+if TYPE_CHECKING:
+    from moorage.runtime.profile import Profiler
 
 _KEPT_BINDINGS = 32
 

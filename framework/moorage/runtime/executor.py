@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from moorage._interrupts import uninterrupted
 from moorage._progress import kernels_compiled
@@ -19,13 +19,14 @@ from moorage.runtime.bound import Binder, BoundVariant
 from moorage.runtime.memory import NetworkMemory, Placed
 from moorage.runtime.open_backend import OpenBackend
 from moorage.runtime.ports import Key, Port, Ports
-from moorage.runtime.profile import Profiler
 from moorage.runtime.queue import RunQueue
-from moorage.runtime.report import Unplanned
-from moorage.runtime.state_memory import StateMemory
-from moorage.runtime.tasks import RunState
+from moorage.runtime.tasks import RunState, Unplanned
 from moorage.runtime.variants import Match, Variants
 from moorage.symbolic import Evaluator
+
+if TYPE_CHECKING:
+    from moorage.runtime.profile import Profiler
+    from moorage.runtime.state_memory import StateMemory
 
 _NO_KEY = Key()
 

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from moorage._arguments import checked_concurrency, mapping_of
 from moorage._fork import watch_forks
@@ -27,8 +27,7 @@ from moorage.graph.values import Subgraph, Tensor
 from moorage.memory import Allocator
 from moorage.memory._ledger import refuse_inside_allocator
 from moorage.memory._supply import Supply
-from moorage.planning import Strategy
-from moorage.runtime import departure, swap
+from moorage.runtime import swap
 from moorage.runtime.arenas import ArenaGroup
 from moorage.runtime.backends import Backends
 from moorage.runtime.executor import Executor
@@ -38,6 +37,9 @@ from moorage.runtime.open_backend import OpenBackend
 from moorage.runtime.queue import on_worker
 from moorage.runtime.request import LoadRequest, Origin
 from moorage.runtime.variants import Variants
+
+if TYPE_CHECKING:
+    from moorage.planning import Strategy
 
 _log = logging.getLogger("moorage")
 
@@ -176,6 +178,8 @@ class Networks:
 
     def remove(self, plugin: str) -> None:
         """Within a change: let a plugin go that no network needs, with all that it brought."""
+        from moorage.runtime import departure
+
         registry = self._backends.registry
         planners = [registry.planners()[name] for name in registry.plugins[plugin].planners]
         self._backends.remove(plugin)

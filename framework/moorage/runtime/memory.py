@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -27,12 +27,14 @@ from moorage.memory import MemoryManager, Span
 from moorage.memory._handle import bytes_of
 from moorage.memory._lease import Lease
 from moorage.memory._supply import Supply
-from moorage.planning import STRATEGIES, Buffer, Plan, Strategy
 from moorage.plugins import Capabilities, Constant
 from moorage.runtime.open_backend import OpenBackend
 from moorage.symbolic import Evaluator, fingerprint, is_symbolic, symbol
 
-_TIGHT_PLANNERS = [STRATEGIES[name] for name in ("auto", "search", "greedy")]
+if TYPE_CHECKING:
+    from moorage.planning import Buffer, Plan, Strategy
+
+_TIGHT_PLANNERS = ("auto", "search", "greedy")
 
 
 class ArenaSupply:
@@ -50,13 +52,19 @@ class ArenaSupply:
         self._supply, self._planners = supply, planners
 
     def plan(self, buffers: Sequence[Buffer], pool: str, *, quick: bool) -> Plan:
-        return self._supply.plan(buffers, STRATEGIES["greedy"] if quick else self._planner(pool))
+        return self._supply.plan(buffers, _strategy("greedy") if quick else self._planner(pool))
 
     def is_tight(self, pool: str) -> bool:
-        return self.plans_plainly and self._planner(pool) in _TIGHT_PLANNERS
+        return self.plans_plainly and self._planner(pool) in map(_strategy, _TIGHT_PLANNERS)
 
     def _planner(self, pool: str) -> Strategy:
-        return self._planners.get(pool) or self._planners.get("", STRATEGIES["auto"])
+        return self._planners.get(pool) or self._planners.get("") or _strategy("auto")
+
+
+def _strategy(name: str) -> Strategy:
+    from moorage.planning import STRATEGIES  # a compiled file brings its plans
+
+    return STRATEGIES[name]
 
 
 def memory_kinds(memory: Mapping[str, ArenaSupply]) -> dict[str, list[Any]] | None:

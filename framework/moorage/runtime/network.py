@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from types import MappingProxyType
-from typing import Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from moorage._arguments import checked_copy
 from moorage._interrupts import uninterrupted
@@ -18,11 +18,13 @@ from moorage.runtime.arrays import ArrayRuns
 from moorage.runtime.binding import Binding, Connector
 from moorage.runtime.executor import Executor
 from moorage.runtime.memory import NetworkMemory
-from moorage.runtime.profile import Profile, Profiler
-from moorage.runtime.report import BackendMemory, Report, arena_plans
-from moorage.runtime.state import State, new_state
-from moorage.runtime.state_memory import StateMemory
 from moorage.symbolic import evaluated
+
+if TYPE_CHECKING:  # a first result needs none of these
+    from moorage.runtime.profile import Profile
+    from moorage.runtime.report import BackendMemory, Report
+    from moorage.runtime.state import State
+    from moorage.runtime.state_memory import StateMemory
 
 
 class Network:
@@ -112,16 +114,22 @@ class Network:
         `capacity` along that axis. `initial` gives other values to start from, by input. With an
         `allocator` of its own, a state stays where it is through a swap.
         """
+        from moorage.runtime.state import new_state
+
         return new_state(self, capacity, allocator, initial)
 
     def profile(self, inputs: Mapping[str, Any]) -> Profile:
         """Run twice, and time each fused step of the second run."""
+        from moorage.runtime.profile import Profile, Profiler
+
         self.run(inputs)
         profiler = Profiler()
         self._arrays.run(inputs, self._executor.run, profiler)
         return Profile(tuple(profiler.steps))
 
     def report(self) -> Report:
+        from moorage.runtime.report import Report, arena_plans
+
         executor, compiled = self._executor, self._executor.compiled
         memory, last = executor.loaded(), executor.last
         layouts = [(memory.layout(variant), symbols) for variant, symbols in last.matches]
@@ -187,6 +195,8 @@ class Network:
         return [state for state in states if state and not state.released]
 
     def _memory(self, memory: NetworkMemory) -> Iterator[tuple[str, BackendMemory]]:
+        from moorage.runtime.report import BackendMemory
+
         workspaces = self._executor.group.workspaces
         arenas = [item for workspace in workspaces for item in list(workspace.arenas.items())]
         for backend, supply in memory.supplies.items():

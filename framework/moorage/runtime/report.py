@@ -10,22 +10,10 @@ from moorage.compilation.compiled import Crossing, Layout, PlacedNode
 from moorage.memory._sizes import format_size
 from moorage.planning import Buffer, Plan
 from moorage.planning._buffers import lower_bound
+from moorage.runtime.tasks import Unplanned
 from moorage.symbolic import evaluated
 
 _LISTED = 10
-
-
-@dataclass(frozen=True)
-class Unplanned:
-    """A tensor that the last run took from the allocator."""
-
-    tensor: str
-    backend: str
-    nbytes: int
-    reason: str
-
-    def __str__(self) -> str:
-        return f"{self.tensor!r}, {format_size(self.nbytes)} on {self.backend}: {self.reason}"
 
 
 @dataclass(frozen=True)

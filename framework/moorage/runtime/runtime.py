@@ -18,7 +18,6 @@ from moorage.compilation.signature import (
 )
 from moorage.errors import InputError, UnsupportedError
 from moorage.memory import Allocator, TensorHandle, _tensors
-from moorage.planning import Strategy
 from moorage.plugins._registry import PluginInfo
 from moorage.runtime.backends import Allocators, Backends, Options, matches
 from moorage.runtime.compilers import compilers
@@ -33,6 +32,7 @@ if TYPE_CHECKING:
     from moorage.formats.composites import Extensions
     from moorage.formats.foreign import Formats
     from moorage.graph.frames import Frame
+    from moorage.planning import Strategy
 
 Model: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto"
 

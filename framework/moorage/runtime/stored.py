@@ -60,7 +60,7 @@ def load(path: Path, backends: Backends, networks: Networks, **hosting: Any) -> 
 
 def _admitted(build: StoredBuild, networks: Networks, hosting: Mapping[str, Any]) -> Network:
     file, before = build.file, kernels_compiled()
-    planners = {"": file.planner()}
+    planners = {} if (planner := file.planner()) == "auto" else {"": planner}
     request = LoadRequest(signature=build.network.signature, planners=planners, **hosting)
     network = networks.admit(request, build.checked)
     if built := kernels_compiled() - before:  # a driver may refuse a binary of its own
@@ -118,7 +118,7 @@ class CompiledFile:
 
     def planner(self) -> str:
         name: str = self.archive.index["arguments"]["planner"]
-        return name if name in self.backends.registry.planners() else "auto"
+        return name if name == "auto" or name in self.backends.registry.planners() else "auto"
 
     def _rank(self, entry: Mapping[str, Any]) -> list[tuple[int, ...]]:
         machines, known = entry["machines"], self.backends.all()

@@ -8,7 +8,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import importlib_metadata
 import numpy as np
 import onnx
 
@@ -21,6 +20,7 @@ from moorage.formats.sources import SideFiles
 from moorage.graph.values import Tensor
 from moorage.memory._handle import bytes_of
 from moorage.plugins import Constant, Machine
+from moorage.plugins._distributions import distributions
 from moorage.runtime.backends import Allocators, Backends
 from moorage.runtime.builds import Build, wanted_machines
 from moorage.runtime.lifecycle import answer_for_fallbacks
@@ -107,7 +107,7 @@ class _Contents:
     def finish(self, files: SideFiles, recipe: Recipe, defaults: Mapping[str, Any]) -> None:
         self._writer.finish(
             {
-                "release": importlib_metadata.version("moorage"),
+                "release": next((d.version for d in distributions() if d.name == "moorage"), None),
                 "model": {place: self._writer.copy(each) for place, each in files.sources.items()},
                 "arguments": replace(recipe, options=self._options).to_json(),
                 "defaults": defaults,

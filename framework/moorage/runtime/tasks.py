@@ -13,9 +13,22 @@ from moorage.compilation.compiled import ArenaKey, Variant
 from moorage.graph.values import Array, Tensor
 from moorage.memory import Region, Span
 from moorage.memory._lease import Lease
+from moorage.memory._sizes import format_size
 from moorage.memory._supply import Supply
 from moorage.memory._transfers import Value, fetch, put
-from moorage.runtime.report import Unplanned
+
+
+@dataclass(frozen=True)
+class Unplanned:
+    """A tensor that the last run took from the allocator."""
+
+    tensor: str
+    backend: str
+    nbytes: int
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.tensor!r}, {format_size(self.nbytes)} on {self.backend}: {self.reason}"
 
 
 @dataclass(slots=True)
