@@ -13,6 +13,7 @@ from moorage.symbolic import (
     Trace,
     bounds,
     evaluated,
+    floating,
     known,
     maximum,
     minimum,
@@ -98,3 +99,17 @@ def test_a_size_has_no_value_outside_its_trace():
     assert evaluated({"a": (size * 3 + 1, "text")}, (2, 0, 0)) == {"a": (7, "text")}
     with pytest.raises(StateError, match="no value here"):
         bool(size > 3)
+
+
+def test_floats_that_only_a_condition_keeps_finite_survive_a_second_trace():
+    def work():
+        n, m = symbols()
+        assert 0 < n < 1000
+        grown = floating("float32", floating("fmul", n * n * n, 1.5))
+        halved = floating("floor", floating("fdiv", grown, floating("fadd", n, 0.0)))
+        assert halved == m
+        return halved
+
+    first = Trace((4, 24), [(0, 2**63 - 1)] * 2)
+    first.run(work)
+    assert evaluated(first.again().run(work), (6, 54)) == 54

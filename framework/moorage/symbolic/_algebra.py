@@ -11,6 +11,7 @@ from moorage.symbolic._expressions import (
     Polynomial,
     Value,
     added,
+    affine,
     exact_quotient,
     expression,
     multiplied,
@@ -40,12 +41,20 @@ class Algebra:
         return least if least == most else expr
 
     def add(self, left: Value, right: Value) -> Value:
+        if not isinstance(right, Expr):
+            return affine(left, 1, right)
         return expression(added(polynomial(left), polynomial(right)))
 
     def sub(self, left: Value, right: Value) -> Value:
+        if not isinstance(right, Expr):
+            return affine(left, 1, -right)
+        if not isinstance(left, Expr):
+            return affine(right, -1, left)
         return expression(added(polynomial(left), polynomial(right), -1))
 
     def mul(self, left: Value, right: Value) -> Value:
+        if not isinstance(right, Expr):
+            return affine(left, right, 0)
         return expression(multiplied(polynomial(left), polynomial(right)))
 
     def floordiv(self, left: Value, right: Value) -> Value:

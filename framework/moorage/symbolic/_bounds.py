@@ -3,11 +3,13 @@
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any, TypeAlias, cast
+from typing import Any, TypeAlias
 
-from moorage.symbolic._expressions import APPLY, Expr, operands_first, polynomial, substituted
+from moorage.symbolic._expressions import APPLY, Expr, polynomial, substituted
 
 Interval: TypeAlias = tuple[Any, Any]
+_ANY = -(2**1024), 2**1024
+"""Past every float, for arithmetic that is safe only under conditions that are not known yet."""
 
 
 class Bounds:
@@ -15,22 +17,27 @@ class Bounds:
 
     def __init__(self, ranges: Sequence[Interval]) -> None:
         self._ranges = ranges
-        self._learnt: dict[Expr, Interval] = {}
-        self._found: dict[Expr, Interval] = {}
+        self._learnt: dict[str, Interval] = {}
+        self._found: dict[str, Interval] = {}
+        """Both go by digest, which is quicker to look up than its expression."""
 
     def of(self, value: Any) -> Interval:
         if type(value) is not Expr:
             return value, value
-        if (found := self._found.get(value)) is None:
-            for expr in operands_first([value], self._found):
+        found, waiting = self._found, [value]
+        while value.digest not in found:  # no recursion, as a memory plan may be too deep for it
+            expr = waiting[-1]
+            if unknown := [a for a in expr.args if type(a) is Expr and a.digest not in found]:
+                waiting += unknown
+            elif waiting.pop().digest not in found:
                 least, most = self._derive(expr)
-                low, high = self._learnt.get(expr, (least, most))
-                found = self._found[expr] = max(least, low), min(most, high)
-        return cast("Interval", found)
+                low, high = self._learnt.get(expr.digest, (least, most))
+                found[expr.digest] = max(least, low), min(most, high)
+        return found[value.digest]
 
     def narrow(self, expr: Expr, least: float, most: float) -> None:
         low, high = self.of(expr)
-        self._learnt[expr] = self._found[expr] = max(low, least), min(high, most)
+        self._learnt[expr.digest] = self._found[expr.digest] = max(low, least), min(high, most)
 
     def forget(self) -> None:
         """Work all bounds out again, so that they gain from a narrowing."""
@@ -52,16 +59,27 @@ class Bounds:
                 return min(others[0][0] + 1, 0), max(others[0][1] - 1, 0)
             case "floordiv" if others[0][0] <= 0 <= others[0][1]:
                 return -max(map(abs, first)), max(map(abs, first))
+            case "fdiv" if others[0][0] <= 0 <= others[0][1]:
+                return _ANY
         # All the other operations only rise, or only fall, with each operand.
-        corners = list(itertools.starmap(APPLY[expr.op], itertools.product(*operands)))
-        return min(corners), max(corners)
+        try:
+            corners = list(itertools.starmap(APPLY[expr.op], itertools.product(*operands)))
+        except (ArithmeticError, ValueError):
+            return _ANY
+        finite = all(type(corner) is int or math.isfinite(corner) for corner in corners)
+        return (min(corners), max(corners)) if finite else _ANY
 
     def _polynomial(self, expr: Expr) -> Interval:
+        if expr.op == "sum" and all(term.op != "product" for term in expr.args[2::2]):
+            least = most = expr.args[0]
+            for coefficient, term in zip(expr.args[1::2], expr.args[2::2], strict=True):
+                low, high = self.of(term)[:: 1 if coefficient > 0 else -1]
+                least, most = least + coefficient * low, most + coefficient * high
+            return least, most
         terms = polynomial(expr)
         spans = {atom: self.of(atom) for atoms in terms for atom in atoms}
         signs = {coefficient > 0 for atoms, coefficient in terms.items() if atoms}
-        linear = all(len(atoms) <= 1 for atoms in terms)
-        if linear or (len(signs) == 1 and all(low >= 0 for low, _ in spans.values())):
+        if len(signs) == 1 and all(low >= 0 for low, _ in spans.values()):
             least = most = 0
             for atoms, coefficient in terms.items():
                 low, high = (

@@ -16,9 +16,8 @@ from moorage.symbolic._expressions import (
     OPERATIONS,
     Expr,
     Value,
-    expression,
+    affine,
     operands_first,
-    polynomial,
 )
 from moorage.symbolic._sizes import is_symbolic
 from moorage.symbolic._trace import Domain
@@ -58,10 +57,10 @@ class Evaluator:
     @functools.cached_property
     def _distinct(self) -> tuple[_Function, NDArray[np.intp], NDArray[np.int64]]:
         """Constant terms stay out of the code, so addresses in a new arena need no new code."""
-        terms = [polynomial(size) for size in self._sizes]
-        constants = np.array([each.pop((), 0) for each in terms], np.int64)
-        numbers: dict[Value, int] = {}
-        positions = [numbers.setdefault(expression(each), len(numbers)) for each in terms]
+        sums = list(map(_as_sum, self._sizes))
+        constants = np.array([each[0] for each in sums], np.int64)
+        numbers: dict[tuple[Any, ...], int] = {}
+        positions = [numbers.setdefault(each[1:], len(numbers)) for each in sums]
         return _shared_function(tuple(numbers)), np.array(positions, np.intp), constants
 
     @staticmethod
@@ -84,7 +83,17 @@ def _function(results: Sequence[Any]) -> _Function:
     return _compiled(*lines, f"return [{', '.join(_text(each, names) for each in results)}]")
 
 
-_shared_function = functools.lru_cache(maxsize=64)(_function)
+def _as_sum(value: Value) -> tuple[Any, ...]:
+    """A constant, and then each coefficient and its term."""
+    if not isinstance(value, Expr):
+        return (value,)
+    return value.args if value.op == "sum" else (0, 1, value)
+
+
+@functools.lru_cache(maxsize=64)
+def _shared_function(sums: tuple[tuple[Any, ...], ...]) -> _Function:
+    """For sums without their constants."""
+    return _function([affine(Expr("sum", (0, *terms)), 1, 0) if terms else 0 for terms in sums])
 
 
 def _lines(roots: Iterable[Any], names: dict[Expr, str]) -> list[str]:

@@ -7,6 +7,7 @@ are always multiplied out and sorted, so that `2 * (n + 1)` and `n + 2 + n` are 
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import itertools
 import math
@@ -14,7 +15,7 @@ import struct
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from operator import attrgetter
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
@@ -88,8 +89,11 @@ def polynomial(value: Value) -> Polynomial:
         return {(): value} if value else {}
     if value.op != "sum":
         return {_monomial(value): 1}
-    terms = dict(zip(map(_monomial, value.args[2::2]), value.args[1::2], strict=True))
-    return terms | polynomial(value.args[0])
+    args = value.args
+    terms = {_monomial(args[at + 1]): args[at] for at in range(1, len(args), 2)}
+    if args[0]:
+        terms[()] = args[0]
+    return terms
 
 
 def _monomial(term: Expr) -> Monomial:
@@ -99,17 +103,37 @@ def _monomial(term: Expr) -> Monomial:
 def expression(terms: Polynomial) -> Value:
     """The one form of a polynomial."""
     constant = terms.get((), 0)
-    named = {
-        atoms[0] if len(atoms) == 1 else Expr("product", atoms): coefficient
+    pairs = [
+        (coefficient, atoms[0] if len(atoms) == 1 else _product(atoms))
         for atoms, coefficient in terms.items()
         if atoms and coefficient
-    }
-    if not named:
+    ]
+    if not pairs:
         return constant
-    if not constant and list(named.values()) == [1]:
-        return next(iter(named))
-    pairs = ((named[term], term) for term in sorted(named, key=_DIGEST))
-    return Expr("sum", (constant, *(part for pair in pairs for part in pair)))
+    if len(pairs) > 1:
+        pairs.sort(key=lambda pair: pair[1].digest)
+    elif not constant and pairs[0][0] == 1:
+        return pairs[0][1]
+    return Expr("sum", (constant, *itertools.chain.from_iterable(pairs)))
+
+
+@functools.lru_cache(maxsize=1024)
+def _product(atoms: Monomial) -> Expr:
+    return Expr("product", atoms)
+
+
+def affine(value: Value, scale: int, shift: int) -> Value:
+    """`scale * value + shift`. Its terms keep their order, so it needs no polynomial."""
+    if not isinstance(value, Expr):
+        return scale * value + shift
+    if not scale:
+        return shift
+    args: list[Any] = list(value.args) if value.op == "sum" else [0, 1, value]
+    args[0] = scale * args[0] + shift
+    if scale != 1:
+        args[1::2] = [scale * coefficient for coefficient in args[1::2]]
+    alone = len(args) == 3 and args[:2] == [0, 1]
+    return cast("Expr", args[2]) if alone else Expr("sum", tuple(args))
 
 
 def added(left: Polynomial, right: Polynomial, scale: int = 1) -> Polynomial:
