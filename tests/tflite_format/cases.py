@@ -610,7 +610,7 @@ def where(f):
     return f.op(f.name, f.data(*f.pick((9,), (3, 4))), out=f.tensor((), np.int64))
 
 
-@case("COMPLEX_ABS IMAG REAL RFFT2D")
+@case("CAST COMPLEX_ABS IMAG REAL RFFT2D")
 def spectrum(f):
     length = f.pick(8, 16, 32)
     x = f.op("RFFT2D", f.data(3, 1, 16), [1, length], out=f.tensor((), np.complex64))

@@ -8,6 +8,7 @@ from functools import partial, reduce
 import numpy as np
 
 from moorage_tflite_format._layer import RELU6, RELU_N1_TO_1, Layer, Translator
+from moorage_tflite_format._operators.signals import complex_part
 
 _UNARY = {
     "ABS": "Abs",
@@ -109,7 +110,8 @@ def _cast(layer: Layer) -> None:
     if layer.output().dtype.kind == "c":
         layer.refuse("it makes complex numbers")
     axes = layer.axes()
-    layer.give_stored(layer.graph.cast(layer.stored(0, axes), layer.output().dtype), axes)
+    x = complex_part(layer, 0) if layer.input(0).dtype.kind == "c" else layer.stored(0, axes)
+    layer.give_stored(layer.graph.cast(x, layer.output().dtype), axes)
 
 
 def _convert(layer: Layer) -> None:

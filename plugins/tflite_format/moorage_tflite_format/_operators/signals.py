@@ -26,7 +26,7 @@ def _rfft2d(layer: Layer) -> None:
     layer.give_stored(result, layer.plain())
 
 
-def _part(layer: Layer, index: int) -> str:
+def complex_part(layer: Layer, index: int) -> str:
     layer.require(layer.input(0).dtype.kind == "c", "its input must be complex")
     pairs = layer.tensors.stored(layer.input(0), layer.plain())
     return layer.graph("Gather", pairs, index, axis=layer.rank())
@@ -34,13 +34,13 @@ def _part(layer: Layer, index: int) -> str:
 
 def _complex_abs(layer: Layer) -> None:
     graph = layer.graph
-    squares = (graph("Mul", part, part) for part in (_part(layer, 0), _part(layer, 1)))
+    squares = (graph("Mul", part, part) for part in (complex_part(layer, 0), complex_part(layer, 1)))
     layer.give(graph("Sqrt", graph("Add", *squares)), layer.plain())
 
 
 TABLE: dict[str, Translator] = {
     "COMPLEX_ABS": _complex_abs,
-    "IMAG": lambda layer: layer.give(_part(layer, 1), layer.plain()),
-    "REAL": lambda layer: layer.give(_part(layer, 0), layer.plain()),
+    "IMAG": lambda layer: layer.give(complex_part(layer, 1), layer.plain()),
+    "REAL": lambda layer: layer.give(complex_part(layer, 0), layer.plain()),
     "RFFT2D": _rfft2d,
 }
