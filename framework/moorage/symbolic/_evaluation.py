@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Sequence
@@ -170,7 +169,8 @@ def _rebuilt(value: Any, parts: dict[Any, Any]) -> Any:
         return getattr(value, "_make", type(value))(parts.values())
     if isinstance(value, dict):
         return parts
-    fresh = copy.copy(value)
+    fresh = object.__new__(type(value))  # `copy` cannot fill a frozen class's inherited slots
+    getattr(fresh, "__dict__", {}).update(getattr(value, "__dict__", {}))
     for name, part in parts.items():
         object.__setattr__(fresh, name, part)
     return fresh
