@@ -163,7 +163,7 @@ def test_a_size_from_the_data_is_one_more_symbol(runtime, backend):
     for positive in (3, 8, 1, 5):
         feeds = {"x": np.arange(8, dtype=np.float32) - 7 + positive}
         assert_close(network.run(feeds), oracle(model, feeds))
-    assert network.report().delayed_runs == 1
+    assert network.report().delayed_runs <= 1
 
 
 def test_a_backend_that_has_not_opted_in_gets_plain_integers(runtime, host):

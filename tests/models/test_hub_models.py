@@ -102,6 +102,4 @@ def test_a_piper_voice_speaks_for_as_long_as_its_text_needs(runtime):
             text = {"input": tokens(1, length), "input_lengths": np.array([length])}
             feeds = text | {"scales": without_noise}
             assert_close(network.run(feeds), oracle(path, feeds), 1e-3)
-        assert {placed.op for placed in network.report().fallbacks} == {
-            "NonZero",
-        }
+        assert not network.report().fallbacks

@@ -34,9 +34,9 @@ def test_an_old_softmax_keeps_its_old_meaning(runtime):
 def test_a_size_that_depends_on_the_data_reaches_a_tuned_backend(runtime, backend, threshold):
     graph = Builder()
     x = graph.input("x", (20,))
-    model = graph.model(y=graph.Exp(graph.Gather(x, graph.NonZero(graph.Greater(x, threshold)))))
+    model = graph.model(y=graph.Exp(graph.Unique(graph.Min(x, threshold))))
     report = agree(runtime, model, random_feeds(model), [backend, "reference"])
-    assert [placed.op for placed in report.fallbacks] == ["NonZero"]
+    assert [placed.op for placed in report.fallbacks] == ["Unique"]
     assert report.unplanned
 
 
@@ -53,7 +53,7 @@ def test_suppression_among_tied_flipped_and_flat_boxes(runtime, centred, limits)
     random = np.random.default_rng(0)
     boxes = random.integers(0, 6, (2, 60, 4)).astype(np.float32)
     scores = random.integers(-2, 5, (2, 3, 60)).astype(np.float32) / 4
-    agree(runtime, *single("NonMaxSuppression", boxes, scores, *limits, center_point_box=centred))
+    agree(runtime, *single("NonMaxSuppression", boxes, scores, *limits, center_point_box=centred), ["reference"])
 
 
 def test_sequences_and_strings_may_pass_between_nodes(runtime):

@@ -126,12 +126,9 @@ def test_the_runtime_follows_branches_that_the_data_picks(runtime, backend):
         runtime.load(model, backends=[backend], strict=True)
 
 
-@pytest.mark.parametrize("op", ["NonZero", "Unique"])
-def test_a_size_that_depends_on_the_data_comes_from_the_allocator_as_unplanned(
-    runtime, backend, op
-):
+def test_a_size_that_is_no_count_comes_from_the_allocator_as_unplanned(runtime, backend):
     graph = Builder()
-    found = graph.Cast(graph.node(op, graph.Relu(graph.input("x", (8,)))), to=1)
+    found = graph.Cast(graph.Unique(graph.Relu(graph.input("x", (8,)))), to=1)
     model = graph.model(y=graph.Mul(found, graph.Cast(graph.Size(found), to=1)))
     allocator = Audited()
     network = runtime.load(model, allocators={backend: allocator, "reference": allocator})

@@ -60,7 +60,7 @@ OPAQUE = ("extras", "reasons", "offsets", "report.unplanned")
 """Users choose the keys of the first three. The last may well be empty."""
 DEPENDS_ON_DATA = """
     <ir_version: 8, opset_import: ["" : 17]>
-    counting (float[4] x) => (int64[1, n] y) { at = NonZero(x)  y = Add(at, at) }
+    counting (float[4] x) => (float[n] y) { at = Unique(x)  y = Add(at, at) }
 """
 
 

@@ -54,6 +54,8 @@ class Stage:
     """The inputs whose values matter, and not only their shapes."""
     position: tuple[int, tuple[bool, ...]] = (0, ())
     """How many items of the schedule are behind it, and the conditions of the `If`s among them."""
+    counted: bool = False
+    """Whether the network reads back only counts. Its inputs then stay in planned memory."""
 
     def symbols(self, given: Mapping[str, Tensor]) -> tuple[Hashable, tuple[int, ...]]:
         """The *form* of sized inputs, which a variant must match exactly, and their symbols.
@@ -116,9 +118,18 @@ class Variant:
     origins: Mapping[str, str]
     """The tensor behind each output of an `If`."""
     following: Stage | None
+    counts: Mapping[str, int] = field(default_factory=dict)
+    """The bound of each count that it makes."""
 
     def origin(self, name: str) -> str:
         return self.origins.get(name, name)
+
+
+class Match(NamedTuple):
+    """A variant, and the values of its symbols in one run."""
+
+    variant: Variant
+    symbols: tuple[int, ...]
 
 
 class BufferId(NamedTuple):
@@ -224,6 +235,8 @@ class Layout:
     buffer_alignment: int
     """What each buffer needs. An arena's `alignment` also suits every allocator."""
     crossings: tuple[Crossing, ...]
+    lasting: frozenset[BufferId]
+    """Those that later stages read where they lie, in an arena that no other stage uses."""
     in_state: Mapping[BufferId, str] = field(default_factory=dict)
     """The buffers that lie in a state's memory, each with the input or output that it is."""
 
@@ -322,7 +335,12 @@ class CompiledNetwork:
     variants: Mapping[Variant, Layout] = field(default_factory=dict)
     """Those that fixed shapes or ranges call for, the largest first. A run may make others."""
     spares: Mapping[Variant, Layout] = field(default_factory=dict)
-    """Others that a compiled file brings, for sizes with no bound. They reserve no memory."""
+    """Those that follow counts, and that a compiled file brings for sizes with no bound. They
+    reserve no memory."""
+    unbounded: tuple[str, ...] = ()
+    """Those of `read_backs` that are no counts, and so take unplanned memory."""
+    at_bounds: tuple[Match, ...] = ()
+    """The later stages of the largest shape, with each count at its bound. They are spares."""
     random_keys: frozenset[str] = frozenset()
     """The shape values that are no function of shapes: each run fills them with random bits."""
 

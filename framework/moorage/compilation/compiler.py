@@ -14,7 +14,7 @@ from moorage.compilation.compiled import (
     Stage,
     WeightLayout,
 )
-from moorage.compilation.coverage import covering
+from moorage.compilation.coverage import covering, following_counts
 from moorage.compilation.layout import lay_out
 from moorage.compilation.lowering import lowered
 from moorage.compilation.partition import Branch, Schedule, partition, parts
@@ -65,6 +65,7 @@ class Compilation:
             fallbacks=tuple(p for p in placement if p.backend in slow or (p.backend and p.reasons)),
             users=_users(schedule, (*signature.inputs, *signature.outputs), used[0].id),
             read_backs=self._shapes.read_backs,
+            unbounded=self._shapes.unbounded,
             start=Stage(tuple(signature.inputs.values()), self._shapes.inputs),
             random_keys=drawn_keys(graph),
         )
@@ -76,7 +77,13 @@ class Compilation:
         """The network, with the variants that its fixed shapes or its ranges call for."""
         network = self.network
         variants = covering(self.specialiser, network.start, network.signature)
-        return replace(network, variants={v: lay_out(v, network, memory) for v in variants})
+        later, largest = following_counts(self.specialiser, variants)
+        return replace(
+            network,
+            variants={variant: lay_out(variant, network, memory) for variant in variants},
+            spares={variant: lay_out(variant, network, memory) for variant in later},
+            at_bounds=largest,
+        )
 
     def drop_weights(self) -> None:
         """Keep what a later variant may ask for, and let the file go."""

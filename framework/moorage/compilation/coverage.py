@@ -15,7 +15,8 @@ from typing import TypeAlias
 
 import numpy as np
 
-from moorage.compilation.compiled import Stage, Variant
+from moorage.compilation.compiled import Match, Stage, Variant
+from moorage.compilation.counts import at_bounds
 from moorage.compilation.signature import Signature
 from moorage.compilation.specialise import MisfitError, Specialiser
 from moorage.errors import InputError
@@ -57,6 +58,30 @@ def covering(specialiser: Specialiser, start: Stage, signature: Signature) -> li
     if not variants and all(search.saw_every_shape() for search in searches):
         raise InputError(str(searches[0].failures[0]))
     return variants
+
+
+def following_counts(
+    specialiser: Specialiser, first: Sequence[Variant]
+) -> tuple[list[Variant], tuple[Match, ...]]:
+    """The variants that come after these, for counts at their bounds and for the few that differ.
+
+    With them come the stages that follow the first one, at the bounds.
+    """
+    made: dict[Variant, Callable[[Sequence[int]], bool]] = {}
+
+    def find(stage: Stage, given: Mapping[str, Tensor]) -> Match:
+        form, symbols = stage.symbols(given)
+        found = next((v for v, holds in made.items() if v.form == form and holds(symbols)), None)
+        if found is None:
+            found = specialiser.variant(stage, given)
+            made[found] = Evaluator.of_domain(found.domain) if found.symbolic else symbols.__eq__
+        return Match(found, symbols)
+
+    starts = [Match(variant, variant.domain.example) for variant in first]
+    stages = [tuple(at_bounds(start, find)) for start in starts]
+    for start, most in itertools.product(starts, (1, 0)):
+        deque(at_bounds(start, find, most), maxlen=0)
+    return list(made), stages[0] if stages else ()
 
 
 def _is_switch(tensor: Tensor) -> bool:

@@ -54,7 +54,10 @@ def _lay_out(
     pools: dict[ArenaKey, list[Lifetime]] = defaultdict(list)
     for root in aliases.roots():
         backend, name, call = root.id
-        if root.id not in routes.in_state and (
+        if root.id in routes.lasting:
+            pool = f"carried to {variant.following and variant.following.position[0]}"
+            pools[ArenaKey(backend, pool)].append(root._replace(upper=len(needs.uses) + 1))
+        elif root.id not in routes.in_state and (
             call is not None or name not in arrangement.variables
         ):
             other = "" if name in variant.tensors else arrangement.scratch_pool
@@ -72,6 +75,7 @@ def _lay_out(
         alignment=max([needs.alignment, *(target.alignment for target in memory.values())]),
         buffer_alignment=needs.alignment,
         crossings=tuple(routes.crossings),
+        lasting=frozenset(routes.lasting),
         in_state=routes.in_state,
     )
 

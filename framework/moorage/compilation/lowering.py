@@ -7,29 +7,38 @@ all of its *parts*. Those then go to that backend. Every other backend sees the 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from operator import attrgetter
+from typing import NamedTuple
 
 from moorage.compilation.placement import Lowered, Target, why_not
 from moorage.compilation.shape_values import is_if, is_planned, units
 from moorage.errors import ModelError
 from moorage.graph.edit import Names, bodies, map_bodies, walk, without_dead_code
 from moorage.graph.loops import is_loop
-from moorage.graph.passes import recurrences, repetition
+from moorage.graph.passes import contraction, counting, recurrences, repetition
 from moorage.graph.passes.sketch import Sketch
 from moorage.graph.values import LOWERED_DOMAIN, Node, Subgraph
+from moorage.plugins.compiler import Compiler
 
 
-@dataclass(frozen=True)
-class _Rule:
-    capability: str
+class _Rule(NamedTuple):
+    is_for: Callable[[Target], bool]
     write: Callable[[Sketch], bool]
     """Sketches the parts of a node, or says that it cannot."""
 
 
+_LOOPS, _COUNTS = attrgetter("capabilities.loops"), attrgetter("capabilities.counts")
 _RULES: Mapping[str, _Rule] = {
-    **dict.fromkeys(("RNN", "GRU", "LSTM"), _Rule("loops", recurrences.looped_layer)),
-    "Loop": _Rule("loops", repetition.planned_loop),
-    "Scan": _Rule("loops", repetition.planned_scan),
+    **dict.fromkeys(("RNN", "GRU", "LSTM"), _Rule(_LOOPS, recurrences.looped_layer)),
+    "Loop": _Rule(_LOOPS, repetition.planned_loop),
+    "Scan": _Rule(_LOOPS, repetition.planned_scan),
+    "NonZero": _Rule(_COUNTS, counting.non_zero),
+    "Compress": _Rule(_COUNTS, counting.compress),
+    "NonMaxSuppression": _Rule(_COUNTS, counting.suppression),
+    "RoiAlign": _Rule(_COUNTS, counting.roi_align),
+    # Its parts are all standard, so they need no declaration.
+    "Einsum": _Rule(lambda target: isinstance(target.backend, Compiler), contraction.product),
 }
 
 
@@ -84,7 +93,10 @@ class _Lowering:
     def _parts(self, node: Node, target: Target) -> Sequence[Node]:
         """Nothing, unless this backend would run them all."""
         rule, sketch = _rule(node), Sketch(node, self._names)
-        if not (rule and getattr(target.capabilities, rule.capability) and rule.write(sketch)):
+        try:
+            if not (rule and rule.is_for(target) and rule.write(sketch)):
+                return ()
+        except ModelError:  # it may lie in a branch that is never taken; if not, a run says so
             return ()
 
         def inside(body: Subgraph) -> Subgraph:

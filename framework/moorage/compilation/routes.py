@@ -66,6 +66,7 @@ class Routes:
         self.in_state: dict[BufferId, str] = {}
         self.dropped: set[int] = set()
         """The moments at which a cache would be copied onto itself."""
+        self.lasting: set[BufferId] = set()
         self._network = network
         self._results = {variant.origin(each.output): each for each in self._arrangement.state}
         for number, call in enumerate(variant.calls):
@@ -94,6 +95,15 @@ class Routes:
         for name in call.outputs:
             if name in self._leaving and (self._variant.following or name not in self._results):
                 self._act(CopyOut(buffers[name]))
+                if self._lasts(name):
+                    self.lasting.add(buffers[name])
+                    self._pinned.add(buffers[name])
+
+    def _lasts(self, name: str) -> bool:
+        """Whether a tensor that leaves is only for later stages, and they need no host copy."""
+        stage = self._variant.following
+        own = name not in self._bindable and name not in self._results
+        return own and stage is not None and stage.counted and name not in stage.valued
 
     def _settle_state(self) -> None:
         """Let the state's tensors be used where they lie, or else have them copied."""

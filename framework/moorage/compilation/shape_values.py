@@ -26,6 +26,10 @@ def is_entropy(node: Node) -> bool:
     return node.op == "Entropy" and node.domain == PRIVATE_DOMAIN
 
 
+def is_count(node: Node) -> bool:
+    return node.op == "Count" and node.domain == LOWERED_DOMAIN
+
+
 def branches(node: Node) -> tuple[Subgraph, Subgraph]:
     return node.attributes["then_branch"], node.attributes["else_branch"]
 
@@ -61,6 +65,8 @@ class ShapeValues:
     """The graph's inputs whose values decide shapes or branches."""
     read_backs: tuple[str, ...]
     """Why a run may have to stop and look at its data before it can go on."""
+    unbounded: tuple[str, ...]
+    """Those of `read_backs` that are no counts, and so cannot be planned."""
 
 
 def shape_values(graph: Subgraph) -> ShapeValues:
@@ -83,10 +89,12 @@ def shape_values(graph: Subgraph) -> ShapeValues:
             needed.update(tensor.name for tensor in node.reads)
     inputs = tuple(tensor.name for tensor in graph.inputs if tensor.name in needed)
     read_backs = tuple(_read_backs(graph, evaluated, deciding, set(inputs)))
+    counts = {tensor.name for node in filter(is_count, nodes) for tensor in node.writes}
+    unbounded = tuple(_read_backs(graph, evaluated, deciding, {*inputs, *counts}))
     for inner in map(_inside, filter(is_loop, nodes)):
         evaluated |= inner.evaluated
         deciding |= inner.deciding
-    return ShapeValues(frozenset(evaluated), deciding, inputs, read_backs)
+    return ShapeValues(frozenset(evaluated), deciding, inputs, read_backs, unbounded)
 
 
 def is_planned(loop: Node) -> bool:
@@ -136,7 +144,7 @@ def _transparent(graph: Subgraph) -> Iterator[Node]:
             yield node
         elif (
             measures(node)
-            or is_loop(node)
+            or node.domain == LOWERED_DOMAIN
             or meaning.undefined(node) is None
             or _has_known_sizes(node)
         ):

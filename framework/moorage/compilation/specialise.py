@@ -16,14 +16,14 @@ from moorage.compilation.compiled import ProgramCall, Stage, Variant, has_symbol
 from moorage.compilation.partition import Branch, Part, Schedule
 from moorage.compilation.placement import Target
 from moorage.compilation.shape_arithmetic import evaluate, valued
-from moorage.compilation.shape_values import ShapeValues, branches, shape_values
+from moorage.compilation.shape_values import ShapeValues, branches, is_count, shape_values
 from moorage.compilation.signature import LARGEST_SIZE, Ranges
 from moorage.errors import InputError, ModelError, PluginError
 from moorage.graph import meaning
 from moorage.graph.loops import Loop, body_inputs, is_loop, loop_outputs
 from moorage.graph.values import Node, Tensor
 from moorage.plugins import Program
-from moorage.symbolic import Domain, Trace, is_symbolic, pinned, symbols
+from moorage.symbolic import Domain, Trace, is_symbolic, maximum, pinned, symbols
 
 
 class MisfitError(InputError):
@@ -61,6 +61,7 @@ class Specialiser:
     ) -> None:
         self._schedule, self._shapes, self._ranges = schedule, shapes, ranges
         self._outputs = outputs
+        self._counts = {t.name for node in filter(is_count, shapes.deciding) for t in node.writes}
         self._needing_integers: set[object] = set()
 
     def variant(self, stage: Stage, given: Mapping[str, Tensor]) -> Variant:
@@ -100,8 +101,10 @@ class Specialiser:
             for dim, sizes in zip(dims, ranges, strict=True):
                 if not isinstance(dim, int):
                     yield _Symbol(dim, (sizes[0], sizes[-1]) if sizes else (0, LARGEST_SIZE))
-        for value in (given[name].value() for name in stage.valued):
-            if has_symbolic_elements(value):
+        for name, value in ((name, given[name].value()) for name in stage.valued):
+            if name in self._counts:
+                yield _Symbol(None, (0, LARGEST_SIZE))
+            elif has_symbolic_elements(value):
                 limits = np.iinfo(value.dtype)
                 yield from [_Symbol(None, (limits.min, limits.max))] * value.size
 
@@ -141,6 +144,7 @@ class _Walk:
         self._declared = {tensor.name: tensor for tensor in stage.inputs}
         self._origins: dict[str, str] = {}
         self._calls: list[ProgramCall] = []
+        self._counts: dict[str, int] = {}
         self._rest: list[Part | Branch | _Join] = list(reversed(schedule))
         self._done, self._choices = 0, list[bool]()
         done, choices = stage.position
@@ -174,6 +178,7 @@ class _Walk:
             values={n: t.value() for n, t in self._tensors.items() if t.data and n in wanted},
             origins=self._origins,
             following=following,
+            counts=self._counts,
         )
 
     def _following(self) -> Stage:
@@ -183,7 +188,8 @@ class _Walk:
         awaited = {self._origins.get(name, name) for name in self._rest[-1].awaits}
         awaited.update(name for name, tensor in self._tensors.items() if tensor.constant)
         valued = tuple(tensor.name for tensor in inputs if tensor.name in awaited)
-        return Stage(inputs, valued, (self._done, tuple(self._choices)))
+        counted = not self._shapes.unbounded
+        return Stage(inputs, valued, (self._done, tuple(self._choices)), counted)
 
     def _ready(self, item: Part | Branch | _Join) -> bool:
         known = self._tensors
@@ -232,6 +238,8 @@ class _Walk:
         if is_loop(node):
             self._size_body(part, sized, shown)
         outputs = [tensor for tensor in self._outputs(node, sized) if tensor]
+        if is_count(node):
+            self._counts[outputs[0].name] = maximum(list(sized.reads)[1].value().item(), 0)
         self._tensors.update((tensor.name, tensor) for tensor in outputs if tensor.sized)
         self._declared.update((tensor.name, tensor) for tensor in node.writes)
         if on_backend:

@@ -14,12 +14,12 @@ from moorage.errors import InputError, UnsupportedError
 from moorage.graph import custom
 from moorage.graph.formula import Expr, Formula
 from moorage.graph.interpreter import interpret
-from moorage.graph.operators import OPERATORS
+from moorage.graph.operators import LOWERED, OPERATORS
 from moorage.graph.operators.builder import Builder
 from moorage.graph.operators.definition import Operator
 from moorage.graph.operators.terms import Term
 from moorage.graph.operators.windows import Window, window_of
-from moorage.graph.values import Array, Node, Tensor
+from moorage.graph.values import LOWERED_DOMAIN, Array, Node, Tensor
 
 __all__ = [
     "Lowered",
@@ -130,6 +130,8 @@ def _shortcut(
 
 
 def _found(node: Node) -> Operator | None:
+    if node.domain == LOWERED_DOMAIN:
+        return LOWERED.get(node.op)
     return node.definition.formulas if node.definition else OPERATORS.get((node.domain, node.op))
 
 

@@ -43,6 +43,9 @@ class Capabilities:
     """Whether its programs, after `Backend.store`, are plain data that a file can hold."""
     loops: bool = False
     """For a `Compiler`: whether `bind` runs the steps between a `Repeat` and its `Again`."""
+    counts: bool = False
+    """For a `Compiler`: whether NonZero and its kin may reach it as a count, and then a result of
+    that size."""
     priority: int = 0
     """Without a `backends` list, higher goes first."""
     fallback: bool = False

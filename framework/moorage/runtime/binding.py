@@ -13,7 +13,7 @@ from typing import Any, NoReturn, Protocol
 
 from moorage._fork import watch_forks
 from moorage._interrupts import uninterrupted
-from moorage.compilation.compiled import Crossing
+from moorage.compilation.compiled import Crossing, Match
 from moorage.compilation.signature import check_dtype
 from moorage.errors import InputError, ProtectedError, UnsupportedError, unknown
 from moorage.graph.values import Array, Tensor
@@ -27,7 +27,6 @@ from moorage.runtime.executor import Executor
 from moorage.runtime.open_backend import OpenBackend
 from moorage.runtime.ports import Port, Ports
 from moorage.runtime.tasks import RunState
-from moorage.runtime.variants import Match
 from moorage.symbolic import evaluated
 
 
@@ -65,6 +64,7 @@ class Binding:
         self._handles = tuple(dict.fromkeys((*inputs.values(), *outputs.values())))
         self._sized = {name: ports.by_name[name].tensor for name in inputs}
         self._values: dict[str, Value] = {name: ports.by_name[name].span for name in inputs}
+        self._shapes: Mapping[str, tuple[int, ...]] = {}
         self._after_fork()
         watch_forks(self)
 
@@ -75,6 +75,14 @@ class Binding:
     @property
     def outputs(self) -> Mapping[str, TensorHandle]:
         return MappingProxyType(self._outputs)
+
+    @property
+    def output_shapes(self) -> Mapping[str, tuple[int, ...]]:
+        """Each output's true shape in the latest run that succeeded; before that, its tensor's.
+
+        An output whose size depends on the data lies dense and row-major at its tensor's start.
+        """
+        return {name: self._shapes.get(name, each.shape) for name, each in self._outputs.items()}
 
     def run(self) -> None:
         """Read the inputs as they are now, write the outputs, and wait for the device."""
@@ -114,6 +122,7 @@ class Binding:
             else:
                 match = executor.match(start, self._sized, state) if start.valued else self._match
                 executor.run_in(workspace, match, state, self._ports, None)
+            self._shapes = state.shapes
             self._lock.release()
         except BaseException:
             with suppress(RuntimeError):  # this thread did not have it yet, or has it no more
@@ -150,6 +159,8 @@ class Connector:
         self._ports: dict[str, Port] = {}
         self._copies: list[Crossing] = []
         self._borrowed: list[Lease] = []
+        self._later: Set[str] = frozenset()
+        """The outputs whose sizes are known only once a run has read something back."""
 
     def connect(
         self, network: object, inputs: Mapping[str, Any], outputs: Mapping[str, Any]
@@ -169,16 +180,16 @@ class Connector:
             if self._state:
                 self._state.enter(state)
             match = executor.match(executor.compiled.start, state.inputs, state)
-            known = match.variant.tensors
-            expected = [known.get(name, declared) for name, declared in signature.outputs.items()]
+            matches = [match, *executor.at_bounds(match)]
+            self._later = signature.outputs.keys() - match.variant.tensors.keys()
             targets = {
-                tensor.name: self._output(tensor, outputs.get(tensor.name), sources)
-                for tensor in evaluated(expected, match.symbols)
+                name: self._output(_largest(declared, matches), outputs.get(name), sources)
+                for name, declared in signature.outputs.items()
             }
             self._check_overlaps(sources, targets)
             ports = Ports(self._ports)
             if self._state is None:  # or else its shapes may change before the first run
-                executor.group.lend(executor.prepare, match, state, ports)
+                executor.group.lend(executor.prepare_all, matches, state, ports)
             self._undo.pop_all()
         kept = network, self._borrowed
         return Binding(executor, sources, targets, ports, match, self._copies, kept, self._state)
@@ -216,7 +227,8 @@ class Connector:
         if value is None:
             if not expected.sized:
                 raise UnsupportedError(
-                    f"The size of output {name!r} depends on the data. Use run(), or bind a tensor."
+                    f"The size of output {name!r} depends on the data, and has no known bound. "
+                    "Use run(), or bind a tensor that is large enough."
                 )
             supply = self._executor.loaded().supplies[self._users[name][0].id]
             value = self._undo.enter_context(
@@ -259,7 +271,8 @@ class Connector:
             self._permit_copy(tensor, handle, backend, obstacle)
             ends = (backend.id, "caller") if output else ("caller", backend.id)
             self._copies.append(Crossing(tensor.name, *ends, tensor.nbytes, "copy", obstacle))
-        self._ports[tensor.name] = Port(tensor, Span(lease.region, 0, tensor.nbytes), in_place)
+        span, roomy = Span(lease.region, 0, tensor.nbytes), output and tensor.name in self._later
+        self._ports[tensor.name] = Port(tensor, span, in_place, roomy)
 
     def _permit_copy(
         self, tensor: Tensor, handle: TensorHandle, backend: OpenBackend, obstacle: str
@@ -305,6 +318,14 @@ class Connector:
                 f"Output {output!r} overlaps {other!r} in memory, so a run would spoil it. "
                 "Give each output memory of its own."
             )
+
+
+def _largest(output: Tensor, matches: Sequence[Match]) -> Tensor:
+    """Sized by the first of a run's stages that knows it, if any does."""
+    for variant, symbols in matches:
+        if output.name in variant.tensors:
+            return evaluated(variant.tensors[output.name], symbols)
+    return output
 
 
 def _is_raw(value: Any) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from types import MappingProxyType
 from typing import TYPE_CHECKING, TypeAlias
@@ -174,16 +175,19 @@ class Binder:
         Such an offset may lie outside its region, which `bind` is never given.
         """
         actions, locations = self._layout.actions, self._layout.locations
-        if self._ports or len(self._memory.backends) > 1 or not self._variant.symbolic:
+        if self._ports or len(self._memory.backends) > 1:
             return
         (backend,) = self._memory.backends.values()
         binds_itself = type(backend.backend).bind_symbolic is not Backend.bind_symbolic
-        if not binds_itself or not all(call.symbolic for call in self._variant.calls):
+        if not (binds_itself and backend.capabilities.symbolic_sizes):
             return
         leaving = {locations[each.buffer].root for each in actions if isinstance(each, CopyOut)}
         for buffer in (each.buffer for each in actions if isinstance(each, CopyIn)):
             own = locations[buffer].root == buffer and buffer not in leaving
             given = buffer.name in self._memory.compiled.signature.inputs
+            fixed = not self._variant.symbolic and self._variant.tensors[buffer.name].nbytes
+            if fixed and fixed < _LARGE_INPUTS:
+                continue
             if own and given and buffer.name not in self._state:
                 span = self._span(buffer)
                 unpadded = known(span.size == self._variant.tensors[buffer.name].nbytes)
@@ -272,6 +276,8 @@ class Binder:
             return lambda tensor, _: (
                 partial(tasks.deliver, tensor, None, port.span) if following else None
             )
+        if buffer in self._layout.lasting:
+            return lambda tensor, span: partial(tasks.deliver, tensor, None, span)
         supply = self._memory.supplies[buffer.backend]
         return lambda tensor, span: partial(tasks.carry, tensor, span, supply)
 
@@ -299,11 +305,13 @@ class Binder:
         spans = {name: weights.span(name) for name in read if name in weights.layout.places}
         spans |= {name: self._span(buffer, backend.id) for name, buffer in buffers.items()}
         supply = self._memory.supplies[backend.id]
+        call = replace(call, symbolic=True) if self._lendable else call
         self._makers.append(BoundCall(backend, call, spans, supply, self._profiler).task)
 
 
-def _check_port(port: Port, tensor: Tensor) -> None:
+def _check_port(port: Port, tensor: Tensor) -> Task | None:
     port.check(tensor.dims)
+    return partial(tasks.tell_shape, port.tensor.name, tensor.dims) if port.roomy else None
 
 
 def _check_room(backend: str, tensor: Tensor, span: Span) -> None:

@@ -16,7 +16,7 @@ from typing import Any, cast
 
 from moorage._arguments import items_of, mapping_of
 from moorage.compilation.compiled import CompiledNetwork, Variant
-from moorage.compilation.coverage import covering
+from moorage.compilation.coverage import covering, following_counts
 from moorage.compilation.layout import lay_out
 from moorage.errors import InputError, PluginError, UnsupportedError
 from moorage.formats.load import Model
@@ -74,8 +74,10 @@ class Build:
     def network(self, memory: Mapping[str, ArenaSupply]) -> CompiledNetwork:
         """With every variant that can be foreseen, laid out in these kinds of memory."""
         network = self.compilation.reserved(memory)
-        spares = {each: lay_out(each, network, memory) for each in self._spares(network)}
-        return replace(network, spares=spares)
+        likely = self._spares(network)
+        likely += following_counts(self.compilation.specialiser, likely)[0]
+        spares = {each: lay_out(each, network, memory) for each in likely}
+        return replace(network, spares={**network.spares, **spares})
 
     def _spares(self, network: CompiledNetwork) -> list[Variant]:
         signature = network.signature

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from moorage._interrupts import uninterrupted
 from moorage._progress import kernels_compiled
-from moorage.compilation.compiled import ArenaKey, CompiledNetwork, Stage, Variant
-from moorage.errors import InputError, OutOfMemoryError, ProtectedError, StateError
+from moorage.compilation.compiled import ArenaKey, CompiledNetwork, Match, Stage, Variant
+from moorage.compilation.counts import at_bounds
+from moorage.errors import AllocatorError, InputError, OutOfMemoryError, ProtectedError, StateError
 from moorage.graph.limits import HOST_BYTES
 from moorage.graph.values import Tensor
 from moorage.memory._transfers import Value, fetch, put
@@ -21,7 +22,7 @@ from moorage.runtime.open_backend import OpenBackend
 from moorage.runtime.ports import Key, Port, Ports
 from moorage.runtime.queue import RunQueue
 from moorage.runtime.tasks import RunState, Unplanned
-from moorage.runtime.variants import Match, Variants
+from moorage.runtime.variants import Variants
 from moorage.symbolic import Evaluator
 
 if TYPE_CHECKING:
@@ -91,6 +92,21 @@ class Executor:
         """Run once, and return the last variant. Unbound outputs appear in `state.values`."""
         match = self.match(self.compiled.start, state.inputs, state)
         return self.group.lend(self.run_in, match, state, ports, profiler)
+
+    def at_bounds(self, match: Match) -> list[Match]:
+        """The stages that follow one, if each count comes out at its bound."""
+        return list(
+            at_bounds(match, lambda stage, given: self._variants.find(None, stage, given)[0])
+        )
+
+    def prepare_all(
+        self, workspace: Workspace, matches: Sequence[Match], state: RunState, ports: Ports
+    ) -> None:
+        """Bind a run's first stage. The later ones get room and kernels, if memory allows."""
+        self.prepare(workspace, matches[0], state, ports)
+        with suppress(*() if self.strict else (OutOfMemoryError, AllocatorError)):
+            for match in matches[1:]:
+                self.prepare(workspace, match, RunState({}, {}), self.unbound)
 
     def advance(
         self,
@@ -255,6 +271,7 @@ def _deliver(leftover: Mapping[str, str], state: RunState, ports: Mapping[str, P
             state.values[origin] = fetch(value, tensor)
         elif value is not port.span:
             port.check(tensor.dims)
+            state.shapes[name] = tensor.dims
             put(value, port.span, tensor.nbytes)
 
 

@@ -7,6 +7,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -41,6 +42,8 @@ from moorage.runtime.variants import Variants
 if TYPE_CHECKING:
     from moorage.planning import Strategy
 
+_SMALL_BOUNDS = 256 << 10
+"""A load that is not strict still reserves room for any counts, if that adds no more bytes."""
 _log = logging.getLogger("moorage")
 
 
@@ -280,6 +283,8 @@ def _load(
     answer_for_fallbacks(request, origin.network, backends)
     bare = NetworkMemory(origin.network, backends, planners, supplies, {})
     compiled = interruptibly(origin.reserved, bare.targets)
+    if not request.strict and bare.with_network(compiled, {}).bounds_cost > _SMALL_BOUNDS:
+        compiled = replace(compiled, at_bounds=())
     variants = Variants(compiled, origin.specialiser)
     executor = Executor(
         name, compiled, variants, backends, group, protected=protected, strict=request.strict
@@ -317,10 +322,8 @@ def answer_for_fallbacks(
     """Warn of last resorts; under `strict`, refuse. With no fallback, nothing crosses either."""
     if request.strict and network.fallbacks:
         raise UnsupportedError(f"strict=True forbids a fallback: {network.fallbacks[0]}.")
-    if request.strict and network.read_backs:
-        raise UnsupportedError(
-            f"strict=True forbids unplanned memory, but {network.read_backs[0]}."
-        )
+    if request.strict and network.unbounded:
+        raise UnsupportedError(f"strict=True forbids unplanned memory, but {network.unbounded[0]}.")
     slow = {name for name, backend in backends.items() if backend.capabilities.fallback}
     if landed := [placed for placed in network.fallbacks if placed.backend in slow]:
         message = (

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -18,6 +18,7 @@ from moorage.compilation.compiled import (
     BufferId,
     CompiledNetwork,
     Layout,
+    Match,
     Variant,
     WeightLayout,
 )
@@ -198,6 +199,25 @@ class NetworkMemory:
     @cached_property
     def reserved(self) -> dict[ArenaKey, int]:
         """The arenas that suffice for every shape that the load foresaw."""
+        return self.with_room(self._first_arenas, self.compiled.at_bounds)
+
+    @property
+    def bounds_cost(self) -> int:
+        """How many of the reserved bytes are only there for counts at their bounds."""
+        return sum(self.reserved.values()) - sum(self._first_arenas.values())
+
+    def with_room(
+        self, arenas: Mapping[ArenaKey, int], matches: Iterable[Match]
+    ) -> dict[ArenaKey, int]:
+        """These arenas, grown to suffice for some more shapes."""
+        sizes = dict(arenas)
+        for match in matches:
+            for key, size in self.place(*match).arenas.items():
+                sizes[key] = max(sizes.get(key, 0), size)
+        return sizes
+
+    @cached_property
+    def _first_arenas(self) -> dict[ArenaKey, int]:
         sizes: dict[ArenaKey, int] = {}
         for variant in self.compiled.variants:
             for key, arena in self.layout(variant).arenas.items():

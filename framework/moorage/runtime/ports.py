@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections.abc import Mapping
 from types import MappingProxyType
@@ -20,9 +21,16 @@ class Port(NamedTuple):
     span: Span
     in_place: Mapping[str, Region]
     """By backend. Any other one gets a copy, in each run."""
+    roomy: bool = False
+    """Whether it is an output whose size the data decides, and so may fill only its start."""
 
     def check(self, shape: tuple[int, ...]) -> None:
-        if shape != self.tensor.shape:
+        if self.roomy and math.prod(shape) > math.prod(self.tensor.dims):
+            raise InputError(
+                f"Output {self.tensor.name!r} has the shape {list(shape)} in this run, but the "
+                f"tensor bound to it has room for only {list(self.tensor.dims)}. Bind a larger one."
+            )
+        if not self.roomy and shape != self.tensor.shape:
             raise InputError(
                 f"Output {self.tensor.name!r} has the shape {list(shape)}, "
                 f"but the tensor bound to it has {list(self.tensor.dims)}."

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from typing import Protocol
 
+from moorage.compilation.compiled import Match
 from moorage.errors import ProtectedError, UnsupportedError
 from moorage.memory._lease import Lease
 from moorage.memory._supply import Supply
@@ -15,7 +16,6 @@ from moorage.runtime.arenas import ArenaGroup, Workspace, release_all
 from moorage.runtime.executor import Executor, LastRun
 from moorage.runtime.memory import NetworkMemory
 from moorage.runtime.open_backend import OpenBackend
-from moorage.runtime.variants import Match
 
 
 class Resident(Protocol):
@@ -37,6 +37,7 @@ def move_in(executor: Executor, memory: NetworkMemory) -> None:
     """
     group = executor.group
     matches = [Match(variant, variant.domain.example) for variant in executor.compiled.variants]
+    matches += executor.compiled.at_bounds
     with group.exclusively() as workspaces, ExitStack() as retire:
         for workspace, draft in _drafts(workspaces, {executor: (memory, matches)}, None, retire):
             workspace.become(draft)

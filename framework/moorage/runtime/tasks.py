@@ -51,6 +51,8 @@ class RunState:
     """Called with the last variant once all has gone well, while the run still holds its memory."""
     wanted: Sequence[str] | None = None
     """The outputs that the caller asked for, if not all."""
+    shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    """Those of the outputs that are bound to tensors which may be larger."""
     unwanted: Container[str] = ()
     """In the last stage, the tensors that only the other outputs need."""
 
@@ -79,6 +81,10 @@ def give(name: str, value: Array, state: RunState) -> None:
 
 def expect(shapes: Mapping[str, tuple[int, ...]], state: RunState) -> None:
     state.written.update(shapes)
+
+
+def tell_shape(name: str, shape: tuple[int, ...], state: RunState) -> None:
+    state.shapes[name] = shape
 
 
 def draw_key(name: str, state: RunState) -> None:

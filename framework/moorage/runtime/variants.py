@@ -5,11 +5,11 @@ from __future__ import annotations
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from moorage._fork import watch_forks
 from moorage._interrupts import interruptibly, uninterrupted, waiting_for
-from moorage.compilation.compiled import CompiledNetwork, Stage, Variant
+from moorage.compilation.compiled import CompiledNetwork, Match, Stage, Variant
 from moorage.errors import InputError
 from moorage.graph.values import Tensor
 from moorage.symbolic import Evaluator
@@ -17,13 +17,6 @@ from moorage.symbolic import Evaluator
 CACHED_VARIANTS = 32
 """How many variants a network keeps besides those of its load. The least recently used one goes."""
 _REMEMBERED_SHAPES = 1024
-
-
-class Match(NamedTuple):
-    """A variant, and the values of its symbols in one run."""
-
-    variant: Variant
-    symbols: tuple[int, ...]
 
 
 class VariantMaker(Protocol):

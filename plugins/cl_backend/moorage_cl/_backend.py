@@ -108,6 +108,7 @@ class OpenCLBackend(Compiler):
             caches_in_place=True,
             storable=True,
             loops=True,
+            counts=True,
             priority=_PRIORITIES[limits.kind],
             extras={
                 "device": self.device.name,

@@ -26,7 +26,7 @@ from moorage_cpu._jit.threads import Team
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-    from moorage.plugins.compiler import Anchor, Claim, Launch, Task
+    from moorage.plugins.compiler import Anchor, Claim, Launch, NodeTask, Task
     from moorage_cpu._kernels.panels import Panels
     from moorage_cpu._kernels.winograd import Filters
     from moorage_cpu._kernels.work import Machine
@@ -76,6 +76,7 @@ _OPTIONS = {
 
 class CpuBackend(Compiler):
     id = "cpu"
+    node_kernels = frozenset({"NonZero", "RoiAlign", "Suppress", "TopK"})
     options = MappingProxyType(_OPTIONS)
     task_dtypes = frozenset({"float32", "int8", "uint8", "int32"})
     weight_dtypes = frozenset({"float32", "float16", "bfloat16", "int8", "int4"})
@@ -118,6 +119,7 @@ class CpuBackend(Compiler):
             caches_in_place=True,
             storable=True,
             loops=True,
+            counts=True,
             priority=50,
             extras={"target": self._target.name, "threads": self._threads},
         )
@@ -140,6 +142,11 @@ class CpuBackend(Compiler):
         from moorage_cpu import _claims
 
         return _claims.launches(task, self._machine)
+
+    def node_launches(self, task: NodeTask) -> Sequence[Launch] | None:
+        from moorage_cpu import _claims
+
+        return _claims.NODE_KERNELS[task.op](task, self._machine)
 
     def specialise(self, prepared: Prepared, tensors: Mapping[str, Tensor]) -> Program:
         from moorage_cpu._jobs import with_jobs

@@ -20,13 +20,30 @@ from moorage.plugins.compiler import (
     Task,
 )
 from moorage_cpu._jit.targets import Target
-from moorage_cpu._kernels import attention, blocks, channelwise, linear, rows, winograd
+from moorage_cpu._kernels import (
+    attention,
+    blocks,
+    channelwise,
+    linear,
+    ranking,
+    regions,
+    rows,
+    selecting,
+    winograd,
+)
 from moorage_cpu._kernels.integer import claims as integer
 from moorage_cpu._kernels.panels import Panels
 from moorage_cpu._kernels.tiles import Tile
 from moorage_cpu._kernels.winograd import Filters
 from moorage_cpu._kernels.work import Machine
 from moorage_cpu._transforms import Layer, is_plain
+
+NODE_KERNELS = {
+    "NonZero": selecting.non_zero,
+    "RoiAlign": regions.roi_align,
+    "Suppress": selecting.suppression,
+    "TopK": ranking.top_k,
+}
 
 
 def claim(anchor: Anchor, target: Target, transforms: Mapping[Layer, int]) -> Claim:

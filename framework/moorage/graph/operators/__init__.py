@@ -9,6 +9,7 @@ from moorage.graph.operators import (
     caches,
     camera,
     convolution,
+    counted,
     creation,
     indexing,
     losses,
@@ -68,3 +69,5 @@ def members(family: ModuleType) -> Iterator[Operator]:
 OPERATORS: Mapping[tuple[str, str], Operator] = MappingProxyType(
     {(member.domain, member.name): member for family in FAMILIES for member in members(family)}
 )
+LOWERED: Mapping[str, Operator] = MappingProxyType({each.name: each for each in members(counted)})
+"""Those of the domain that only lowering writes."""

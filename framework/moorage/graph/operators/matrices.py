@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -85,23 +86,29 @@ def _many_factors(node: Node) -> str | None:
     return f"Einsum is not defined for more than {_MAX_FACTORS} inputs" if many else None
 
 
+def einsum_labels(op: Builder, ranks: Sequence[int]) -> tuple[list[list[str]], list[str]]:
+    """The labels of each input's axes, and of the output's."""
+    given, arrow, wanted = op.text("equation").replace(" ", "").partition("->")
+    words = given.split(",")
+    op.require(len(words) == len(ranks), "its equation does not name each input")
+    spares = [rank - len(word.replace(".", "")) for rank, word in zip(ranks, words, strict=True)]
+    labels = [_labels(op, word, spare) for word, spare in zip(words, spares, strict=True)]
+    op.require(list(map(len, labels)) == list(ranks), "its equation does not name each axis")
+    if not arrow:
+        wanted = "..." + "".join(sorted(c for c in given if c.isalpha() and given.count(c) == 1))
+    kept, named = _labels(op, wanted, max(spares)), {label for own in labels for label in own}
+    op.require(len(named & {*kept}) == len(kept), "its output has an unknown or double label")
+    return labels, kept
+
+
 @operator("Einsum", "N*", refusal=_many_factors)
 def einsum(op: Builder) -> None:
     factors = op.inputs()
-    given, arrow, wanted = op.text("equation").replace(" ", "").partition("->")
-    words = given.split(",")
-    op.require(len(words) == len(factors), "its equation does not name each input")
-    spares = [x.rank - len(word.replace(".", "")) for x, word in zip(factors, words, strict=True)]
-    labels = [_labels(op, word, spare) for word, spare in zip(words, spares, strict=True)]
+    labels, kept = einsum_labels(op, [x.rank for x in factors])
     extents: dict[str, int] = {}
     for x, own in zip(factors, labels, strict=True):
-        op.require(len(own) == x.rank, "its equation does not name each axis")
         for label, dim in zip(own, x.shape, strict=True):
             (extents[label],) = op.broadcast((extents.get(label, 1),), (dim,))
-    if not arrow:
-        wanted = "..." + "".join(sorted(c for c in given if c.isalpha() and given.count(c) == 1))
-    kept = _labels(op, wanted, max(spares))
-    op.require(len(extents.keys() & kept) == len(kept), "its output has an unknown or double label")
     summed = [label for label in extents if label not in kept]
 
     def product(point: Index) -> Term:

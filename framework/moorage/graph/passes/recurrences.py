@@ -64,10 +64,7 @@ class _Layer:
         axes = (1, 0, 2) if self._by_batch else (0, 1, 2)
         x = sketch.cast(sketch.transposed(self._x, *axes), self.dtype)
         self._steps, self.batch, _ = cast("tuple[Dim, ...]", x.shape)
-        steps, batch = (
-            sketch.add("Shape", x, shape=(1,), dtype=np.int64, start=at, end=at + 1)
-            for at in (0, 1)
-        )
+        steps, batch = sketch.sizes(x, 0, 1), sketch.sizes(x, 1, 2)
         initial = [self._initial(5 + at, batch) for at in range(self.cell.states)]
         lengths = self._lengths(steps, batch)
         live = lengths and self._live(lengths, steps)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import cast
 
 import numpy as np
 
@@ -75,6 +76,7 @@ def _cut_to_length(sketch: Sketch, loop: Loop, outputs: tuple[Tensor | None, ...
     roomy = [t and sketch.tensor("stack", t.dtype, t.shape) for t in outputs[split:]]
     results = (None, *outputs[:split], count, *roomy)
     sketch.nodes.append(_counting(sketch, loop).node(sketch.origin.name, results))
+    count = sketch.count(count, cast("Tensor", loop.trips))
     for stack, output in zip(roomy, outputs[split:], strict=True):
         if stack and output:
             sketch.give(sketch.sliced(stack, 0, 0, count), output)
@@ -87,7 +89,9 @@ def _count_first(sketch: Sketch, loop: Loop, outputs: tuple[Tensor | None, ...])
     trial = replace(trial, body=_renamed(trial.body, sketch.names))
     results = (*[None] * (len(trial.initial) - 1), count)
     sketch.nodes.append(trial.node(sketch.name("count"), results))
-    counted = replace(loop, trips=count, conditional=False)
+    counted = replace(
+        loop, trips=sketch.count(count, cast("Tensor", loop.trips)), conditional=False
+    )
     sketch.nodes.append(counted.node(sketch.origin.name, (None, *outputs)))
 
 

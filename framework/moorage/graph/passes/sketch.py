@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
@@ -13,7 +14,7 @@ from moorage.graph import meaning
 from moorage.graph.edit import Names
 from moorage.graph.operators.definition import DTYPES
 from moorage.graph.passes.folding import Folder
-from moorage.graph.values import Array, Dim, Node, Subgraph, Tensor
+from moorage.graph.values import LOWERED_DOMAIN, Array, Dim, Node, Subgraph, Tensor
 
 Input: TypeAlias = Tensor | Array | Sequence[int] | int | None
 """Python's integers become int64 constants."""
@@ -75,6 +76,43 @@ class Sketch:
         self.nodes.append(node)
         return next(node.writes)
 
+    def node(
+        self, op: str, inputs: Sequence[Tensor | None], outputs: Sequence[Tensor], **attributes: Any
+    ) -> Node:
+        return Node(self.name(op), op, tuple(inputs), tuple(outputs), attributes, _OPSET)
+
+    def lowered(
+        self, op: str, inputs: Sequence[Tensor | None], outputs: Sequence[Tensor], **attributes: Any
+    ) -> None:
+        """Add one of `operators.counted`."""
+        self.nodes.append(
+            replace(self.node(op, inputs, outputs, **attributes), domain=LOWERED_DOMAIN)
+        )
+
+    def count(self, terms: Tensor, bound: Tensor) -> Tensor:
+        """Their sum, for the run to read back. `bound` is a shape value."""
+        total = self.tensor("count", np.int64, (1,))
+        self.lowered("Count", (terms, bound), (total,))
+        return total
+
+    def elements(self, tensor: Tensor) -> Tensor:
+        """How many it has."""
+        if tensor.sized:
+            return self.constant(math.prod(tensor.dims))
+        return self.add("Size", tensor, shape=(), dtype=np.int64)
+
+    def sizes(self, tensor: Tensor, start: int, stop: int | None) -> Tensor:
+        """A slice of the shape of a tensor whose rank is known."""
+        axes = range(len(tensor.shape or ()))[start:stop]
+        dims = (tensor.shape or ())[start:stop]
+        if all(isinstance(dim, int) for dim in dims):
+            return self.constant(dims)
+        span = {"start": axes.start, "end": axes.stop}
+        return self.add("Shape", tensor, shape=(len(dims),), dtype=np.int64, label="", **span)
+
+    def joined(self, *vectors: Tensor) -> Tensor:
+        return self.add("Concat", *vectors, axis=0, shape=(sum(t.dims[0] for t in vectors),))
+
     def cast(self, tensor: Tensor, dtype: DTypeLike) -> Tensor:
         if tensor.dtype == dtype:
             return tensor
@@ -99,4 +137,4 @@ class Sketch:
 
     def give(self, value: Tensor, output: Tensor) -> None:
         """Make `value` an output of the origin."""
-        self.nodes.append(Node(self.name("output"), "Identity", (value,), (output,), opset=_OPSET))
+        self.nodes.append(self.node("Identity", (value,), (output,)))

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
         Parameter,
         Read,
     )
+    from moorage.plugins.compiler._node_tasks import NodeTask
     from moorage.plugins.compiler._panels import PanelLayout
     from moorage.plugins.compiler._status import Status
     from moorage.plugins.compiler._storage import Storage
@@ -65,6 +66,7 @@ __all__ = [
     "LayerNorm",
     "MatMul",
     "Nest",
+    "NodeTask",
     "Number",
     "Packing",
     "PanelLayout",
@@ -91,6 +93,7 @@ _MODULES = (
     "_tasks",
     "_generalising",
     "_matching",
+    "_node_tasks",
 )
 """Where the other names are, the lightest first."""
 

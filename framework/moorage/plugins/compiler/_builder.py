@@ -152,6 +152,10 @@ class ProgramBuilder:
             )
         )
 
+    def guard(self) -> tuple[StridedView, int]:
+        """The status word, and what a kernel stores there for an index that is out of range."""
+        return self._status, self._fault()
+
     def extend(self, steps: Sequence[Step]) -> None:
         """Add steps that were made `apart`."""
         self._steps += steps

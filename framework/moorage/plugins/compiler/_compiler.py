@@ -8,12 +8,13 @@ from __future__ import annotations
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from moorage.graph.values import Array, Node, Subgraph, Tensor
+from moorage.graph.values import LOWERED_DOMAIN, Array, Node, Subgraph, Tensor
 from moorage.plugins._backend import Backend
 from moorage.plugins._program import Constant, Prepared, Program
 
 if TYPE_CHECKING:
     from moorage.plugins.compiler._claims import Anchor, Claim, Launch
+    from moorage.plugins.compiler._node_tasks import NodeTask
     from moorage.plugins.compiler._tasks import Task
 
 _MOST_INPUTS = 64
@@ -38,6 +39,9 @@ class Compiler(Backend):
     panels, in nests that may apply `bitcast`.
     """
 
+    node_kernels: Collection[str] = frozenset()
+    """The operators, among TopK, RoiAlign and the parts of `counts`, that `node_launches` does."""
+
     def claim(self, anchor: Anchor, options: Mapping[str, Any]) -> Claim | None:
         """The terms of a tuned kernel for this anchor; None leaves it to nests."""
         return None
@@ -57,12 +61,16 @@ class Compiler(Backend):
         """
         return None
 
+    def node_launches(self, task: NodeTask) -> Sequence[Launch] | None:
+        """The launches that do a node of `node_kernels`; None leaves it to its formulas."""
+        return None
+
     def why_not(self, node: Node) -> str | None:
         """A subclass adds its own refusals, such as dtypes that its device lacks."""
         from moorage.graph.loops import is_loop
         from moorage.graph.meaning import undefined
 
-        if is_loop(node):
+        if is_loop(node) or (node.domain == LOWERED_DOMAIN and node.op in self.node_kernels):
             return None
         if len(node.inputs) > _MOST_INPUTS and node.op != "Concat":
             return f"one kernel cannot read more than {_MOST_INPUTS} inputs"
@@ -91,4 +99,7 @@ class Compiler(Backend):
         from moorage.plugins.compiler._steps import StepWriter
 
         options = prepared.data.options
-        return StepWriter(prepared.data, tensors, lambda t: self.launches(t, options)).program()
+        whole = dict.fromkeys(self.node_kernels, self.node_launches)
+        return StepWriter(
+            prepared.data, tensors, lambda t: self.launches(t, options), whole
+        ).program()

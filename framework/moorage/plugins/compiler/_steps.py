@@ -18,6 +18,7 @@ from moorage.plugins.compiler._claims import Launch
 from moorage.plugins.compiler._flow import loaded
 from moorage.plugins.compiler._launching import add_launches
 from moorage.plugins.compiler._layouts import Layouts, following
+from moorage.plugins.compiler._node_tasks import NodeKernels, launch_node
 from moorage.plugins.compiler._patterns import Site
 from moorage.plugins.compiler._repeating import MAX_TURNS, LoopWriter
 from moorage.plugins.compiler._strides import StridedView
@@ -45,8 +46,9 @@ class StepWriter:
         schedule: Schedule,
         tensors: Mapping[str, Tensor],
         launches: Callable[[Task], Sequence[Launch] | None],
+        node_kernels: Mapping[str, NodeKernels],
     ) -> None:
-        self._schedule = schedule
+        self._schedule, self._node_kernels = schedule, node_kernels
         self._launches, self._asked = launches, dict[Hashable, Sequence[Launch] | None]()
         self._builder = ProgramBuilder(tensors, schedule.constants)
         self._layouts = Layouts(schedule, self._builder)
@@ -97,6 +99,9 @@ class StepWriter:
         LoopWriter(unit.nodes[0], self._builder, max_turns).write(body)
 
     def _single(self, node: Node) -> None:
+        kernels = None if node.definition else self._node_kernels.get(node.op)
+        if kernels and launch_node(node, self._builder, self._layouts, kernels):
+            return
         if (views := viewed(node, self._builder)) is None:
             self._lower(node)
         else:
