@@ -62,7 +62,11 @@ def compress(shape, share):
 
 
 def einsum(equation, *shapes):
-    return "Einsum", lambda random: ([normal(random, s) for s in shapes], []), {"equation": equation}
+    return (
+        "Einsum",
+        lambda random: ([normal(random, s) for s in shapes], []),
+        {"equation": equation},
+    )
 
 
 def normal(random, shape):

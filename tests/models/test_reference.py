@@ -53,7 +53,11 @@ def test_suppression_among_tied_flipped_and_flat_boxes(runtime, centred, limits)
     random = np.random.default_rng(0)
     boxes = random.integers(0, 6, (2, 60, 4)).astype(np.float32)
     scores = random.integers(-2, 5, (2, 3, 60)).astype(np.float32) / 4
-    agree(runtime, *single("NonMaxSuppression", boxes, scores, *limits, center_point_box=centred), ["reference"])
+    agree(
+        runtime,
+        *single("NonMaxSuppression", boxes, scores, *limits, center_point_box=centred),
+        ["reference"],
+    )
 
 
 def test_sequences_and_strings_may_pass_between_nodes(runtime):

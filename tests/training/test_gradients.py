@@ -169,6 +169,12 @@ FUNCTIONS = {
     "pad": lambda x: functional.pad(x, (1, 2, -1, 1), value=3.0),
     "attention": lambda x: (x @ x.transpose(2, 3) / 2).softmax(-1) @ x,
     "squeeze and excite": lambda x: x * functional.adaptive_avg_pool2d(x, 1).sigmoid(),
+    "slices": lambda x: x[:, 1:, 1::2, -4:-1:3] * x[:, :2, :3, 2:3],
+    "flip": lambda x: x.flip(1, 3)[..., ::2],
+    "picked twice": lambda x: x[:, :, torch.tensor([[5, 0], [-1, 2]])] * x[1, 2, 3],
+    "nearest": lambda x: functional.interpolate(x, scale_factor=2.0),
+    "bilinear": lambda x: functional.interpolate(x, (9, 3), mode="bilinear"),
+    "bicubic": lambda x: functional.interpolate(x, (6, 8), mode="bicubic", align_corners=True),
     "global max": lambda x: functional.max_pool2d(x, (6, 5)),
     "dilated max": lambda x: functional.max_pool2d(x.relu(), 2, (2, 1), 1, (2, 3)),
     "ceiling max": lambda x: functional.max_pool2d(x, 3, 2, ceil_mode=True),
@@ -192,6 +198,7 @@ LAYERS = {
     "vectors": lambda: Wired(lambda x, v, w: v @ (x * w) + (x @ w).sum(), weight(3), weight(4)),
     "batched weights": lambda: Wired(lambda x, w: w @ x, weight(2, 1, 5, 3)),
     "scales in a chain": lambda: Wired(lambda x, a, b, c: x * a * b * c, *map(weight, (4, 4, 4))),
+    "1-d transposed": lambda: nn.Sequential(nn.Conv1d(3, 4, 1), nn.ConvTranspose1d(4, 2, 4, 2, 1)),
     "1-d convolution": lambda: nn.Sequential(nn.Conv1d(3, 4, 2), nn.Conv1d(4, 2, 3, 2, 2)),
 }
 
@@ -227,3 +234,25 @@ def test_random_convolutions(numpy_runtime, seed, monkeypatch):
 @pytest.mark.parametrize("seed", range(12))
 def test_random_convolutions_on_real_kernels(shared_runtime, backend, seed):
     check_gradients(shared_runtime, backend, *random_convolution(seed))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_transposed_convolutions(numpy_runtime, seed):
+    chance = random.Random(seed)
+    kernel, stride, dilation, padding = (
+        [chance.randint(low, high) for _ in range(2)]
+        for low, high in [(1, 4), (1, 3), (1, 2), (0, 1)]
+    )
+    extra, groups = [chance.randrange(step) for step in stride], chance.choice([1, 2])
+    layer = nn.ConvTranspose2d(4, 6, kernel, stride, padding, extra, groups, dilation=dilation)
+    module = nn.Sequential(nn.Conv2d(2, 4, 1), layer)
+    check_gradients(numpy_runtime, "numpy", module, torch.randn(3, 2, 5, 4))
+
+
+def test_a_decoder_of_images_on_real_kernels(shared_runtime):
+    def wiring(x, first, up):
+        y = first(x)
+        return (up(y) + functional.interpolate(y, scale_factor=2.0, mode="bilinear"))[:, 1:, ::2, 3]
+
+    module = Wired(wiring, nn.Conv2d(2, 4, 1), nn.ConvTranspose2d(4, 4, 2, 2))
+    check_gradients(shared_runtime, "cpu", module, torch.randn(3, 2, 5, 4))

@@ -19,7 +19,7 @@ from moorage.training._tape import Tape
 
 DISPOSABLE = "disposable"
 LAYER_SCOPE = "layer_scope"
-_HEAVY = ("Conv", "Gemm", "MatMul")
+_HEAVY = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import numpy as np
 from moorage.graph.operators.attributes import Product, softmax_axes
 from moorage.graph.operators.training import BY_INPUT, BY_OUTPUT
 from moorage.graph.values import Node, Tensor
-from moorage.training import _windows
+from moorage.training import _selections, _windows
 from moorage.training._tape import Tape
 
 Rule: TypeAlias = Callable[[Tape, Node, Tensor, int], Tensor]
@@ -146,19 +146,26 @@ RULES: Mapping[str, Rule] = {
     **dict.fromkeys(("GlobalMaxPool", "MaxPool"), _windows.max_pool),
     **dict.fromkeys(("LogSoftmax", "Softmax"), _softmax),
     **dict.fromkeys(("ReduceMean", "ReduceSum"), _reduction),
+    **dict.fromkeys(("Resize", "Upsample"), _selections.resize),
     "Clip": _clip,
     "Concat": _concat,
     "Conv": _windows.convolution,
+    "ConvTranspose": _windows.transposed_convolution,
     "Div": _quotient,
     "Expand": _sum,
+    "Gather": _selections.gather,
     "Gemm": _gemm,
     "MatMul": _matmul,
     "Mul": _product,
     "PRelu": _prelu,
     "Pad": _pad,
     "Pow": _power,
+    "Slice": _selections.slice_,
     "Transpose": _transpose,
 }
+
+_LAST_INPUTS = {"BatchNormalization": 2, "Pad": 0, "Resize": 0, "Upsample": 0}
+"""Later inputs than these have no gradient."""
 
 SPELT_OUT = ("BatchNormalization", "LayerNormalization")
 """These are rewritten in the operators above."""
@@ -172,7 +179,7 @@ def why_no_gradient(node: Node, positions: list[int]) -> str | None:
         return f"{node.op} has a gradient only with one output, and not in training mode"
     if reason := _why_not_this_form(node):
         return f"{node.op} has a gradient only {reason}"
-    last = {"BatchNormalization": 2, "Pad": 0}.get(node.op, len(node.inputs))
+    last = _LAST_INPUTS.get(node.op, len(node.inputs))
     return f"{node.op} has no gradient for input {positions[-1]}" if positions[-1] > last else None
 
 
@@ -184,6 +191,8 @@ def _why_not_this_form(node: Node) -> str | None:
         return "outside training mode"
     if node.op == "Pad" and node.attributes.get("mode", "constant") != "constant":
         return "in constant mode"
+    if node.attributes.get("keep_aspect_ratio_policy", "stretch") != "stretch":
+        return "if it need not keep the aspect ratio"
     if node.op == "Gemm" and first.shape is not None and len(first.shape) != 2:
         return "for matrices"
     return None

@@ -51,6 +51,19 @@ def convolution(tape: Tape, node: Node, gradient: Tensor, position: int) -> Tens
     return tape.reshape(tape.sum_to(gradient, channels + (1,) * len(window.kernel)), channels)
 
 
+def transposed_convolution(tape: Tape, node: Node, gradient: Tensor, position: int) -> Tensor:
+    """It is the gradient of a convolution by the same filters, and so that is its gradient."""
+    if position == 2:
+        return convolution(tape, node, gradient, position)
+    (image, filters, *_), window = node.reads, meaning.window(node)
+    ends = zip(gradient.dims[2:], window.after, strict=True)  # no tap reaches an output's padding
+    reached = {axis: range(length + min(pad, 0)) for axis, (length, pad) in enumerate(ends, 2)}
+    pads = window.before + tuple(max(pad, 0) for pad in window.after)
+    steps = {"strides": window.strides, "dilations": window.dilations, "group": window.group}
+    share = tape("Conv", tape.slice(gradient, reached), filters, pads=pads, **steps)
+    return convolution(tape, tape.nodes[-1], image, 1) if position else share
+
+
 def _by_products(tape: Tape, image: Tensor, gradient: Tensor, window: Window) -> Tensor:
     """[taps × channels, filters]: the transposed patches, by the gradient at each patch."""
     (count, filters, *_), depth = gradient.dims, math.prod(window.kernel) * image.dims[1]
