@@ -10,6 +10,7 @@ from moorage_cl import _driver, _products, _winograd
 from moorage_cl._tiles import TILES, Sizes, Strip, ranked
 from tests.cl.cases import CASES, PADS, case, convolution, lookup, product
 from tests.cl.devices import POSES, agree, backend_of, cl_runtime
+from tests.support.attention import attended, causal_feeds, shared_attention
 from tests.support.models import assert_close, oracle, random_feeds, single
 
 QUICK = {
@@ -186,3 +187,14 @@ def test_wide_indices_compute_the_same(name, monkeypatch):
 def test_counts_past_the_usual_limits_of_drivers(runtime, op, shapes):
     random = np.random.default_rng(0)
     agree(runtime, *single(op, *(random.random(s, np.float32) for s in shapes)), tolerance=1e-4)
+
+
+@pytest.mark.parametrize("pose", ["itself", pytest.param("gpu", marks=pytest.mark.full)])
+def test_attention_over_shared_heads(pose):
+    model = shared_attention(6, 2, 20, 12, guarded=True)
+    with cl_runtime(pose) as runtime:
+        network = runtime.load(model, backends=["cl"])
+        for queries, keys, hidden in ((1, 150, -np.inf), (70, 70, -np.inf), (20, 90, -1e30)):
+            feeds = causal_feeds(model, 2, queries, keys, hidden, blind=queries > 1)
+            assert_close(network.run(feeds)["y"], np.nan_to_num(attended(feeds)), 1e-5)
+        assert "Expand+" in network.profile(feeds).steps[0].label

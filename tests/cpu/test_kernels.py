@@ -215,7 +215,7 @@ def test_attention(agrees, queries, keys, depth, mask):
     feeds = random_feeds(model)
     if shape:
         feeds["mask"][..., 1::2] = -np.inf
-    agrees(model, "Attend", feeds)
+    agrees(model, "Attend" if queries > 8 else "Weigh", feeds)
 
 
 def test_a_new_batch_size_or_length_compiles_nothing(caplog):

@@ -68,6 +68,7 @@ _OPTIONS = {
 class OpenCLBackend(Compiler):
     id = "cl"
     options = MappingProxyType(_OPTIONS)
+    task_features = frozenset({"rms", "shared_heads", "zero_for_nan"})
 
     device: Device
     memory: DeviceMemory

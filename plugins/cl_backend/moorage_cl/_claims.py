@@ -83,12 +83,16 @@ def _only_if(truth: int, launches: list[Launch]) -> list[Launch]:
 
 
 def _attends(anchor: Anchor, limits: Limits) -> bool:
-    """On a CPU, two products and a softmax are quicker. Unknown widths are nearly always fine."""
+    """On a CPU, two products and a softmax are quicker, unless heads must be repeated for them.
+
+    Unknown widths are nearly always fine.
+    """
     widths = (
         dims[-1] if isinstance(dims[-1], int) else 4 for dims in (anchor.input, anchor.weights)
     )
     key_width, value_width = widths
-    return limits.kind != "cpu" and keys_at_once(key_width, value_width, limits) > 0
+    pays = limits.kind != "cpu" or "shared_heads" in anchor.features
+    return pays and keys_at_once(key_width, value_width, limits) > 0
 
 
 def _launch(

@@ -47,7 +47,11 @@ class Rows:
             code="\n".join(sources),
             operands=dict.fromkeys(("output", "input", *task.epilogue.buffers), "float"),
             extent=(rows, 1, 1),
-            macros={"WIDTH": vector_width(limits), "SOFTMAX": isinstance(task, Softmax)},
+            macros={
+                "WIDTH": vector_width(limits),
+                "SOFTMAX": isinstance(task, Softmax),
+                "CENTRED": isinstance(task, LayerNorm) and task.centred,
+            },
             numbers=numbers,
             whole_vectors=limits.kind != "cpu" and known(quads(columns)),
         )
@@ -69,9 +73,10 @@ class Attending:
     def menu(self, limits: Limits) -> Menu:
         task, size = self.task, group_size(limits, 128)
         batch, heads, queries, key_width = task.query.shape
-        *_, keys, value_width = task.value.shape
+        _, groups, keys, value_width = task.value.shape
         numbers = {
             "heads": heads,
+            "members": heads // groups,
             "queries": queries,
             "keys": keys,
             "scale_bits": _bits(task.scale),
@@ -79,11 +84,28 @@ class Attending:
         for name, view in self.views.items():
             axes = (f"{name}_batch", f"{name}_head", f"{name}_line")
             numbers |= zip(axes, view.strides[:3], strict=True)
+        operands, extent = dict.fromkeys(self.views, "float"), (queries, heads, batch)
+        switches = {"MASKED": task.mask is not None, "ZERO_FOR_NAN": task.zero_for_nan}
+        if limits.kind == "cpu":
+            widths = {
+                "WIDTH": vector_width(limits),
+                "KEY_WIDTH": key_width,
+                "VALUE_WIDTH": value_width,
+            }
+            code, macros = (
+                kernel_file("vectors") + kernel_file("attention_direct"),
+                widths | switches,
+            )
+            return Menu.of(
+                Dispatch(
+                    code=code, operands=operands, extent=extent, macros=macros, numbers=numbers
+                )
+            )
         vectors = (task.output, task.query, task.key, task.value)
         dispatch = Dispatch(
             code=kernel_file("vectors") + kernel_file("attention"),
-            operands=dict.fromkeys(self.views, "float"),
-            extent=(queries, heads, batch),
+            operands=operands,
+            extent=extent,
             share=(parts(size, _LANES), 1),
             group_size=size,
             macros={
@@ -93,7 +115,7 @@ class Attending:
                 "KEYS": keys_at_once(key_width, value_width, limits),
                 "KEY_QUADS": key_width // 4,
                 "VALUE_QUADS": value_width // 4,
-                "MASKED": task.mask is not None,
+                **switches,
             },
             numbers=numbers,
             whole_vectors=all(known(quads(*view.strides[:3])) for view in vectors),

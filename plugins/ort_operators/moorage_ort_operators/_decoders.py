@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from moorage.plugins import Expansion, Tensor
-from moorage_ort_operators._attention import HIDDEN, heads, joined, length, scores_of, weighted
+from moorage_ort_operators._attention import HIDDEN, heads, length, scores_of, weighted
 from moorage_ort_operators._checks import fixed, rank, refuse_given, require, size
 
 
@@ -119,6 +119,7 @@ def group_query_attention(
         head = size(query, 2) // (num_heads + 2 * kv_num_heads)
         widths = [head * num_heads, head * kv_num_heads, head * kv_num_heads]
         query, key, value = graph.node("Split", query, widths, axis=2, outputs=3)
+    shape = graph.Shape(query)
     query, key, value = (
         heads(graph, query, num_heads),
         heads(graph, key, kv_num_heads),
@@ -154,6 +155,16 @@ def group_query_attention(
         _cached(graph, *pair, starts, total) for pair in ((past_key, key), (past_value, value))
     ]
     key, value = (graph.Slice(cache, [0], total, [2]) for cache in present)
+    if not (softcap or head_sink or smooth_softmax == 1):
+        mask = _mask(graph, places, ends, total, causal, local_window_size)
+        if bias:
+            mask = graph.Add(mask, graph.Cast(graph.Slice(bias, [0], total, [3]), to=np.float32))
+        keys, values = (_repeated(graph, x, num_heads, kv_num_heads, width) for x in (key, value))
+        weights = graph.Softmax(graph.Add(scores_of(graph, query, keys, scale), mask))
+        return [
+            _joined(graph, graph.CastLike(graph.MatMul(weights, values), value), shape),
+            *present,
+        ]
     groups = _Groups(graph, num_heads, kv_num_heads, count)
     mask = _mask(
         graph, graph.Tile(places, [1, groups.members]), ends, total, causal, local_window_size
@@ -166,7 +177,7 @@ def group_query_attention(
     scores = graph.Add(scores, mask)
     sinks = groups.sinks(head_sink) if head_sink else 0.0 if smooth_softmax == 1 else None
     weights = graph.Softmax(scores) if sinks is None else _with_sink(graph, scores, sinks)
-    return [joined(graph, groups.apart(weighted(graph, weights, value), width)), *present]
+    return [_joined(graph, groups.apart(weighted(graph, weights, value), width), shape), *present]
 
 
 def _cached(
@@ -177,6 +188,21 @@ def _cached(
     lacking = graph.Max(graph.Sub(total, graph.Shape(past, start=2, end=3)), 0)
     grown = graph.Pad(past, graph.Concat([0] * 6, lacking, [0], axis=0))
     return graph.TensorScatter(grown, new, starts, axis=2)
+
+
+def _joined(graph: Expansion, x: Tensor, shape: Tensor) -> Tensor:
+    """In the query's own shape. Inference then sees that all layers can share one mask."""
+    return graph.Reshape(graph.Transpose(x, perm=[0, 2, 1, 3]), shape, allowzero=1)
+
+
+def _repeated(graph: Expansion, x: Tensor, heads: int, groups: int, width: int | None) -> Tensor:
+    """A head for each of the query's, in float32. A fused kernel reads the shared ones instead."""
+    x = graph.Cast(x, to=np.float32)
+    if heads == groups:
+        return x
+    spread = graph.Expand(graph.Unsqueeze(x, [2]), [1, 1, heads // groups, 1, 1])
+    sizes = graph.Shape(x, start=2, end=3), [width] if width else graph.Shape(x, start=3)
+    return graph.Reshape(spread, graph.Concat([0, heads], *sizes, axis=0))
 
 
 def _mask(
@@ -204,7 +230,7 @@ def _with_sink(graph: Expansion, scores: Tensor, sinks: Tensor | float) -> Tenso
 class _Groups:
     """The query heads that share a head of the cache, laid end to end as if they were one.
 
-    So the cache is never repeated, and each of its rows is read once for all of them.
+    So the cache is not repeated even where attention is not fused.
     """
 
     def __init__(self, graph: Expansion, heads: int, groups: int, tokens: Tensor) -> None:

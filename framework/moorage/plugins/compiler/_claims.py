@@ -42,6 +42,8 @@ class Anchor:
     """
     storage: Storage | None = None
     """The form in which a `PanelLayout` can hold the weights: see `Compiler.weight_dtypes`."""
+    features: frozenset[str] = frozenset()
+    """What its task asks beyond the usual. See `Compiler.task_features`."""
 
 
 @dataclass(frozen=True, slots=True)

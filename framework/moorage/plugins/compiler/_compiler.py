@@ -42,6 +42,10 @@ class Compiler(Backend):
     node_kernels: Collection[str] = frozenset()
     """The operators, among TopK, RoiAlign and the parts of `counts`, that `node_launches` does."""
 
+    task_features: Collection[str] = frozenset()
+    """What its kernels can do besides: "rms" for a `LayerNorm` that is not centred, and
+    "shared_heads" and "zero_for_nan" for `Attention`. `claim` is shown no anchor with another."""
+
     def claim(self, anchor: Anchor, options: Mapping[str, Any]) -> Claim | None:
         """The terms of a tuned kernel for this anchor; None leaves it to nests."""
         return None
@@ -80,8 +84,11 @@ class Compiler(Backend):
         from moorage.plugins.compiler._fusion import Fuser
         from moorage.plugins.compiler._schedule import prepare
 
-        fuser = Fuser(lambda a: self.claim(a, options), self.task_dtypes, self.weight_dtypes)
-        return prepare(subgraph, fuser, options)
+        def claim(anchor: Anchor) -> Claim | None:
+            declared = anchor.features.issubset(self.task_features)
+            return self.claim(anchor, options) if declared else None
+
+        return prepare(subgraph, Fuser(claim, self.task_dtypes, self.weight_dtypes), options)
 
     def pack(self, constant: Constant, value: Array) -> Array:
         from moorage.plugins.compiler._fusion import Recipe

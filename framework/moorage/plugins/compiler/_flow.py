@@ -29,6 +29,17 @@ def scalar(tensor: Tensor | None) -> float | None:
     return value
 
 
+def with_scalar(node: Node | None) -> tuple[Tensor, float] | None:
+    """The two sides of a node that has a lone constant, which adds no axis, on one of them."""
+    if node is None:
+        return None
+    left, right = node.reads
+    for other, number in ((left, right), (right, left))[: 2 if node.op in ("Add", "Mul") else 1]:
+        if (value := scalar(number)) is not None and len(number.dims) <= len(other.shape or ()):
+            return other, value
+    return None
+
+
 class Flow:
     """The nodes whose results reach `outputs` as data. What only decides shapes never runs."""
 

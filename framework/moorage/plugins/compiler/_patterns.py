@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, cast
 
 import numpy as np
 
 from moorage.graph.formula import Load
-from moorage.graph.operators.terms import FLOAT32, DType
+from moorage.graph.operators.terms import FLOAT32, DType, Term
 from moorage.graph.values import Array, Dim, Node, Tensor
 from moorage.plugins.compiler._builder import ProgramBuilder
-from moorage.plugins.compiler._chains import RESULT, Chain
+from moorage.plugins.compiler._chains import RESULT, Chain, Links, dtype_of
 from moorage.plugins.compiler._claims import Anchor, Claim
 from moorage.plugins.compiler._strides import (
     Order,
@@ -25,15 +25,13 @@ from moorage.plugins.compiler._strides import (
     row_major,
 )
 from moorage.plugins.compiler._tasks import (
-    Attention,
     Epilogue,
-    LayerNorm,
     MatMul,
     Softmax,
     Task,
     View,
 )
-from moorage.symbolic import bounds, known
+from moorage.symbolic import known
 
 
 @dataclass(slots=True)
@@ -132,6 +130,16 @@ class Pattern(ABC):
         return site.output
 
 
+def fields_of(
+    nodes: tuple[Node, ...], *inputs: Tensor, finish: Callable[[Links, Term], Term] | None = None
+) -> dict[str, Any]:
+    """The fields that every pattern has. `finish` is what the nodes do to the task's result."""
+    links, output = Links(), next(nodes[-1].writes)
+    value = finish(links, Term(RESULT)) if finish else Term(RESULT)
+    own = links.chain(value.to(dtype_of(output)))
+    return {"nodes": nodes, "inputs": inputs, "output": output, "own": own}
+
+
 def dims(tensor: Tensor) -> tuple[Dim, ...]:
     return tensor.shape or ()
 
@@ -228,76 +236,3 @@ class SoftmaxPattern(Pattern):
     def _order(self) -> Order:
         others = (axis for axis in range(len(dims(self.output))) if axis not in self.axes)
         return (*others, *self.axes)
-
-
-@dataclass(frozen=True, kw_only=True, eq=False)
-class NormPattern(Pattern):
-    epsilon: float
-
-    def anchor(self) -> Anchor:
-        return Anchor(kind=LayerNorm, input=dims(self.inputs[0]), output=dims(self.output))
-
-    def task(self, site: Site) -> Task:
-        source = site.dense(site.builder.place(self.inputs[0]))
-        shape = (source.size // source.shape[-1], source.shape[-1])
-        rows = site.view("input", source.reshaped(shape))
-        return LayerNorm(
-            input=rows, epsilon=self.epsilon, **site.common(site.output.reshaped(shape))
-        )
-
-
-@dataclass(frozen=True, kw_only=True, eq=False)
-class AttentionPattern(Pattern):
-    """Its inputs are the query, the transposed key, the value, and perhaps a mask."""
-
-    scale: float
-
-    channel = None
-
-    def anchor(self) -> Anchor:
-        query, value, output = (_headed(dims(t)) for t in (*self.inputs[0:3:2], self.output))
-        return Anchor(kind=Attention, input=query, output=output, weights=value)
-
-    def writes(self, claim: Claim) -> Order:
-        # The heads are joined next, which is free if they already lie side by side.
-        return (0, 2, 1, 3) if len(dims(self.output)) == 4 else (0, 1, 2)
-
-    def task(self, site: Site) -> Task | None:
-        places = (*map(site.builder.place, self.inputs), site.output)
-        query, key, value, *masks, output = map(_four_axes, places)
-        batch, length = output.shape[:2], key.shape[3]
-        if query.shape[2] != output.shape[2] or value.shape[2] != length:
-            return None
-
-        def view(role: str, place: StridedView, last: Shape) -> View:
-            rows = place.broadcast((*place.shape[:3], last[1]))
-            lines = rows.restrided((*rows.strides[:3], 1))
-            backwards = any(bounds(step)[0] < 0 for step in rows.strides)
-            if lines is None or rows.dtype != FLOAT32 or backwards:
-                lines = site.dense(rows)
-            return site.view(role, lines._replace(shape=(*batch, *last), strides=_spread(lines)))
-
-        return Attention(
-            query=view("query", query, query.shape[2:]),
-            key=view("key", key.permuted((0, 1, 3, 2)), key.shape[:1:-1]),
-            value=view("value", value, value.shape[2:]),
-            mask=view("mask", masks[0], (output.shape[2], length)) if masks else None,
-            scale=self.scale,
-            **site.common(output),
-        )
-
-
-def _headed(shape: tuple[Dim, ...]) -> tuple[Dim, ...]:
-    return (1,) * (4 - len(shape)) + shape
-
-
-def _four_axes(place: StridedView) -> StridedView:
-    while len(place.shape) < 4:
-        place = place.unsqueezed(0)
-    return place
-
-
-def _spread(place: StridedView) -> Shape:
-    """Strides that broadcast every axis of size 1 but the last."""
-    outer = zip(place.shape[:-1], place.strides, strict=False)
-    return (*(0 if is_unit(dim) else step for dim, step in outer), 1)

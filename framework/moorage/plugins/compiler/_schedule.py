@@ -10,6 +10,7 @@ from moorage.graph.values import Subgraph, Tensor
 from moorage.plugins._program import Constant, Prepared
 from moorage.plugins.compiler._chains import dtype_of
 from moorage.plugins.compiler._fusion import Fuser
+from moorage.plugins.compiler._rotations import with_rotations
 from moorage.plugins.compiler._strides import Order
 from moorage.plugins.compiler._units import Joined, Schedule, Tuned, Unit
 
@@ -19,7 +20,7 @@ _DEEPEST_HOME = 100
 
 def prepare(subgraph: Subgraph, fuser: Fuser, options: Mapping[str, Any]) -> Prepared:
     outputs = {tensor.name: tensor for tensor in subgraph.outputs}
-    units = fuser.units(subgraph.nodes, outputs)
+    units = fuser.units(with_rotations(subgraph.nodes, outputs), outputs)
     read = (*(tensor for unit in units for tensor in unit.reads), *subgraph.outputs)
     plain = {t.name: _as_it_came(t, outputs) for t in read if t.constant and t.nbytes}
     schedule = Schedule(

@@ -142,6 +142,8 @@ class LayerNorm(_Task):
 
     input: View
     epsilon: float
+    centred: bool = True
+    """If not, the mean counts as 0: an RMS norm. Only with the feature "rms"."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -150,6 +152,9 @@ class Attention(_Task):
 
     `query` is [B, H, S, D], `key` [B, H, T, D], `value` [B, H, T, E] and `output` [B, H, S, E].
     Their last strides are 1, and the others anything. The epilogue has nothing to do.
+
+    With the feature "shared_heads", `key` and `value` may have G heads. Each then serves H / G
+    neighbouring heads of the query.
     """
 
     query: View
@@ -158,6 +163,8 @@ class Attention(_Task):
     mask: View | None
     """[B, H, S, T]. Its last stride is 1, and the others are often 0. It may hold -inf."""
     scale: float
+    zero_for_nan: bool = False
+    """Whether a query whose softmax is NaN gives zeros. Only with the feature of this name."""
 
 
 Task: TypeAlias = Convolution | MatMul | Pool | Softmax | LayerNorm | Attention

@@ -36,20 +36,22 @@ KERNEL {
     const uindex blocks = (t->queries + QUERIES - 1) / QUERIES, group = get_group_id(0);
     const index top = group % blocks * QUERIES, row = min(top + own, t->queries - 1);
     const index head = group / blocks % t->heads, batch = group / blocks / t->heads;
-#define LINE(name, line) \
-    (t->name + batch * t->name##_batch + head * t->name##_head + (line) * t->name##_line)
+    const index shared = head / t->members;  // the head of the key and of the value
+#define LINE(name, head, line) \
+    (t->name + batch * t->name##_batch + (head) * t->name##_head + (line) * t->name##_line)
 
     local float4 *query = queries + own * KEY_PITCH, *shares = all_shares + own * SHARE_PITCH;
     stash(queries, KEY_PITCH, QUERIES, KEY_QUADS,
-          LINE(query, top), t->query_line, t->queries - top);
+          LINE(query, head, top), t->query_line, t->queries - top);
     float peak = -INFINITY, total = 0, high_total = 0;
     float4 sums[OWN_QUADS], highs[OWN_QUADS];
     UNROLL for (int q = 0; q < OWN_QUADS; q++) sums[q] = highs[q] = 0;
 
     for (index first = 0; first < t->keys; first += KEYS) {
         const index left = t->keys - first;
-        stash(keys, KEY_PITCH, KEYS, KEY_QUADS, LINE(key, first), t->key_line, left);
-        stash(values, VALUE_QUADS, KEYS, VALUE_QUADS, LINE(value, first), t->value_line, left);
+        stash(keys, KEY_PITCH, KEYS, KEY_QUADS, LINE(key, shared, first), t->key_line, left);
+        stash(values, VALUE_QUADS, KEYS, VALUE_QUADS,
+              LINE(value, shared, first), t->value_line, left);
         barrier(CLK_LOCAL_MEM_FENCE);
 
         float scores[OWN_KEYS], own_peak = peak;
@@ -60,7 +62,7 @@ KERNEL {
                 products += query[q] * keys[key * KEY_PITCH + q];
             scores[k] = add_lanes(products) * as_float((int)t->scale_bits);
 #if MASKED
-            if (key < left) scores[k] += LINE(mask, row)[first + key];
+            if (key < left) scores[k] += LINE(mask, head, row)[first + key];
 #endif
             if (key >= left) scores[k] = -INFINITY;
             own_peak = fmax(own_peak, scores[k]);
@@ -100,7 +102,9 @@ KERNEL {
 
     UNROLL for (int q = 0; q < OWN_QUADS; q++) {
         const int four = q * LANES + lane;
+        float4 result = (highs[q] + sums[q]) / (high_total + total);
+        if (ZERO_FOR_NAN && !(high_total + total > 0)) result = 0;
         if (top + own < t->queries && four < VALUE_QUADS)
-            store_some(LINE(output, row) + four * 4, 4, (highs[q] + sums[q]) / (high_total + total));
+            store_some(LINE(output, head, row) + four * 4, 4, result);
     }
 }

@@ -1,4 +1,4 @@
-// Softmax or layer normalisation. Each row has a work-group, which on a CPU is one work-item.
+// Softmax, or layer or RMS normalisation. Each row has a work-group: on a CPU, one work-item.
 
 #define EACH(column) \
     for (index column = get_local_id(0) * WIDTH; column < t->columns; column += GROUP * WIDTH)
@@ -58,8 +58,12 @@ KERNEL {
     const float scale = 1 / over_row(sums, second, false);
 #else
     real sums = 0, squares = 0;
+#if CENTRED
     SUM(sums, column, piece(t, start, column, 0))
     const float centre = over_row(sums, first, false) / t->columns;
+#else
+    const float centre = 0;
+#endif
     SUM(squares, column, squared(piece(t, start, column, centre) - centre))
     const float variance = over_row(squares, second, false) / t->columns;
     const float scale = 1 / sqrt(variance + as_float((int)t->epsilon_bits));

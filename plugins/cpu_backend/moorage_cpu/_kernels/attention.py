@@ -13,10 +13,11 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from moorage.plugins.compiler import Attention, Launch
-from moorage.plugins.sizes import maximum
+from moorage.plugins.sizes import maximum, where
 from moorage_cpu._jit import maths
 from moorage_cpu._jit.builder import Builder, Variable
 from moorage_cpu._jit.values import Pointer, Value
+from moorage_cpu._kernels import decoding
 from moorage_cpu._kernels.sums import Totals, carry_pass
 from moorage_cpu._kernels.tiles import MOST_DEPTH, Block, Interleaved, Left, Panel, Strided, Tile
 from moorage_cpu._kernels.transpose import load_columns, store_columns
@@ -27,17 +28,22 @@ from moorage_cpu._kernels.work import (
     float_bits,
     from_bits,
     launch,
+    only_if,
     round_up,
     unravel,
 )
 
 _SCRATCH = "scores"
+_HIDDEN = -1e29
+"""A mask of this or less leaves a key no weight, beside one that it does not hide."""
 _QUERY, _KEY, _VALUE, _OUTPUT, _MASK = range(5)
 """The buffers after the scratch. Each has three strides after the `_Sizes`."""
 
 
 class _Sizes(NamedTuple):
     heads: int
+    members: int
+    """The heads of the query for each head of the key."""
     bundles: int
     queries: int
     keys: int
@@ -70,11 +76,13 @@ class _Head:
 class Attend:
     tile: Tile
     mask: Literal["none", "by_key", "full"]
+    zero_for_nan: bool
 
     def emit(self, k: Builder) -> None:
         a, width = arguments(k, _Sizes), self.tile.columns
         batch, head, bundle = unravel(k.item, a.heads, a.bundles)
-        query, key, value, output = (_Head.of(k, at, batch, head) for at in range(_MASK))
+        query, output = (_Head.of(k, at, batch, head) for at in (_QUERY, _OUTPUT))
+        key, value = (_Head.of(k, at, batch, head // a.members) for at in (_KEY, _VALUE))
         mask = None if self.mask == "none" else _Head.of(k, _MASK, batch, head)
         # The queries' panel is done with when the results come, so they take its place.
         panel = k.buffer(0) + k.thread * (a.panel_size + a.scores_size)
@@ -88,18 +96,43 @@ class Attend:
 
         for column, first in self._vectors(k, bundle):
             self._load_queries(k, a, query, first, panel + column)
-        self._multiply(k, keys, a.keys, a.depth, panel, scores)
+        seen = Variable(self._seen(k, a, mask, bundle))
+        with k.repeat() as leave_if:
+            self._multiply(k, keys, seen.value, a.depth, panel, scores)
+            weakest = Variable(k.filled(math.inf))
+            for column, first in self._vectors(k, bundle):
+                peak = self._add_mask(k, a, seen.value, scores + column, mask, first)
+                totals[column] = self._exponentiate(k, seen.value, scores + column, peak)
+                weakest.value = k.min(weakest.value, peak)
+            # For a query that sees no key at all, the hidden ones count too.
+            leave_if(seen.value.equals(a.keys) | (maths.across(weakest.value, k.min) > _HIDDEN / 4))
+            seen.value = a.keys
+        self._multiply(k, values, a.value_depth, seen.value, scores, panel)
         for column, first in self._vectors(k, bundle):
-            peak = self._add_mask(k, a, scores + column, mask, first)
-            totals[column] = self._exponentiate(k, a, scores + column, peak)
-        self._multiply(k, values, a.value_depth, a.keys, scores, panel)
-        for column, first in self._vectors(k, bundle):
-            scale = 1.0 / (totals + column).load(k.lanes)
+            total = (totals + column).load(k.lanes)
+            scale = 1.0 / total
             with k.when(first < a.queries), k.busy_loop(0, a.value_depth, k.lanes) as step:
                 places = (panel + ((step + at) * width + column) for at in range(k.lanes))
                 results = [place.load(k.lanes) * scale for place in places]
+                if self.zero_for_nan:
+                    results = [k.select(total > 0, result, 0) for result in results]
                 extent = a.queries - first, a.value_depth - step
                 store_columns(results, output.row(first) + step, output.pitch, *extent)
+
+    def _seen(self, k: Builder, a: Any, mask: _Head | None, bundle: Value) -> Value:
+        """How many keys count: a causal mask hides all later ones from the whole bundle."""
+        seen: Variable[Value] = Variable(a.keys)
+        if mask and self.mask == "full":
+            first = bundle * self.tile.columns
+            with k.repeat() as leave_if:
+                leave_if(seen.value <= k.lanes)
+                shown = Variable(k.filled(0))
+                with k.busy_loop(first, k.min(first + self.tile.columns, a.queries)) as query:
+                    terms = (mask.row(query) + (seen.value - k.lanes)).load(k.lanes)
+                    shown.value = k.select(terms <= _HIDDEN, shown.value, 1)
+                leave_if(maths.across(shown.value, k.max) > 0)
+                seen.value -= k.lanes
+        return seen.value
 
     def _load_queries(self, k: Builder, a: Any, query: _Head, first: Value, panel: Pointer) -> None:
         with k.busy_loop(0, a.depth, k.lanes) as step:
@@ -136,28 +169,28 @@ class Attend:
                 carry_pass(k, place, highs, some.count * width, done // MOST_DEPTH, last)
 
     def _add_mask(
-        self, k: Builder, a: Any, scores: Pointer, mask: _Head | None, first: Value
+        self, k: Builder, a: Any, keys: Value, scores: Pointer, mask: _Head | None, first: Value
     ) -> Value:
         """Returns the highest score of each query."""
         width, peak = self.tile.columns, Variable(k.filled(-math.inf))
         if mask and self.mask == "full":
-            with k.busy_loop(0, a.keys, k.lanes) as key:
+            with k.busy_loop(0, keys, k.lanes) as key:
                 square = load_columns(
-                    mask.row(first) + key, mask.pitch, a.queries - first, a.keys - key
+                    mask.row(first) + key, mask.pitch, a.queries - first, keys - key
                 )
                 for at, vector in enumerate(square):
                     place = scores + (key + at) * width
                     place.store(place.load(k.lanes) + vector)
-        with k.busy_loop(0, a.keys) as key:
+        with k.busy_loop(0, keys) as key:
             score = (scores + key * width).load(k.lanes)
             if mask and self.mask == "by_key":
                 score = scores[key * width] = score + mask.start[key]
             peak.value = k.max(peak.value, score)
         return peak.value
 
-    def _exponentiate(self, k: Builder, a: Any, scores: Pointer, peak: Value) -> Value:
+    def _exponentiate(self, k: Builder, keys: Value, scores: Pointer, peak: Value) -> Value:
         total = Totals(k.filled(0), sums=True)
-        with k.busy_loop(0, a.keys) as key:
+        with k.busy_loop(0, keys) as key:
             place = scores + key * self.tile.columns
             weight = maths.decay(place.load(k.lanes) - peak)
             place.store(weight)
@@ -166,21 +199,35 @@ class Attend:
 
 
 def attention(task: Attention, machine: Machine) -> list[Launch]:
-    (batch, heads, queries, depth), (_, _, keys, value_depth) = task.query.shape, task.value.shape
+    if not (direct := decoding.few_queries(task, machine)):
+        return [_by_bundles(task, machine, 1)]
+    few = task.query.shape[2] <= decoding.MOST_QUERIES
+    launches = only_if(few == 0, _by_bundles(task, machine, where(few, 0, 1)))
+    return [*launches, *(each for one in direct for each in only_if(few, one))]
+
+
+def _by_bundles(task: Attention, machine: Machine, used: int) -> Launch:
+    """`used` is 1 for the shapes that it runs for, and 0 for those that need no scratch."""
+    (batch, heads, queries, depth), (_, groups, keys, value_depth) = (
+        task.query.shape,
+        task.value.shape,
+    )
     tile = Tile.of(2, machine.target)
     room = [
         round_up(rows, tile.lanes) * tile.columns for rows in (maximum(depth, value_depth), keys)
     ]
     bundles, scale = ceil_div(queries, tile.columns), float_bits(task.scale)
-    sizes = _Sizes._make((heads, bundles, queries, keys, depth, value_depth, *room, scale))
+    sizes = _Sizes._make(
+        (heads, heads // groups, bundles, queries, keys, depth, value_depth, *room, scale)
+    )
     cycles = batch * heads * tile.cycles(keys, queries, depth + value_depth + 24)
     work = machine.work(batch * heads * sizes.bundles, cycles)
     views = [task.query, task.key, task.value, task.output, *filter(None, [task.mask])]
     if task.mask is None:
-        kernel = Attend(tile, "none")
+        kernel = Attend(tile, "none", task.zero_for_nan)
     else:
-        kernel = Attend(tile, "full" if task.mask.strides[2] else "by_key")
-    scratch = {_SCRATCH: 4 * work.width * sum(room)}
+        kernel = Attend(tile, "full" if task.mask.strides[2] else "by_key", task.zero_for_nan)
+    scratch = {_SCRATCH: 4 * used * work.width * sum(room)}
     buffers = (_SCRATCH, *(view.buffer for view in views))
     strides = (view.strides[:3] for view in views)
-    return [launch(kernel, work, buffers, sizes, *strides, temporaries=scratch)]
+    return launch(kernel, work, buffers, sizes, *strides, temporaries=scratch)

@@ -1,4 +1,4 @@
-"""Softmax and layer normalisation, a row at a time while it is in the first-level cache."""
+"""Softmax and normalisation, a row at a time while it is in the first-level cache."""
 
 from __future__ import annotations
 
@@ -81,13 +81,14 @@ class Exponentials:
 @dataclass(frozen=True, slots=True)
 class Normalise:
     epilogue: Epilogue
+    centred: bool
 
     def emit(self, k: Builder) -> None:
         a, output = arguments(k, Spread, _Rows), Output(k, self.epilogue, 1)
         count = functions.cast(a.columns, FLOAT)
         with share(k, a) as (number,):
             row = _Row(k.buffer(0) + number * a.columns, a.columns)
-            mean = row.fold(operator.add, 0) / count
+            mean = row.fold(operator.add, 0) / count if self.centred else 0
             variance = row.fold(operator.add, 0, lambda x: (x - mean) * (x - mean)) / count
             scale = 1.0 / k.intrinsic("sqrt", variance + from_bits(a.epsilon))
             row.finish(output, number * a.columns, lambda x: (x - mean) * scale)
@@ -98,7 +99,9 @@ def softmax(task: Softmax, machine: Machine) -> list[Launch]:
 
 
 def layer_norm(task: LayerNorm, machine: Machine) -> list[Launch]:
-    return [_by_rows(Normalise(task.epilogue), task, machine, task.epilogue.residuals)]
+    return [
+        _by_rows(Normalise(task.epilogue, task.centred), task, machine, task.epilogue.residuals)
+    ]
 
 
 def _by_rows(

@@ -1,17 +1,19 @@
-"""The private operator that adds tokens to a cache whose tokens lie along its first axis."""
+"""The private operators of a decoder. Moorage makes them of others; no file has them."""
 
 from __future__ import annotations
 
 from moorage.graph.formula import INDEX
 from moorage.graph.operators.builder import Builder
 from moorage.graph.operators.definition import operator
-from moorage.graph.operators.terms import Index, Term, checked, size
+from moorage.graph.operators.terms import Index, Term, checked, size, where
 from moorage.graph.values import PRIVATE_DOMAIN
 
 
 @operator("Append", "T T X X!", domain=PRIVATE_DOMAIN)
 def append(op: Builder) -> None:
-    """Pad and TensorScatter in one: each sequence of the batch, on axis 1, goes on from its start.
+    """Pad and TensorScatter in one, for a cache whose tokens lie along its first axis.
+
+    Each sequence of the batch, on axis 1, goes on from its own start.
 
     The pads are those of the model's layout, in which the tokens lie along `axis`. With
     `without_past`, the formulas leave the result's first rows for another step to fill.
@@ -37,3 +39,28 @@ def append(op: Builder) -> None:
         op.write(result, past.shape, lambda index: (index, past[index]))
     op.write(result, new.shape, lambda index: ((index[0] + size(old), *index[1:]), 0))
     op.write(result, new.shape, scattered)
+
+
+@operator("Rotate", "F F F", domain=PRIVATE_DOMAIN)
+def rotate(op: Builder) -> None:
+    """A rotary embedding: `x * cos + concat(-high, low) * sin`, of the halves of the last axis.
+
+    If `halved`, the cosines and sines are half as wide, and serve both halves.
+    """
+    x, cos, sin = op.inputs()
+    half, halved = x.shape[-1] // 2, op.integer("halved")
+    angles = op.broadcast((*x.shape[:-1], half if halved else 2 * half), cos.shape, sin.shape)
+    shape = (*angles[:-1], 2 * half)
+
+    def assign(point: Index) -> tuple[Index, Term]:
+        *row, side, column = point
+        index = (*row, side * size(half) + column)
+        partner = x.broadcast((*row, (1 - side) * size(half) + column), shape)
+        turn = [
+            table.broadcast((*row, column) if halved else index, angles) for table in (cos, sin)
+        ]
+        return index, x.broadcast(index, shape) * turn[0] + where(
+            side.eq(0), -partner, partner
+        ) * turn[1]
+
+    op.write(op.output(x.dtype, shape), (*shape[:-1], 2, half), assign)

@@ -1,0 +1,75 @@
+"""What a decoder repeats, as fused kernels."""
+
+from collections import Counter
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.support.attention import attended, causal_feeds, shared_attention
+from tests.support.decoders import FORMS, STATE, Oracle, decoder, feeds
+from tests.support.models import Builder, assert_close
+
+
+@pytest.fixture(
+    scope="module",
+    params=[(6, 2, 32, 32, False), (5, 1, 21, 7, True)],
+    ids=["even", "ragged and guarded"],
+)
+def attending(request, runtime):
+    model = shared_attention(*request.param)
+    with runtime.load(model, backends=["cpu"]) as network:
+        yield model, network, request.param[-1]
+
+
+@settings(max_examples=25)
+@given(
+    st.integers(1, 2),
+    st.integers(1, 9) | st.integers(1, 80),
+    st.integers(1, 200),
+    st.sampled_from([-np.inf, np.finfo(np.float32).min, -1e30]),
+    st.booleans(),
+)
+def test_attention_over_shared_heads(attending, batch, queries, keys, hidden, blind):
+    model, network, guarded = attending
+    given = causal_feeds(model, batch, queries, keys, hidden, blind)
+    expected = attended(given)
+    assert_close(network.run(given)["y"], np.nan_to_num(expected) if guarded else expected, 1e-5)
+    kernels = [step.label.split()[-1] for step in network.profile(given).steps]
+    assert kernels[:3] == ["Attend", "Weigh", "Merge"]
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_layer_is_fused_and_no_head_is_repeated(runtime, form):
+    def labels(layers):
+        model = decoder(form, layers)
+        with runtime.load(model, backends=["cpu"], dims={"batch": 1}, state=STATE) as network:
+            state, oracle, prompt = network.state(50), Oracle(model), list(range(40))
+            assert_close(state.run(feeds(prompt, 0))["logits"], oracle.say(prompt))
+            assert_close(state.run(feeds([1], 40))["logits"], oracle.say([1]))
+            return Counter(step.label for step in state.profile(feeds([1], 41)).steps)
+
+    layer = labels(2) - labels(1)
+    kernels = Counter(label.split()[-1] for label in layer.elements())
+    assert [kernels[name] for name in ("Normalise", "Rotate", "Weigh")] == [2, 2, 1], layer
+    assert all("MatMul" in label for label in layer if "Expand" in label or "Sigmoid" in label)
+
+
+@pytest.mark.parametrize("fault", ["tiled", "swapped halves", "another source"])
+def test_lookalikes_are_not_mistaken(agrees, fault):
+    g = Builder()
+    x, other = g.input("x", (1, 2, 3, 8)), g.input("other", (1, 2, 3, 8))
+    low, high = g.Slice(x, [0], [4], [3]), g.Slice(x, [4], [8], [3])
+    if fault == "swapped halves":
+        low, high = high, low
+    source = other if fault == "another source" else x
+    turned = g.Add(
+        g.Mul(source, g.weight(3, 8)), g.Mul(g.Concat(g.Neg(high), low, axis=3), g.weight(3, 8))
+    )
+    normal = g.Div(source, g.Sqrt(g.Add(g.ReduceMean(g.Mul(turned, turned), axes=[-1]), 1e-5)))
+    axis, counts = (1, [2, 1, 1, 1]) if fault == "tiled" else (2, [2, 1, 1])
+    cache = g.Reshape(g.Expand(g.Unsqueeze(normal, [axis]), counts), [1, 4, 3, 8])
+    value = g.Reshape(g.Expand(g.Unsqueeze(other, [axis]), counts), [1, 4, 3, 8])
+    scores = g.MatMul(g.input("q", (1, 4, 2, 8)), g.Transpose(cache, perm=[0, 1, 3, 2]))
+    agrees(g.model(y=g.MatMul(g.Softmax(scores), value)))
