@@ -34,7 +34,9 @@ def complex_part(layer: Layer, index: int) -> str:
 
 def _complex_abs(layer: Layer) -> None:
     graph = layer.graph
-    squares = (graph("Mul", part, part) for part in (complex_part(layer, 0), complex_part(layer, 1)))
+    squares = (
+        graph("Mul", part, part) for part in (complex_part(layer, 0), complex_part(layer, 1))
+    )
     layer.give(graph("Sqrt", graph("Add", *squares)), layer.plain())
 
 
