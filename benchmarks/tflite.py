@@ -3,7 +3,8 @@
     python -m benchmarks.tflite [--json] [--threads N] [MODEL...]
 
 The models are those of ../shared/data/tflite, and of the mediapipe wheel, which pip fetches. Each
-figure is a ratio of medians: a bound run over `invoke`. The exit status is 1 if one misses.
+figure is a ratio of medians, from blocks of runs that take turns: a bound run over `invoke`. Sizes
+that a file leaves open stay open. The exit status is 1 if a figure is over its limit.
 """
 
 import argparse
@@ -40,22 +41,29 @@ SHORTEST_MS = 0.5
 
 @dataclass(frozen=True)
 class Result:
-    model: str
+    work: str
     moorage: float
-    litert: float
+    peer: float
     error: float
     """The largest difference between two outputs, as a share of the largest output."""
 
+    unit: str = "ms"
+    peer_name: str = "LiteRT"
+
     @property
     def ratio(self):
-        return self.moorage / self.litert
+        return self.moorage / self.peer
+
+    @property
+    def limit(self):
+        return LIMIT if self.peer > SHORTEST_MS else None
 
     @property
     def missed(self):
-        return self.litert > SHORTEST_MS and self.ratio > LIMIT
+        return self.limit is not None and self.ratio > self.limit
 
     def __str__(self):
-        line = f"{self.model:<34}{self.moorage:8.3f}{self.litert:8.3f} ms {self.ratio:5.2f}×"
+        line = f"{self.work:<34}{self.moorage:8.3f}{self.peer:8.3f} ms {self.ratio:5.2f}×"
         return f"{line}  error {self.error:.0e}" + "  MISSED" * self.missed
 
 
@@ -127,7 +135,11 @@ def main():
     if arguments.json:
         print(
             json.dumps(
-                [asdict(r) | {"ratio": r.ratio, "missed": r.missed} for r in results], indent=2
+                [
+                    asdict(r) | {"ratio": r.ratio, "limit": r.limit, "missed": r.missed}
+                    for r in results
+                ],
+                indent=2,
             )
         )
     return int(any(result.missed for result in results))

@@ -168,6 +168,18 @@ def division(f):
     return f.op(f.name, f.image(), f.feed(divisors), **options)
 
 
+@case("ATAN2")
+def atan2(f):
+    y, x = (f.random.choice([-2.5, -1, 0, 0.3, 4], (6, 8)).astype(np.float32) for _ in range(2))
+    return f.op(f.name, f.feed(y), f.feed(x))
+
+
+@case("FAKE_QUANT")
+def fake_quant(f):
+    options = {"min": f.pick(-1.3, 0.0, 0.4), "max": 1.7, "num_bits": f.pick(3, 8)}
+    return f.op(f.name, f.image(), kind="FakeQuant", **options)
+
+
 @case("POW")
 def power(f):
     return f.op(f.name, f.positive(3, 4), f.weight(*f.pick((), (4,))))
@@ -383,7 +395,7 @@ def space_to_batch(f):
     if f.number(0, 2) == 0:
         return f.op(f.name, f.data(2, 5, 3), [3], [[1, 3]])
     blocks, edges = f.pick(([2, 2], [[0, 0], [0, 0]]), ([3, 2], [[2, 0], [1, 3]]))
-    return f.op(f.name, f.image(), blocks, edges)
+    return f.op(f.name, f.image(), blocks, f.integers(edges))
 
 
 @case("BATCH_TO_SPACE_ND", BYTES)
@@ -391,7 +403,7 @@ def batch_to_space(f):
     if f.number(0, 2) == 0:
         return f.op(f.name, f.data(6, 5, 3), [3], [[1, 3]])
     blocks, edges = f.pick(([2, 2], [[0, 0], [0, 0]]), ([3, 2], [[2, 0], [1, 3]]))
-    return f.op(f.name, f.image(12, 2, 3, 2), blocks, edges)
+    return f.op(f.name, f.image(12, 2, 3, 2), blocks, f.integers(edges))
 
 
 @case("MEAN REDUCE_MAX REDUCE_MIN SUM", BYTES)
@@ -505,6 +517,11 @@ def broadcast_to(f):
     return f.op(f.name, f.data(3, 1), f.integers(f.pick([3, 4], [2, 3, 5])))
 
 
+@case("BROADCAST_ARGS")
+def broadcast_args(f):
+    return f.op(f.name, f.feed(np.int32(f.pick([3, 1], [2, 1, 4], [1]))), f.integers([1, 4]))
+
+
 @case("FILL", NUMBERS)
 def fill(f):
     return f.op(f.name, f.integers([2, 3]), f.data(), out=f.result())
@@ -593,6 +610,26 @@ def gather_nd(f):
     return f.op(f.name, f.image(), f.integers(f.random.integers(0, 2, (3, f.number(1, 4)))))
 
 
+@case("SCATTER_ND", NUMBERS)
+def scatter_nd(f):
+    depth = f.number(1, 2)
+    indices, updates = f.integers(f.random.integers(0, 3, (5, depth))), f.data(5, *(3, 4)[depth:])
+    return f.op(f.name, indices, updates, f.integers([3, 4]), out=f.result())
+
+
+@case("DYNAMIC_UPDATE_SLICE", SIGNED)
+def dynamic_update_slice(f):
+    start = f.integers(f.random.integers(-1, 6, 4))
+    return f.op(f.name, f.image(), f.data(2, 1, f.number(1, 4), 2), start)
+
+
+@case("REVERSE_SEQUENCE", NUMBERS)
+def reverse_sequence(f):
+    batch, time = f.pick((0, 1), (0, 2), (3, 1))
+    lengths = f.integers(f.random.integers(0, 5, (2, 4, 6, 3)[batch]))
+    return f.op(f.name, f.image(), lengths, kind="ReverseSequence", batch_dim=batch, seq_dim=time)
+
+
 @case("EMBEDDING_LOOKUP")
 def embedding_lookup(f):
     table = f.weight(5, 4, **f.pick({}, {"dtype": np.int8, "scale": 0.02}))
@@ -673,6 +710,15 @@ def loop(f):
     inputs = f.feed(np.array(f.pick(0, 3, 4), np.int32)), f.data(2, 3)
     options = {"cond_subgraph_index": test.index, "body_subgraph_index": body.index}
     return f.op(f.name, *inputs, out=[f.like(each) for each in inputs], kind="While", **options)
+
+
+@case("NON_MAX_SUPPRESSION_V4 NON_MAX_SUPPRESSION_V5")
+def suppression(f):
+    fifth = f.name.endswith("5")
+    limits = [f.pick(0.1, 0.5), f.pick(-9, 0.5, 9), *[0] * fifth]
+    out = [f.tensor((), np.int32), *[f.tensor()] * fifth, f.tensor((), np.int32)]
+    inputs = f.data(20, 4), f.data(20), f.pick(3, 25), *map(f.constant, np.float32(limits))
+    return f.op(f.name, *inputs, out=out)
 
 
 @case("TFLite_Detection_PostProcess", ("float32", "float32", "uint8"))

@@ -105,6 +105,35 @@ def test_a_frame_feeds_a_model(runtime, dtype, mean):
         assert_agree(network.run({"t0": pixels}), wanted, steps=1)
 
 
+def test_a_compiled_file_needs_no_reader_and_keeps_its_scales(runtime, tmp_path):
+    file = classifier("int8", (None, None, None, 3))
+    (path := tmp_path / "model.tflite").write_bytes(file.content())
+    runtime.compile(path, tmp_path / "model.moorage", backends=["cpu"], shapes={"t0": (1, 8, 8, 3)})
+    with moorage.Runtime(plugins=["cpu"]) as bare:
+        network = bare.load_compiled(tmp_path / "model.moorage")
+        assert (network.inputs["t0"].scale, network.inputs["t0"].zero_point) == (
+            np.float32(0.03),
+            -7,
+        )
+        assert_agree(network.run(file.feeds), litert(file.content(), file.feeds), steps=1)
+
+
+def test_a_compiled_file_specialises_for_a_new_shape(runtime, tmp_path):
+    content = classifier("float32", (None, None, None, 3)).content()
+    runtime.compile(content, tmp_path / "model.moorage", backends=["cpu"])
+    with runtime.load_compiled(tmp_path / "model.moorage") as network:
+        for shape in ((1, 1, 1, 3), (3, 5, 12, 3)):
+            feeds = classifier(actual=shape).feeds
+            assert_agree(network.run(feeds), litert(content, feeds))
+
+
+def test_quantised_layers_reach_the_integer_kernels(runtime):
+    for dtype in ("int8", "uint8"):
+        file = classifier(dtype)
+        steps = runtime.load(file.content(), backends=["cpu"]).profile(file.feeds).steps
+        assert sum(step.label.endswith("IntegerProduct") for step in steps) == 2
+
+
 def test_weights_may_follow_the_flatbuffer(runtime):
     f = File()
     f.give(f.op("ADD", f.input(3), f.weight(3)))
@@ -145,13 +174,14 @@ def test_a_type_that_is_no_array_of_numbers_is_refused(runtime):
         "backends --model MODEL",
         "run MODEL --backend cpu --compare reference",
         "bench MODEL --backend cpu --seconds 0.05",
+        "compile MODEL --backend cpu --output MODEL.moorage",
         "plan MODEL --backend cpu",
         "plan MODEL --backend cpu --train sgd",
     ],
 )
 def test_every_command_takes_the_file(tmp_path, command):
     (path := tmp_path / "model.bin").write_bytes(classifier().content())
-    words = [str(path) if word == "MODEL" else word for word in command.split()]
+    words = [word.replace("MODEL", str(path)) for word in command.split()]
     result = CliRunner().invoke(app, [*words, "--json"], catch_exceptions=False)
     assert result.exit_code == 0, result.output
     assert json.loads(result.stdout)

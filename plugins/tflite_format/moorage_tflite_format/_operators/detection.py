@@ -1,6 +1,6 @@
-"""`TFLite_Detection_PostProcess`, the end of an SSD: decodes boxes, and keeps the best of them.
+"""Operators that keep the best of some boxes.
 
-It gives boxes, classes and scores in arrays of a fixed size, and how many count. The rest are 0.
+Each gives arrays of a fixed size, and how many of their rows count. The other rows are 0.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ from dataclasses import dataclass, fields
 import numpy as np
 from flatbuffers import flexbuffers
 
+from moorage_tflite_format._graph import Graph
 from moorage_tflite_format._layer import Layer, Translator
 from moorage_tflite_format._tensors import plain
 
@@ -59,6 +60,8 @@ def _options(layer: Layer) -> _Options:
 
 
 class _Detector:
+    """`TFLite_Detection_PostProcess`, the end of an SSD. It gives boxes, classes and scores."""
+
     def __init__(self, layer: Layer) -> None:
         layer.require(layer.rank(0) == layer.rank(1) == 3, "it needs boxes and scores in 3 axes")
         self._layer, self._graph, self._options = layer, layer.graph, _options(layer)
@@ -116,7 +119,7 @@ class _Detector:
         if each > options.num_classes:
             self._layer.refuse("it wants more classes for each detection than there are")
         best = graph("Unsqueeze", graph("ReduceMax", self._scores, [1], keepdims=0), [0])
-        anchors = self._padded(self._suppressed(best, rows)[1], -1, rows)
+        anchors = _padded(graph, self._suppressed(best, rows)[1], rows)
         scores, classes = graph.several(2, "TopK", graph("Gather", self._scores, anchors), [each])
         anchors = graph("Unsqueeze", anchors, [1])
         found = graph("GreaterOrEqual", anchors, 0)
@@ -128,7 +131,7 @@ class _Detector:
         by_class = graph("Transpose", self._scores, perm=[1, 0])
         room = max(options.num_classes * options.detections_per_class, options.max_detections)
         kept = self._suppressed(by_class, options.detections_per_class)
-        classes, anchors = (graph("Unsqueeze", self._padded(each, -1, room), [1]) for each in kept)
+        classes, anchors = (graph("Unsqueeze", _padded(graph, each, room), [1]) for each in kept)
         scores = graph("GatherND", self._scores, graph("Concat", anchors, classes, axis=1))
         found = graph("GreaterOrEqual", anchors, 0)
         ranked = graph("Where", graph("Squeeze", found, [1]), scores, -np.inf)
@@ -136,12 +139,6 @@ class _Detector:
         columns = anchors, classes, graph("Unsqueeze", scores, [1]), found
         anchors, classes, scores, found = (graph("Gather", each, order) for each in columns)
         return anchors, classes, scores, found
-
-    def _padded(self, vector: str, filler: int, length: int) -> str:
-        """From here on, no size depends on the data."""
-        graph = self._graph
-        padded = graph("Slice", graph("Pad", vector, [0, length], filler), [0], [length])
-        return graph("Reshape", padded, [length])
 
     def _filled(self, value: str, rows: int, *rest: int) -> str:
         """[1, rows, *rest], with zeros in the rows that the value lacks."""
@@ -151,6 +148,32 @@ class _Detector:
         return graph("Pad", flat, graph.vector(0, lacking), None, [1])
 
 
+def _padded(graph: Graph, vector: str, length: int) -> str:
+    """Indices, with -1 after them. From here on, no size depends on the data."""
+    padded = graph("Slice", graph("Pad", vector, [0, length], -1), [0], [length])
+    return graph("Reshape", padded, [length])
+
+
+def _non_max_suppression(layer: Layer) -> None:
+    """Gives indices, then in the fifth version their scores, and last how many count."""
+    graph, [most], scores = layer.graph, layer.integers(2, 1), layer.real(1)
+    layer.require(0 < most <= _MOST_DETECTIONS, "its max_output_size is out of range")
+    if layer.has(5) and ((sigma := layer.tensors.value(layer.input(5))) is None or sigma.any()):
+        layer.refuse("it suppresses softly")
+    inputs = graph("Unsqueeze", layer.real(0), [0]), graph("Unsqueeze", scores, [0, 1])
+    limits = (graph("Reshape", layer.real(position), [1]) for position in (3, 4))
+    kept = graph("Gather", graph("NonMaxSuppression", *inputs, [most], *limits), 2, axis=1)
+    indices = _padded(graph, kept, most)
+    found = graph("GreaterOrEqual", indices, 0)
+    layer.give_stored(graph.cast(graph("Max", indices, 0), np.int32), plain(1))
+    if layer.has(5):
+        layer.give(graph("Where", found, graph("Gather", scores, indices), 0.0), plain(1), 1)
+    count = graph("ReduceSum", graph.cast(found, np.int32), keepdims=0)
+    layer.give_stored(count, (), 1 + layer.has(5))
+
+
 TABLE: dict[str, Translator] = {
-    "TFLite_Detection_PostProcess": lambda layer: _Detector(layer).give()
+    "NON_MAX_SUPPRESSION_V4": _non_max_suppression,
+    "NON_MAX_SUPPRESSION_V5": _non_max_suppression,
+    "TFLite_Detection_PostProcess": lambda layer: _Detector(layer).give(),
 }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from functools import partial, reduce
 
@@ -97,6 +98,29 @@ def _floor_mod(layer: Layer, a: str, b: str) -> str:
     return graph("Where", opposed, graph("Add", rest, b), rest)
 
 
+def _atan2(layer: Layer, y: str, x: str) -> str:
+    """The angle in the first quadrant, mirrored into its own."""
+    graph = layer.graph
+    slope = graph("Where", graph("Equal", y, 0.0), 0.0, graph("Abs", graph("Div", y, x)))
+    angle = graph("Atan", slope)
+    angle = graph("Where", graph("Less", x, 0.0), graph("Sub", np.pi, angle), angle)
+    return graph("Where", graph("Less", y, 0.0), graph("Neg", angle), angle)
+
+
+def _fake_quant(layer: Layer, x: str) -> str:
+    """Rounds to the levels of a range, once that is shifted so that 0 is one of them."""
+    graph, (low, high) = layer.graph, (float(layer.options[end]) for end in ("min", "max"))
+    bits = layer.options["num_bits"]
+    layer.require(-1e30 < low < high < 1e30 and 2 <= bits <= 16, "its range or its bits are wrong")
+    if layer.options["narrow_range"]:
+        layer.refuse("it has a narrow range")
+    top = 2**bits - 1
+    scale = (high - low) / top
+    zero = min(max(math.floor(0.5 - low / scale), 0), top)
+    levels = graph("Round", graph("Div", x, scale))
+    return graph("Mul", graph("Clip", levels, float(-zero), float(top - zero)), scale)
+
+
 def _select(layer: Layer) -> None:
     """The first version, in which a vector of conditions chooses along the first axis."""
     if layer.rank(0) != 1 or layer.rank(1) <= 1:
@@ -132,9 +156,11 @@ TABLE: dict[str, Translator] = {
     **{name: _same(1, op) for name, op in _UNARY.items()},
     **{name: _same(2, op) for name, op in _BINARY.items()},
     "ADD_N": _formula(None, lambda layer, *terms: reduce(partial(layer.graph, "Add"), terms)),
+    "ATAN2": _formula(2, _atan2),
     "CAST": _cast,
     "DENSIFY": _densify,
     "DEQUANTIZE": _convert,
+    "FAKE_QUANT": _formula(1, _fake_quant),
     "FLOOR_DIV": _formula(2, _floor_div),
     "FLOOR_MOD": _formula(2, _floor_mod),
     "GELU": _formula(1, _gelu),

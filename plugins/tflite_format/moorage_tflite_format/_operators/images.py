@@ -83,21 +83,22 @@ def _blocks(op: str) -> Translator:
     return translate
 
 
-def _block_shape(layer: Layer) -> tuple[list[int], list[int], tuple[int, ...]]:
-    """The blocks; what is added or cut before each of their axes, then after; and the layout."""
+def _block_shape(layer: Layer) -> tuple[list[int], list[str], tuple[int, ...]]:
+    """The blocks; what is added or cut before their axes, and after them; and the layout."""
     blocks = layer.integers(1)
     layer.require(blocks and len(blocks) == layer.rank() - 2, "it needs a block size for each axis")
     layer.require(min(blocks) > 0 and math.prod(blocks) < 2**31, "its blocks are out of range")
-    edges = layer.integers(2, 2 * len(blocks))
-    layer.require(min(edges) >= 0, "its edges cannot be negative")
-    return blocks, edges[::2] + edges[1::2], (0, layer.rank() - 1, *range(1, layer.rank() - 1))
+    pairs = layer.graph("Reshape", layer.vector(2), [len(blocks), 2])
+    edges = [layer.graph("Gather", pairs, side, axis=1) for side in (0, 1)]
+    return blocks, edges, (0, layer.rank() - 1, *range(1, layer.rank() - 1))
 
 
 def _space_to_batch(layer: Layer) -> None:
     """Each axis is split into blocks, and the position inside a block goes before the batch."""
     graph, (blocks, edges, axes) = layer.graph, _block_shape(layer)
     spatial, by = range(2, len(axes)), layer.input(0).quantisation
-    x = graph("Pad", layer.stored(0, axes), edges, by.zero_point if by else None, spatial)
+    filler = by.zero_point if by else None
+    x = graph("Pad", layer.stored(0, axes), graph.vector(*edges), filler, spatial)
     pairs = list(zip(spatial, blocks, strict=True))
     counts = [graph("Div", graph.size(x, axis), [block]) for axis, block in pairs]
     halves = (half for pair in zip(counts, blocks, strict=True) for half in pair)
@@ -115,8 +116,8 @@ def _batch_to_space(layer: Layer) -> None:
     moved = graph("Transpose", split, perm=[count, count + 1, *halves])
     sizes = graph("Mul", graph("Shape", x, start=2), blocks)
     whole = graph("Reshape", moved, graph.vector(0, 0, sizes))
-    ends = graph("Sub", sizes, edges[count:])
-    layer.give_stored(graph("Slice", whole, edges[:count], ends, range(2, len(axes))), axes)
+    ends = graph("Sub", sizes, edges[1])
+    layer.give_stored(graph("Slice", whole, edges[0], ends, range(2, len(axes))), axes)
 
 
 TABLE: dict[str, Translator] = {

@@ -131,6 +131,40 @@ def _gather_nd(layer: Layer) -> None:
     layer.give_stored(result, plain(layer.rank(1) - 1 + layer.rank() - depth))
 
 
+def _scatter_nd(layer: Layer) -> None:
+    """Updates are added to zeros."""
+    graph = layer.graph
+    zeros = graph("Expand", np.zeros((), layer.input(1).dtype), layer.vector(2))
+    indices = graph.cast(layer.stored(0), np.int64)
+    result = graph("ScatterND", zeros, indices, layer.stored(1), reduction="add")
+    layer.give_stored(result, plain(layer.length(2)))
+
+
+def _dynamic_update_slice(layer: Layer) -> None:
+    """Each element picks from the update or stays, so that no size depends on where that starts."""
+    graph, rank = layer.graph, layer.rank()
+    x, spread, covered = layer.stored(0), layer.stored(1), graph.name_of(np.True_)
+    for axis in range(rank):
+        size, length = graph.size(x, axis), graph.size(spread, axis)
+        start = graph("Max", graph("Gather", layer.vector(2), [axis]), 0)
+        start = graph("Min", start, graph("Sub", size, length))
+        wanted = graph("Sub", graph("Range", 0, graph("Squeeze", size), 1), start)
+        nearest = graph("Min", graph("Max", wanted, 0), graph("Sub", length, 1))
+        spread = graph("Gather", spread, nearest, axis=axis)
+        inside = graph("Reshape", graph("Equal", wanted, nearest), [-1] + [1] * (rank - 1 - axis))
+        covered = graph("And", covered, inside)
+    layer.give_stored(graph("Where", covered, spread, x), plain(rank))
+
+
+def _reverse_sequence(layer: Layer) -> None:
+    first = layer.axis(layer.options["batch_dim"]), layer.axis(layer.options["seq_dim"])
+    layer.require(first[0] != first[1], "its two axes must differ")
+    axes = (*first, *(axis for axis in layer.plain() if axis not in first))
+    x = layer.stored(0, axes)
+    result = layer.graph("ReverseSequence", x, layer.vector(1), batch_axis=0, time_axis=1)
+    layer.give_stored(result, axes)
+
+
 def _embedding_lookup(layer: Layer) -> None:
     result = layer.graph("Gather", layer.real(1), layer.stored(0))
     layer.give(result, plain(layer.rank(0) + layer.rank(1) - 1))
@@ -151,11 +185,14 @@ def _where(layer: Layer) -> None:
 
 
 TABLE: dict[str, Translator] = {
+    "DYNAMIC_UPDATE_SLICE": _dynamic_update_slice,
     "EMBEDDING_LOOKUP": _embedding_lookup,
     "GATHER": _gather,
     "GATHER_ND": _gather_nd,
     "ONE_HOT": _one_hot,
+    "REVERSE_SEQUENCE": _reverse_sequence,
     "REVERSE_V2": _reverse,
+    "SCATTER_ND": _scatter_nd,
     "SLICE": _slice,
     "SPLIT": _split,
     "SPLIT_V": _split_v,

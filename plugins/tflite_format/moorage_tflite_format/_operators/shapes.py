@@ -157,6 +157,14 @@ def _broadcast_to(layer: Layer) -> None:
     layer.give_stored(result, plain(max(layer.length(1), layer.rank())))
 
 
+def _broadcast_args(layer: Layer) -> None:
+    """The shape to which two shapes broadcast."""
+    graph, rank = layer.graph, max(layer.length(0), layer.length(1))
+    a, b = (graph("Pad", layer.vector(i), [rank - layer.length(i), 0], 1) for i in (0, 1))
+    sizes = graph("Where", graph("Equal", a, 1), b, a)
+    layer.give_stored(graph.cast(sizes, layer.output().dtype), plain(1))
+
+
 def _fill(layer: Layer) -> None:
     layer.give_stored(
         layer.graph("Expand", layer.stored(1), layer.vector(0)), plain(layer.length(0))
@@ -185,6 +193,7 @@ def _range(layer: Layer) -> None:
 
 
 TABLE: dict[str, Translator] = {
+    "BROADCAST_ARGS": _broadcast_args,
     "BROADCAST_TO": _broadcast_to,
     "CONCATENATION": _concatenation,
     "EXPAND_DIMS": _expand_dims,
