@@ -24,7 +24,8 @@ def smollm2(precision: str) -> Path:
             made = Path(scratch, "model")
             flags = ["-o", made, "-p", precision, "-e", "cpu", "--extra_options", "hf_token=false"]
             builder = [sys.executable, "-m", "onnxruntime_genai.models.builder"]
-            subprocess.run([*builder, "-m", REPOSITORY, *flags], cwd=scratch, check=True)
+            command = [*builder, "-m", REPOSITORY, *flags]
+            subprocess.run(command, cwd=scratch, stdout=sys.stderr, check=True)
             made.rename(target)
     return target / "model.onnx"
 

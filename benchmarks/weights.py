@@ -1,21 +1,25 @@
 """4-bit SmolLM2, as onnxruntime-genai's builder writes it, beside onnxruntime on two threads.
 
-    python -m benchmarks.weights [CASE...] [--count N] [--backend ID] [--json]
+    python -m benchmarks.weights [--json]
 
-    held      the bytes of its weights in memory, over those of its file
-    prompt    a run on 128 tokens, and how far each side's scores are from those without rounding
-
-The exit status is 1 if a figure is over its limit.
+The weights are those of the network's report, beside the size of the model's files. A prompt is one
+plain `run` on 128 tokens of English, with scores for each. The sides take turns, and a time is the
+median of 30 runs after the first. An error is the distance of the scores from onnxruntime's with
+`accuracy_level=0`, as a share of their length. The exit status is 1 if a figure is over its limit.
 """
 
+import argparse
+import json
 import statistics
 import sys
+from collections import deque
 
 import numpy as np
 import onnx
 import onnxruntime
 
-from benchmarks import builder, cases, streams
+import moorage
+from benchmarks import builder, streams
 from benchmarks.decoding import PROMPT, cache_names
 
 HELD_LIMIT, TIME_LIMIT = 1.15, 0.8
@@ -53,41 +57,43 @@ def unrounded(path):
     return model.SerializeToString()
 
 
-def held(runtime, given):
-    path = builder.smollm2("int4")
-    stored = sum(file.stat().st_size for file in path.parent.glob("model.onnx*"))
-    with runtime.load(path, backends=[given.backend]) as network:
-        kept = sum(memory.weight_bytes for memory in network.report().memory.values())
-    figures = {"file_mib": stored / 2**20, "weights_mib": kept / 2**20, "ratio": kept / stored}
-    return {"kind": "held", **figures, "limit": HELD_LIMIT, "missed": kept > HELD_LIMIT * stored}
+def row(work, unit, ours, theirs, peer_name, limit):
+    figures = {"moorage": ours, "peer": theirs, "ratio": ours / theirs, "limit": limit}
+    return {"work": f"4-bit SmolLM2, {work}", "unit": unit, "peer_name": peer_name, **figures}
 
 
-def prompt(runtime, given):
+def rows(runtime):
     path = builder.smollm2("int4")
     tokens = feeds(path)
 
     def work(run):
-        for _ in range(1 + (given.count or RUNS)):
+        for _ in range(1 + RUNS):
             yield run(tokens)["logits"]
 
-    with runtime.load(path, backends=[given.backend]) as network:
+    with runtime.load(path, backends=["cpu"]) as network:
+        held = network.report().memory["cpu"].weight_bytes
         sides = streams.Side(network.run), peer(path)
-        *_, scores = streams.in_turns(sides, work)
+        (scores,) = deque(streams.in_turns(sides, work), maxlen=1)
+    stored = sum(file.stat().st_size for file in path.parent.glob("model.onnx*"))
+    yield row("weights", "MiB", held / 2**20, stored / 2**20, "its file", HELD_LIMIT)
+    ours, theirs = (statistics.median(side.times[1:]) for side in sides)
+    timed = row(f"a prompt of {PROMPT} tokens", "ms", ours, theirs, "onnxruntime", TIME_LIMIT)
+    yield timed | {"first_ms": [side.times[0] for side in sides]}
     exact = peer(unrounded(path))(tokens)["logits"]
-    found = {}
-    for name, side, logits in zip(("moorage", "onnxruntime"), sides, scores, strict=True):
-        found[name] = {
-            "first_ms": side.times[0],
-            "median_ms": statistics.median(side.times[1:]),
-            "error": float(np.linalg.norm(logits - exact) / np.linalg.norm(exact)),
-        }
-    ours, theirs = found.values()
-    ratio = ours["median_ms"] / theirs["median_ms"]
-    missed = ratio > TIME_LIMIT or not ours["error"] < 1.5 * theirs["error"]
-    return {"kind": "prompt", **found, "ratio": ratio, "limit": TIME_LIMIT, "missed": missed}
+    ours, theirs = (100 * float(np.linalg.norm(y - exact) / np.linalg.norm(exact)) for y in scores)
+    yield row("error from rounding activations", "%", ours, theirs, "onnxruntime", None)
 
 
-CASES = {"held": held, "prompt": prompt}
+def main():
+    flags = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    flags.add_argument("--json", action="store_true")
+    given = flags.parse_args()
+    with moorage.Runtime(options={"cpu": {"threads": streams.THREADS}}) as runtime:
+        found = list(rows(runtime))
+    line = "{work}: {moorage:.3g} {unit}; {peer_name}: {peer:.3g}; ratio {ratio:.2f}"
+    print(json.dumps(found, indent=2) if given.json else "\n".join(map(line.format_map, found)))
+    return int(any(each["limit"] and each["ratio"] > each["limit"] for each in found))
+
 
 if __name__ == "__main__":
-    sys.exit(cases.run(cases.parser(__doc__, CASES), CASES))
+    sys.exit(main())

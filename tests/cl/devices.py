@@ -26,17 +26,22 @@ POSES = {
     "avx2": {"kind": "cpu", "vector_width": 8},
     "neon": {"kind": "cpu", "vector_width": 4},
 }
+WITH_DOT = {
+    "cpu with dot": {"kind": "cpu", "dot": True},
+    "gpu with dot": POSES["gpu"] | {"dot": True},
+}
+"""On a device without the instruction, the kernels spell it out."""
 
 
 def posing(pose):
     """A device that is opened meanwhile has this pose's limits."""
-    real = _device._limits
-    return mock.patch.object(_device, "_limits", lambda d: replace(real(d), **POSES[pose]))
+    real, limits = _device._limits, (POSES | WITH_DOT)[pose]
+    return mock.patch.object(_device, "_limits", lambda d: replace(real(d), **limits))
 
 
 @contextmanager
 def cl_runtime(pose="itself", **options):
-    with moorage.Runtime(plugins=["cl"], options={"cl": options}) as runtime:
+    with moorage.Runtime(plugins=["cl", "ort_operators"], options={"cl": options}) as runtime:
         with posing(pose):
             require("cl" in runtime.backends, "an OpenCL driver")
         yield runtime

@@ -24,6 +24,15 @@ with cl_runtime(pose, device="oclgrind", cache_dir="") as runtime:
     with mock.patch.object(_winograd, "pays", lambda task, limits: True):
         agree(runtime, *case("residual 3x3"), tolerance=3e-5)
 """
+CHECK_NARROW = """
+import sys
+from tests.cl.devices import cl_runtime
+from tests.cl.narrow_cases import CASES
+
+with cl_runtime(sys.argv[1], device="oclgrind", cache_dir="") as runtime:
+    for case in CASES.values():
+        case().check(runtime)
+"""
 STRAY_WRITE = """
 import numpy as np
 import pyopencl as cl
@@ -63,3 +72,9 @@ def test_oclgrind_sees_a_stray_write(tmp_path):
 @pytest.mark.parametrize("pose", ["gpu", "small gpu", "neon"])
 def test_kernels_are_clean(pose, tmp_path):
     assert complaints(tmp_path, CHECK, pose, *CASES) == ""
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("pose", ["gpu with dot", "cpu with dot"])
+def test_kernels_for_narrow_types_are_clean(pose, tmp_path):
+    assert complaints(tmp_path, CHECK_NARROW, pose) == ""

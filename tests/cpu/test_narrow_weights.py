@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support import narrow
-from tests.support.models import Builder, assert_close, oracle
+from tests.support.models import Builder, assert_close, oracle, random_feeds
 from tests.support.narrow import Blocks, Form
 
 ROWS = (1, 2, 3, 15, 130)
@@ -35,14 +35,10 @@ def test_products_by_narrow_weights(runtime, form, depth, columns, turned):
     [(Form("int8"), 3, 1), (Form("uint4", zeros=True), 66, 2), (Form("bfloat16"), 70, 1)],
 )
 def test_convolutions_by_narrow_weights(runtime, form, channels, groups):
-    graph, plain = Builder(21), Builder(21)
-    weights, values = narrow.narrow(graph, form, (22, channels // groups, 3, 3), 0)
-    feeds, models = {"x": noise(2, channels, 9, 7)}, []
-    for each, filters in ((graph, weights), (plain, values)):
-        y = each.Conv(each.input("x", feeds["x"].shape), filters, pads=[1] * 4, group=groups)
-        models.append(each.model(y=each.Mul(y, noise(22, 1, 1))))
-    with runtime.load(models[0], backends=["cpu"]) as network:
-        assert_close(network.run(feeds), oracle(models[1], feeds), 1e-5)
+    model, plain = narrow.convolution(form, channels, groups)
+    feeds = random_feeds(model)
+    with runtime.load(model, backends=["cpu"]) as network:
+        assert_close(network.run(feeds), oracle(plain, feeds), 1e-5)
         assert form.kept in computes_in(network, feeds)
 
 

@@ -83,6 +83,17 @@ def product(form, depth, columns, *, turned=False, rows="rows"):
     return graph.model(y=graph.Relu(y)), exact
 
 
+def convolution(form, channels, groups):
+    """A 3×3 convolution that is then scaled, and the same with float32 weights."""
+    graph, plain = Builder(21), Builder(21)
+    weights, values = narrow(graph, form, (24, channels // groups, 3, 3), 0)
+    gains = graph.random.normal(size=(24, 1, 1)).astype(np.float32)
+    for each, filters in ((graph, weights), (plain, values)):
+        x = each.Transpose(each.input("x", (2, 9, 7, channels)), perm=[0, 3, 1, 2])
+        y = each.Conv(x, filters, pads=[1] * 4, group=groups)
+        yield each.model(y=each.Mul(y, gains))
+
+
 class Blocks:
     """The inputs and attributes of a MatMulNBits, and its weights as [columns, depth]."""
 

@@ -62,6 +62,13 @@ _OPTIONS = {
         per_load=True,
         help="Use Winograd for large 3x3 convolutions on a GPU",
     ),
+    "precision": Option(
+        type=str,
+        default="float32",
+        choices=("float32", "tf32", "float16"),
+        per_load=True,
+        help="How coarsely the layers of a float32 model may be rounded",
+    ),
 }
 
 
@@ -69,6 +76,7 @@ class OpenCLBackend(Compiler):
     id = "cl"
     options = MappingProxyType(_OPTIONS)
     task_features = frozenset({"rms", "shared_heads", "zero_for_nan"})
+    weight_dtypes = frozenset({"float32", "float16", "bfloat16", "int8", "int4"})
 
     device: Device
     memory: DeviceMemory
@@ -91,6 +99,8 @@ class OpenCLBackend(Compiler):
 
         wanted = options.get("device") or os.environ.get("MOORAGE_CL_DEVICE")
         self.device = open_device(wanted, partial(check_compiler, proven=self._expected))
+        if self.device.limits.dot:
+            self.task_dtypes = frozenset({"float32", "int8", "uint8", "int32"})
         self.memory = DeviceMemory(self.device)
         self.linker = KernelLinker(self.memory.buffers, options.get("cache_dir"))
 
@@ -103,6 +113,7 @@ class OpenCLBackend(Compiler):
         doubles = {"float64"} if limits.doubles else set()
         return Capabilities(
             dtypes=_INTEGERS | {"bool", "float16", "float32"} | doubles,
+            native_dtypes=self.weight_dtypes.union(self.task_dtypes) - {"int32"},
             async_execution=True,
             non_const_weights=True,
             symbolic_sizes=True,
@@ -116,6 +127,7 @@ class OpenCLBackend(Compiler):
                 "device_kind": limits.kind,
                 "driver": self.device.driver,
                 "compute_units": limits.compute_units,
+                "integer_dot_product": limits.dot,
             },
         )
 
@@ -127,10 +139,10 @@ class OpenCLBackend(Compiler):
     def claim(self, anchor: Anchor, options: Mapping[str, Any]) -> Claim | None:
         from moorage_cl import _claims
 
-        return _claims.claim(anchor, self.device.limits)
+        return _claims.claim(anchor, self.device.limits, rounds=options["precision"] == "float16")
 
     def pack_weights(self, note: Hashable, weights: NDArray[Any]) -> NDArray[Any]:
-        from moorage_cl._products import Panels
+        from moorage_cl._weights import Panels
         from moorage_cl._windows import Taps
 
         assert isinstance(note, Panels | Taps)

@@ -23,8 +23,9 @@ from moorage.plugins.compiler import (
 from moorage.plugins.sizes import known
 from moorage_cl import _winograd
 from moorage_cl._menus import Job
-from moorage_cl._products import Panels, Product
+from moorage_cl._products import Product
 from moorage_cl._transformers import Attending, Rows, keys_at_once
+from moorage_cl._weights import QUAD, packing, panels_of
 from moorage_cl._windows import Sliding, Taps
 
 if TYPE_CHECKING:
@@ -34,17 +35,43 @@ _LARGEST_POOL = 64
 """The taps that one work-item of a GPU walks by itself. A nest gives more to a work-group."""
 
 
-def claim(anchor: Anchor, limits: Limits) -> Claim | None:
+def claim(anchor: Anchor, limits: Limits, *, rounds: bool) -> Claim | None:
+    """If it `rounds`, weights and results are float16 in memory, though the model has float32."""
+    if anchor.dtype.kind != "f":
+        return _of_integers(anchor, limits)
+    if anchor.kind is Attention and not _attends(anchor, limits):
+        return None
+    # Attention's scores stay float32, as masks add the least float there is to them.
+    scores = anchor.kind is Softmax or (anchor.kind is MatMul and not anchor.constant)
+    terms = Claim(
+        wide_output=anchor.kind in (Convolution, Pool),
+        epilogue_dtypes=frozenset({"float16"}),
+        reads_float16=True,
+        rounds_output=rounds and not scores,
+    )
+    if anchor.kind is Convolution and _is_depthwise(anchor):
+        return replace(terms, packing=Taps.packing(anchor))
     if anchor.kind is Convolution:
-        if anchor.constant and anchor.weights[:2] == (anchor.groups, 1):
-            return Claim(packing=Taps.packing(anchor), wide_output=True)
-        packing = Panels.packing(anchor, limits) if anchor.constant else None
-        return Claim(reads="any", packing=packing, wide_output=True, strided_weights=True)
-    if anchor.kind is MatMul:
-        return Claim(packing=Panels.packing(anchor, limits) if anchor.constant else None)
-    if anchor.kind is Attention:
-        return Claim() if _attends(anchor, limits) else None
-    return Claim(wide_output=anchor.kind is Pool)
+        terms = replace(terms, reads="any", strided_weights=True)
+    return replace(terms, packing=packing(anchor, limits, rounds=rounds))
+
+
+def _of_integers(anchor: Anchor, limits: Limits) -> Claim | None:
+    """Whatever the dot product does not suit is done in floats, on weights that are still 8-bit."""
+    if anchor.weight_range is None or (anchor.kind is Convolution and _is_depthwise(anchor)):
+        return None
+    channels = anchor.weights[1 if anchor.kind is Convolution else -2]
+    least, most = anchor.weight_range
+    if not (isinstance(channels, int) and channels % QUAD == 0 and least >= -128 and most <= 127):
+        return None
+    return Claim(
+        packing=packing(anchor, limits, rounds=False),
+        epilogue_dtypes=frozenset({"int8", "uint8", "int32"}),
+    )
+
+
+def _is_depthwise(anchor: Anchor) -> bool:
+    return anchor.constant and anchor.weights[:2] == (anchor.groups, 1)
 
 
 def launches(task: Task, limits: Limits, *, winograd: bool) -> Sequence[Launch] | None:
@@ -54,7 +81,7 @@ def launches(task: Task, limits: Limits, *, winograd: bool) -> Sequence[Launch] 
         case Convolution():
             return _convolution(task, limits, winograd and not task.exact)
         case MatMul():
-            return _launch(Product.of_matmul(task), "product", task, task.input, task.weights)
+            return _product(Product.of_matmul(task), task)
         case Pool() if limits.kind == "cpu" or _is_small(task):
             return _launch(Sliding(task), "pool", task, task.input)
         case Softmax() | LayerNorm():
@@ -66,11 +93,17 @@ def launches(task: Task, limits: Limits, *, winograd: bool) -> Sequence[Launch] 
 
 
 def _convolution(task: Convolution, limits: Limits, winograd: bool) -> list[Launch]:
-    direct = _launch(Product.of_convolution(task), "product", task, task.input, task.weights)
+    direct = _product(Product.of_convolution(task), task)
     pays = winograd and _winograd.applies(task) and _winograd.pays(task, limits)
     if known(pays == 0):
         return direct
     return _only_if(pays, _winograd.launches(task, limits)) + _only_if(pays == 0, direct)
+
+
+def _product(job: Product, task: Convolution | MatMul) -> list[Launch]:
+    inputs = (task.input, task.weights, *filter(None, [task.zero]))
+    (launch,), panels = _launch(job, "product", task, *inputs), panels_of(task.packing)
+    return [replace(launch, dtype=panels.name) if panels and panels.name != "float32" else launch]
 
 
 def _is_small(task: Pool) -> bool:
@@ -100,4 +133,5 @@ def _launch(
 ) -> list[Launch]:
     buffers = (task.output.buffer, *(view.buffer for view in inputs), *task.epilogue.buffers)
     in_place += task.epilogue.residuals
-    return [Launch(kernel=job, buffers=buffers, in_place=in_place, label=label)]
+    dtype = inputs[0].dtype.name
+    return [Launch(kernel=job, buffers=buffers, in_place=in_place, label=label, dtype=dtype)]

@@ -40,6 +40,10 @@ class Limits:
     doubles: bool
     argument_bytes: int = 1024
     """The most that a kernel's arguments may come to."""
+    halves: bool = False
+    """Whether it has `cl_khr_fp16`. Without that, float16 can still be loaded and stored."""
+    dot: bool = False
+    """Whether it has an instruction for dot products of bytes."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
@@ -58,6 +62,11 @@ class Device:
     """Of the start of a buffer, in bytes."""
     largest_buffer: int
     build_options: str
+
+    def options_for(self, source: str) -> str:
+        """Compilers take OpenCL C 1.2 by default, and may hide the Khronos dot product there."""
+        newer = "dot_4x8packed" in source and _has_khronos_dot(self.handle)
+        return self.build_options + " -cl-std=CL3.0" * newer
 
     def new_queue(self, *, profiling: bool = False) -> cl.CommandQueue:
         if not profiling:
@@ -214,15 +223,23 @@ def _kind(device: cl.Device) -> Kind:
 
 
 def _limits(device: cl.Device) -> Limits:
+    extensions = device.extensions.split()
     return Limits(
         kind=_kind(device),
         compute_units=device.max_compute_units,
         group_size=min(device.max_work_group_size, device.max_work_item_sizes[0]),
         local_bytes=device.local_mem_size,
         vector_width=max(1, device.native_vector_width_float),
-        doubles="cl_khr_fp64" in device.extensions.split(),
+        doubles="cl_khr_fp64" in extensions,
         argument_bytes=device.max_parameter_size,
+        halves="cl_khr_fp16" in extensions,
+        dot=_has_khronos_dot(device) or "cl_arm_integer_dot_product_int8" in extensions,
     )
+
+
+def _has_khronos_dot(device: cl.Device) -> bool:
+    recent = not device.version.startswith(("OpenCL 1.", "OpenCL 2."))
+    return recent and "cl_khr_integer_dot_product" in device.extensions.split()
 
 
 def _build_options(device: cl.Device) -> str:

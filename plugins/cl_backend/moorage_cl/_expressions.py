@@ -9,12 +9,7 @@ from typing import Any
 import numpy as np
 
 from moorage.plugins.compiler import (
-    Apply,
-    Epilogue,
     Function,
-    Given,
-    Instruction,
-    Number,
     Parameter,
 )
 
@@ -69,11 +64,6 @@ _BOOL = dict.fromkeys(("and", "min", "mul"), "{0} && {1}") | {
     "le": "!{0} || {1}",
 }
 _BY_KIND = {"f": _ANY | _FLOAT, "i": _ANY | _SIGNED, "u": _ANY | _INTEGER, "b": _ANY | _BOOL}
-_EXTRAS = {
-    "scalar": "(real)t->{name}[0]",
-    "channel": "load_some(t->{name} + channel, count, 0)",
-    "full": "load_some(t->{name} + at, count, 0)",
-}
 
 
 def value_type(dtype: np.dtype[Any]) -> str:
@@ -123,35 +113,3 @@ def cast(value: str, source: np.dtype[Any], target: np.dtype[Any]) -> str:
         # A plain cast of a float out of range is undefined, and the result may become an index.
         return f"convert_{'ulong' if target == np.uint64 else 'long'}_sat({value})"
     return value
-
-
-def epilogue_function(epilogue: Epilogue) -> str:
-    """`epilogue`, on a vector of results of which `count` are real."""
-    lines = [
-        "INLINE real epilogue(const Task *t, real own, index at, index channel, index count) {"
-    ]
-    dtypes = {instruction.id: instruction.dtype for instruction in epilogue.body}
-    for instruction in epilogue.body:
-        kind = "mask" if instruction.dtype.kind == "b" else "real"
-        value = _vector(instruction, epilogue, dtypes)
-        lines.append(f"    const {kind} v{instruction.id} = {value};")
-    return "\n".join([*lines, f"    return v{epilogue.result};", "}", ""])
-
-
-def _vector(instruction: Instruction, epilogue: Epilogue, dtypes: dict[int, np.dtype[Any]]) -> str:
-    match instruction:
-        case Given(operand=None):
-            return "own"
-        case Given(operand=int(operand)):
-            return _EXTRAS[epilogue.extras[operand]].format(name=epilogue.buffers[operand])
-        case Number(value=value, dtype=dtype):
-            return str(-int(value)) if dtype.kind == "b" else literal(value, dtype)
-        case Parameter():
-            return parameter(instruction)
-        case Apply(function="cast", args=(arg,), dtype=dtype):
-            if dtype == dtypes[arg]:
-                return f"v{arg}"
-            return f"v{arg} != 0" if dtype.kind == "b" else f"v{arg} ? (real)1 : (real)0"
-        case Apply(function=function, args=args):
-            return call(function, [f"v{arg}" for arg in args], dtypes[args[-1]])
-    raise AssertionError(f"An epilogue cannot hold {instruction}")

@@ -112,7 +112,8 @@ class Library:
             pool.shutdown(cancel_futures=True)
 
     def _compile(self, sources: Sequence[str]) -> Executable:
-        return Executable(self.device, joined(sources), self.device.build_options)
+        source = joined(sources)
+        return Executable(self.device, source, self.device.options_for(source))
 
     def _store(self, sources: Sequence[str], executable: Executable) -> None:
         if self._cache.writable():

@@ -164,6 +164,8 @@ class _Writer:
                 return _read(item)
             case Apply(function="cast"):
                 return cast(f"v{item.args[0]}", self._dtypes[item.args[0]], item.dtype)
+            case Apply(function="bitcast"):
+                return f"as_{value_type(item.dtype)}(v{item.args[0]})"
             case Apply():
                 args = [f"v{arg}" for arg in item.args]
                 return call(item.function, args, self._dtypes[item.args[-1]])

@@ -4,29 +4,26 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from moorage.plugins.compiler import Anchor, Convolution, Epilogue, MatMul, Packing, Window
+from moorage.plugins.compiler import Convolution, Epilogue, MatMul, Window
 from moorage.plugins.sizes import known
 from moorage_cl._dispatch import (
     Dispatch,
     equal,
     is_open,
-    kernel_file,
-    parts,
-    power_above,
     quads,
     split_numbers,
     stride_or,
     vector_width,
 )
-from moorage_cl._expressions import epilogue_function
 from moorage_cl._menus import Menu, Tiling
 from moorage_cl._tiles import TILES, Sizes, shortlist
+from moorage_cl._vectors import DType, operand_types, vector_source
+from moorage_cl._weights import QUAD, Panels, panel_width, panels_of
 
 if TYPE_CHECKING:
     from moorage_cl._device import Limits
@@ -41,40 +38,7 @@ _UNSTEADY = frozenset(
 )
 """The numbers that follow the input's shape."""
 _DEEPEST_TILE = max(tile.depth for tile in TILES)
-
-
-class Panels(NamedTuple):
-    """Weights packed as [groups, panels, depth, width], so that a tile reads one run of memory."""
-
-    groups: int
-    width: int
-
-    @classmethod
-    def packing(cls, anchor: Anchor, limits: Limits) -> Packing:
-        dims = [dim for dim in anchor.weights if isinstance(dim, int)]
-        if anchor.kind is Convolution:
-            depth, columns = math.prod(dims[1:]), dims[0] // anchor.groups
-        else:
-            depth, columns = dims[-2:]
-        width = _panel_width(limits)
-        if anchor.groups > 1 or limits.kind != "cpu":  # on a CPU, one kernel more costs more
-            width = min(width, max(power_above(columns), 4))
-        return Packing(
-            (anchor.groups, parts(columns, width), depth, width), cls(anchor.groups, width)
-        )
-
-    def pack(self, weights: NDArray[Any]) -> NDArray[np.float32]:
-        """From a convolution's four dimensions, or from a product's two."""
-        if weights.ndim == 4:
-            by_column = weights.transpose(0, 2, 3, 1).reshape(self.groups, -1, weights[0].size)
-        else:
-            by_column = weights.T[np.newaxis]
-        _, columns, depth = by_column.shape
-        packed = np.zeros((self.groups, parts(columns, self.width), depth, self.width), np.float32)
-        for panel, first in enumerate(range(0, columns, self.width)):
-            part = by_column[:, first : first + self.width]
-            packed[:, panel, :, : part.shape[1]] = part.transpose(0, 2, 1)
-        return packed
+_FLOAT = np.dtype(np.float32)
 
 
 class Strides(NamedTuple):
@@ -97,7 +61,7 @@ class Image(NamedTuple):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Product:
-    """Its buffers are the output, the input, the weights and the epilogue's extras."""
+    """Its buffers are the output, the input, the weights, any zero point, and the extras."""
 
     sizes: Sizes
     input: Strides
@@ -107,31 +71,31 @@ class Product:
     image: Image | None = None
     channel_batch: int = 0
     """How far one entry of the batch moves the epilogue's channel."""
+    input_dtype: DType = _FLOAT
+    weights_dtype: DType = _FLOAT
+    """Of weights that are not packed."""
+    has_zero: bool = False
 
     @classmethod
     def of_matmul(cls, task: MatMul) -> Product:
         batch, rows, depth = task.input.shape
         columns = task.output.shape[2]
-        if isinstance(task.packing, Panels):
-            weights: Strides | Panels = task.packing
-        else:
-            weights = Strides(*(task.weights.strides[axis] for axis in (0, 2, 1)))
+        weights = panels_of(task.packing) or Strides(*(task.weights.strides[i] for i in (0, 2, 1)))
         return cls(
             sizes=Sizes(batch, rows, columns, depth),
             input=Strides(*task.input.strides),
             weights=weights,
             output=Strides(rows * columns, columns, 1),
             epilogue=task.epilogue,
-        )
+        ).typed_as(task)
 
     @classmethod
     def of_convolution(cls, task: Convolution) -> Product:
         images, outputs, height, width = task.output.shape
         columns, channels = outputs // task.groups, task.input.shape[1] // task.groups
         depth, strides = math.prod(task.window.kernel) * channels, task.input.strides
-        if isinstance(task.packing, Panels):
-            weights: Strides | Panels = task.packing
-        else:
+        weights: Strides | Panels | None = panels_of(task.packing)
+        if weights is None:
             to_column, to_channel = task.weights.strides[:2]
             weights = Strides(columns * to_column, to_column, to_channel)
         image = Image(task.window, task.input.shape, strides, task.weights.strides[2:])
@@ -143,7 +107,20 @@ class Product:
             epilogue=task.epilogue,
             image=None if _pointwise(task) else image,
             channel_batch=columns,
-        )
+        ).typed_as(task)
+
+    def typed_as(self, task: Convolution | MatMul) -> Product:
+        """With the task's types. Each step of an integer product takes four channels."""
+        typed = replace(self, input_dtype=task.input.dtype, weights_dtype=task.weights.dtype)
+        if not typed.integers:
+            return typed
+        sizes = self.sizes._replace(depth=self.sizes.depth // QUAD)
+        left = self.input._replace(depth=QUAD)
+        return replace(typed, sizes=sizes, input=left, has_zero=task.zero is not None)
+
+    @property
+    def integers(self) -> bool:
+        return self.input_dtype.kind != "f"
 
     @property
     def channels(self) -> int:
@@ -151,9 +128,14 @@ class Product:
         return self.sizes.depth // (math.prod(self.image.window.kernel) if self.image else 1)
 
     def menu(self, limits: Limits) -> Menu:
-        panel = self.weights.width if isinstance(self.weights, Panels) else _panel_width(limits)
+        panels = panels_of(self.weights)
+        panel = panels.layout.width if panels else panel_width(limits)
         width = min(vector_width(limits), panel)
         macros = {"WIDTH": width, "PANEL": panel, "WINDOWED": self.image is not None}
+        macros |= {"PACKED": panels is not None, "INTEGERS": self.integers}
+        macros |= panels.macros if panels else {}
+        if self.integers:
+            macros |= {"UNSIGNED_INPUT": self.input_dtype.kind == "u", "HAS_ZERO": self.has_zero}
         batch, rows, columns, depth = self.sizes
         tiling = self._tiling(limits)
         if limits.kind == "cpu":
@@ -162,15 +144,14 @@ class Product:
         else:
             kernel = "product_tiled"
             macros["DENSE_INPUT"], macros["DENSE_WEIGHTS"] = map(known, tiling.dense)
-            macros["PACKED"] = isinstance(self.weights, Panels)
-            macros["DEEP"] = 0 if known(depth <= _DEEP) else _DEEP
+            macros["DEEP"] = 0 if self.integers or known(depth <= _DEEP) else _DEEP
         fixed, numbers = split_numbers(limits, *self._numbers(panel))
         steady = [n for n in numbers if n not in _UNSTEADY and not is_open(numbers[n])]
         weighted = self.image or isinstance(self.weights, Panels)  # or no number is from a weight
-        sources = (kernel_file("vectors"), epilogue_function(self.epilogue), kernel_file("product"))
+        operands = self._operands()
         dispatch = Dispatch(
-            code="\n".join([*sources, kernel_file(kernel)]),
-            operands=dict.fromkeys(("output", "input", "weights", *self.epilogue.buffers), "float"),
+            code=self._code(limits, operands, kernel),
+            operands=operands,
             extent=(rows, columns, batch),
             macros=macros,
             fixed=fixed,
@@ -180,6 +161,19 @@ class Product:
         )
         heavy = known(math.prod(self.sizes) >= _HEAVY) and not is_open(*self.sizes)
         return Menu((dispatch.knowing(dispatch.steady) if heavy else dispatch,), tiling)
+
+    def _operands(self) -> dict[str, str]:
+        weights = self.weights.dtype if isinstance(self.weights, Panels) else self.weights_dtype
+        dtypes = {"output": self.epilogue.dtype, "input": self.input_dtype, "weights": weights}
+        zero = {"zero": self.input_dtype} if self.has_zero else {}
+        return operand_types(dtypes | zero, self.epilogue)
+
+    def _code(self, limits: Limits, operands: Mapping[str, str], kernel: str) -> str:
+        if self.integers:
+            return vector_source(limits, operands, self.epilogue, "dot", "product", kernel)
+        panels = panels_of(self.weights)
+        files, also = (("panels", "product"), panels.fields) if panels else (("product",), ())
+        return vector_source(limits, operands, self.epilogue, *files, kernel, also=also)
 
     def _tiling(self, limits: Limits) -> Tiling:
         depth = self.sizes.depth
@@ -194,7 +188,9 @@ class Product:
 
     def _dense_input(self) -> int:
         steps = [self.image.strides[axis] for axis in (0, 2)] if self.image else []
-        return (self.input.depth == 1) & quads(self.channels, *self.input[:2], *steps)
+        size = QUAD if self.integers else 1
+        apart = (stride // size for stride in (*self.input[:2], *steps))
+        return (self.input.depth == size) & quads(self.channels, *apart)
 
     def _dense_weights(self, run: int) -> int:
         """The truth that each `run` columns may be loaded at once."""
@@ -212,9 +208,9 @@ class Product:
         numbers |= {"input_batch": self.input.batch, "input_depth": self.input.depth}
         numbers |= {"input_x" if self.image else "input_row": self.input.line}
         numbers |= {"channel_batch": self.channel_batch, **self._weights_numbers(panel)}
-        inner = ["input_depth"] if known(self.input.depth == 1) else []
+        inner = ["input_depth"] if self.integers or known(self.input.depth == 1) else []
         if isinstance(self.weights, Panels):
-            inner += ["weights_column", "weights_depth"]
+            inner.append("weights_column")
         if self.image:
             window, shape, strides, _ = self.image
             numbers |= window_numbers(window)
@@ -228,16 +224,13 @@ class Product:
 
     def _weights_numbers(self, panel: int) -> dict[str, int]:
         if isinstance(self.weights, Panels):
-            to_panel = self.sizes.depth * panel
-            batch, column, depth = parts(self.sizes.columns, panel) * to_panel, 1, panel
-            across = self.channels * panel
-            down = across * (self.image.window.kernel[1] if self.image else 1)
+            pitch = self.weights.pitch
+            strides = {"batch": self.weights.layout.panels * pitch, "panel": pitch, "column": 1}
         else:
             batch, column, depth = self.weights
-            to_panel = panel * column
             down, across = self.image.tap_strides if self.image else (0, 0)
-        strides = {"batch": batch, "panel": to_panel, "column": column, "depth": depth}
-        strides |= {"y": down, "x": across}
+            strides = {"batch": batch, "panel": panel * column, "column": column, "depth": depth}
+            strides |= {"y": down, "x": across}
         return {f"weights_{name}": stride for name, stride in strides.items()}
 
 
@@ -261,7 +254,3 @@ def _pointwise(task: Convolution) -> bool:
     even = lines and (known(images == 1) or known(image == height * width * pixel))
     window = task.window
     return even and equal(window.kernel + window.strides, (1,) * 4) and not window.padded
-
-
-def _panel_width(limits: Limits) -> int:
-    return 2 * vector_width(limits) if limits.kind == "cpu" else 32

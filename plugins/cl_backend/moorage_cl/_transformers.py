@@ -13,13 +13,12 @@ from moorage_cl._dispatch import (
     Dispatch,
     group_size,
     is_open,
-    kernel_file,
     parts,
     quads,
     vector_width,
 )
-from moorage_cl._expressions import epilogue_function
 from moorage_cl._menus import Menu, by_group_size
+from moorage_cl._vectors import operand_types, vector_source
 
 if TYPE_CHECKING:
     from moorage_cl._device import Limits
@@ -42,10 +41,10 @@ class Rows:
         numbers = {"columns": columns}
         if isinstance(task, LayerNorm):
             numbers["epsilon_bits"] = _bits(task.epsilon)
-        sources = (kernel_file("vectors"), epilogue_function(task.epilogue), kernel_file("rows"))
+        operands = operand_types({"output": task.output, "input": task.input}, task.epilogue)
         dispatch = Dispatch(
-            code="\n".join(sources),
-            operands=dict.fromkeys(("output", "input", *task.epilogue.buffers), "float"),
+            code=vector_source(limits, operands, task.epilogue, "rows"),
+            operands=operands,
             extent=(rows, 1, 1),
             macros={
                 "WIDTH": vector_width(limits),
@@ -84,7 +83,7 @@ class Attending:
         for name, view in self.views.items():
             axes = (f"{name}_batch", f"{name}_head", f"{name}_line")
             numbers |= zip(axes, view.strides[:3], strict=True)
-        operands, extent = dict.fromkeys(self.views, "float"), (queries, heads, batch)
+        operands, extent = operand_types(self.views, task.epilogue), (queries, heads, batch)
         switches = {"MASKED": task.mask is not None, "ZERO_FOR_NAN": task.zero_for_nan}
         if limits.kind == "cpu":
             widths = {
@@ -92,10 +91,8 @@ class Attending:
                 "KEY_WIDTH": key_width,
                 "VALUE_WIDTH": value_width,
             }
-            code, macros = (
-                kernel_file("vectors") + kernel_file("attention_direct"),
-                widths | switches,
-            )
+            code = vector_source(limits, operands, task.epilogue, "attention_direct")
+            macros = widths | switches
             return Menu.of(
                 Dispatch(
                     code=code, operands=operands, extent=extent, macros=macros, numbers=numbers
@@ -103,7 +100,7 @@ class Attending:
             )
         vectors = (task.output, task.query, task.key, task.value)
         dispatch = Dispatch(
-            code=kernel_file("vectors") + kernel_file("attention"),
+            code=vector_source(limits, operands, task.epilogue, "attention"),
             operands=operands,
             extent=extent,
             share=(parts(size, _LANES), 1),

@@ -13,16 +13,15 @@ from moorage.plugins.sizes import known
 from moorage_cl._dispatch import (
     Dispatch,
     group_size,
-    kernel_file,
     parts,
     quads,
     split_numbers,
     stride_or,
     vector_width,
 )
-from moorage_cl._expressions import epilogue_function
 from moorage_cl._menus import Menu
 from moorage_cl._products import window_numbers
+from moorage_cl._vectors import operand_types, vector_source
 
 if TYPE_CHECKING:
     from moorage_cl._device import Limits
@@ -59,11 +58,12 @@ class Sliding:
         steady = {"channels": channels, "output_x": pixel, "run": run}
         steady |= window_numbers(task.window)
         fixed, numbers = split_numbers(limits, steady, self._extents())
-        weights = () if isinstance(task, Pool) else ("weights",)
-        sources = (kernel_file("vectors"), epilogue_function(task.epilogue), kernel_file("window"))
+        weights = {} if isinstance(task, Pool) else {"weights": task.weights}
+        views = {"output": task.output, "input": task.input, **weights}
+        operands = operand_types(views, task.epilogue)
         dispatch = Dispatch(
-            code="\n".join(sources),
-            operands=dict.fromkeys(("output", "input", *weights, *task.epilogue.buffers), "float"),
+            code=vector_source(limits, operands, task.epilogue, "window"),
+            operands=operands,
             extent=(items, 1, 1),
             share=(size, 1),
             group_size=size,

@@ -8,27 +8,27 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from moorage.plugins.compiler import Convolution, Epilogue, Given, Launch
+from moorage.plugins.compiler import Convolution, Epilogue, Given, Launch, PanelLayout, Storage
 from moorage.plugins.sizes import known, where
 from moorage_cl._dispatch import (
     Dispatch,
     equal,
     every,
     group_size,
-    kernel_file,
     parts,
     quads,
     stride_or,
 )
-from moorage_cl._expressions import epilogue_function
 from moorage_cl._menus import Menu
-from moorage_cl._products import Panels, Product, Strides
+from moorage_cl._products import Product, Strides
 from moorage_cl._tiles import Sizes
+from moorage_cl._vectors import DType, operand_types, vector_source
+from moorage_cl._weights import Panels, panels_of
 
 if TYPE_CHECKING:
     from moorage_cl._device import Limits
@@ -52,23 +52,25 @@ class Transform:
     stage: Stage
     plane: int
     numbers: Mapping[str, int]
-    panel: int = 0
+    source: DType | Panels
+    """The weights, or the type of the input."""
     epilogue: Epilogue = _PLAIN
 
     def menu(self, limits: Limits) -> Menu:
         size = group_size(limits, 64)
-        sources = (
-            kernel_file("vectors"),
-            epilogue_function(self.epilogue),
-            kernel_file("winograd"),
-        )
+        if isinstance(source := self.source, Panels):
+            read, macros = {"weights": source.dtype}, source.macros
+            files, also = ["panels", "winograd"], source.fields
+        else:
+            read, macros, files, also = {"input": source}, {}, ["winograd"], ()
+        operands = operand_types({"output": self.epilogue.dtype, **read}, self.epilogue)
         dispatch = Dispatch(
-            code="\n".join(sources),
-            operands=dict.fromkeys(("output", "input", *self.epilogue.buffers), "float"),
+            code=vector_source(limits, operands, self.epilogue, *files, also=also),
+            operands=operands,
             extent=(self.plane // 4, 1, 1),
             share=(size, 1),
             group_size=size,
-            macros={"WIDTH": 4, "STAGE": int(self.stage), "PANEL": self.panel},
+            macros={"WIDTH": 4, "STAGE": int(self.stage), **macros},
             numbers={"plane": self.plane, **self.numbers},
             whole_vectors=True,
         )
@@ -79,7 +81,9 @@ def applies(task: Convolution) -> bool:
     window, channels = task.window, task.input.shape[1]
     plain = equal(window.kernel, (3, 3)) and equal(window.strides + window.dilations, (1,) * 4)
     whole = known(quads(channels, task.output.shape[1], task.output.strides[3]))
-    packed = isinstance(task.packing, Panels) and task.groups == 1
+    packed = (
+        panels_of(task.packing) is not None and task.groups == 1 and task.input.dtype.kind == "f"
+    )
     return plain and whole and packed and equal(task.input.strides[1::2], (1, channels))
 
 
@@ -108,24 +112,26 @@ def launches(task: Convolution, limits: Limits) -> list[Launch]:
             label=f"winograd {temporary}",
         )
 
-    assert isinstance(task.packing, Panels)
-    sizes, panel = _sizes(task), task.packing.width
+    sizes, panels = _sizes(task), panels_of(task.packing)
+    assert panels is not None
     _, tiles, columns, channels = sizes
-    weights = Transform(
-        Stage.WEIGHTS, parts(columns, panel) * panel * channels, {"channels": channels}, panel
+    filters = Panels(PanelLayout(Storage(), _PLANES, columns, channels, panels.layout.width))
+    numbers = {"channels": channels, "weights_panel": panels.pitch}
+    weights = Transform(Stage.WEIGHTS, filters.layout.panels * filters.pitch, numbers, panels)
+    spread = Transform(Stage.INPUT, tiles * channels, _image(task, Stage.INPUT), task.input.dtype)
+    collect = Transform(
+        Stage.OUTPUT, tiles * columns, _image(task, Stage.OUTPUT), _PLAIN.dtype, task.epilogue
     )
-    spread = Transform(Stage.INPUT, tiles * channels, _image(task, Stage.INPUT))
-    collect = Transform(Stage.OUTPUT, tiles * columns, _image(task, Stage.OUTPUT), 0, task.epilogue)
     product = Product(
         sizes=sizes,
         input=Strides(spread.plane, channels, 1),
-        weights=Panels(_PLANES, panel),
+        weights=filters,
         output=Strides(collect.plane, columns, 1),
         epilogue=_PLAIN,
     )
     return [
         into("tiles", spread.plane, spread, task.input.buffer),
-        into("filters", weights.plane, weights, task.weights.buffer),
+        replace(into("filters", weights.plane, weights, task.weights.buffer), dtype=panels.name),
         into("products", collect.plane, product, "tiles", "filters"),
         Launch(
             kernel=collect,

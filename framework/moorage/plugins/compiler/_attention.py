@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from moorage.graph.operators import attributes
-from moorage.graph.operators.terms import FLOAT32, Term, where
+from moorage.graph.operators.terms import Term, where
 from moorage.graph.values import Dim, Node, Tensor
 from moorage.plugins.compiler._chains import Links
 from moorage.plugins.compiler._claims import Anchor, Claim
@@ -77,7 +77,7 @@ class AttentionPattern(Pattern):
             rows = place.broadcast((*place.shape[:3], shape[-1]))
             lines = rows.restrided((*rows.strides[:3], 1))
             backwards = any(bounds(step)[0] < 0 for step in rows.strides)
-            if lines is None or rows.dtype != FLOAT32 or backwards:
+            if lines is None or not site.takes(rows) or backwards:
                 lines = site.dense(rows)
             return site.view(role, lines._replace(shape=(batch, *shape), strides=_spread(lines)))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
@@ -11,11 +12,11 @@ import numpy as np
 from moorage.graph.formula import Expr, Load
 from moorage.graph.meaning import pointwise
 from moorage.graph.operators.quantisation import quantised
-from moorage.graph.operators.terms import FLOAT32, INT32, Term, const
+from moorage.graph.operators.terms import FLOAT32, INT32, DType, Term, const
 from moorage.graph.values import Dim, Node, Tensor
 from moorage.plugins.compiler._flatten import Assembler
 from moorage.plugins.compiler._flow import scalar
-from moorage.plugins.compiler._nest import Given, Instruction
+from moorage.plugins.compiler._nest import Apply, Given, Instruction
 from moorage.plugins.compiler._quantisers import Quantiser, dequantised, requantised
 from moorage.plugins.compiler._tasks import Epilogue, Extra
 
@@ -153,6 +154,24 @@ class _EpilogueAssembler(Assembler):
     def leaf(self, expr: Expr) -> Instruction:
         key = cast("Load", expr).tensor
         return self.shared(key, Given, expr.dtype, (), operand=self._positions.get(key))
+
+
+def retyped(epilogue: Epilogue, extras: Sequence[DType], output: DType) -> Epilogue:
+    """The same, with casts where an extra or the output is stored in another type."""
+    body: list[Instruction] = []
+    ids, result = itertools.count(len(epilogue.body)), epilogue.result
+    for line in epilogue.body:
+        operand = line.operand if isinstance(line, Given) else None
+        if operand is None or extras[operand] == line.dtype:
+            body.append(line)
+        else:
+            given = Given(id=next(ids), dtype=extras[operand], operand=operand)
+            body += given, Apply(id=line.id, dtype=line.dtype, function="cast", args=(given.id,))
+    if output != epilogue.dtype:
+        body.append(Apply(id=next(ids), dtype=output, function="cast", args=(result,)))
+        result = body[-1].id
+    same = len(body) == len(epilogue.body)
+    return epilogue if same else Epilogue(extras=epilogue.extras, body=tuple(body), result=result)
 
 
 def nothing(raw: Load) -> Epilogue:

@@ -75,6 +75,13 @@ class Claim:
     """If False, the epilogue has nothing to do, and even a bias is added by a nest."""
     epilogue_dtypes: frozenset[str] = frozenset()
     """NumPy's names of the types beside float32 that the epilogue's values and extras may have."""
+    reads_float16: bool = False
+    """Whether each input of floats may be float16, as its `View.dtype` says. Sums stay float32."""
+    rounds_output: bool = False
+    """Whether a float32 result that only this program reads is to be stored as float16.
+
+    The epilogue then ends in a cast, so `epilogue_dtypes` must have that type.
+    """
     wide_output: bool = False
     """Whether a channels-last output may be some channels of a wider one: a Concat's result.
 

@@ -162,7 +162,9 @@ class _Flattener(Assembler):
             case Load():
                 address, varies = self._address(self._survey.loads[id(expr)][1])
                 operand = self._tensors.index(expr.tensor)
-                return self.define(Read, expr.dtype, varies, operand=operand, address=address)
+                stored = self._places[expr.tensor].dtype  # see `Claim.rounds_output`
+                read = self.define(Read, stored, varies, operand=operand, address=address)
+                return read if stored == expr.dtype else self.apply("cast", [read], expr.dtype)
             case Size():
                 return self._given(expr.value)
             case Axis() if not is_unit(expr.extent):

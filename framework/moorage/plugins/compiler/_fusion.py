@@ -7,10 +7,18 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 
 from moorage.graph.loops import Loop, is_loop
-from moorage.graph.operators.terms import FLOAT32
+from moorage.graph.operators.terms import FLOAT16, FLOAT32, Term
 from moorage.graph.values import Node, Tensor
 from moorage.plugins._program import Constant
-from moorage.plugins.compiler._chains import Chain, chained, epilogue, extra, is_link, narrower
+from moorage.plugins.compiler._chains import (
+    RESULT,
+    Chain,
+    chained,
+    epilogue,
+    extra,
+    is_link,
+    narrower,
+)
 from moorage.plugins.compiler._claims import Anchor, Claim, Packing
 from moorage.plugins.compiler._flow import Flow, loaded, scalar
 from moorage.plugins.compiler._matching import patterns
@@ -24,6 +32,7 @@ from moorage.plugins.compiler._units import Joined, Looped, Mapped, Single, Tune
 _LONGEST_CHAIN = 24
 _MOST_OPERANDS = 12
 """Each costs a kernel a pointer and some strides, and devices limit a kernel's arguments."""
+_ROUNDED = Term(RESULT).to(FLOAT16).expr
 
 
 @dataclass(frozen=True, slots=True)
@@ -159,8 +168,10 @@ def _may_join(tail: Sequence[Node], node: Node) -> bool:
 
 
 def _epilogue(pattern: Pattern, claim: Claim, chain: Chain) -> Epilogue | None:
-    if not claim.epilogue or pattern.channel is None:
+    if not claim.epilogue:
         return None
+    if pattern.channel is None:  # such a kernel can at most round what it stores
+        return epilogue(chain, [], claim.epilogue_dtypes) if chain.value == _ROUNDED else None
     extras = [extra(o, dims(pattern.output), pattern.channel) for o in chain.operands]
     return epilogue(chain, extras, claim.epilogue_dtypes)
 

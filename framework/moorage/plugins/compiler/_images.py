@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal, TypeVar, cast
 
@@ -18,6 +18,7 @@ from moorage.graph.values import Array, Dim, Node, Tensor
 from moorage.plugins.compiler._builder import ProgramBuilder
 from moorage.plugins.compiler._claims import Anchor, Claim
 from moorage.plugins.compiler._patterns import Pattern, Site, dims
+from moorage.plugins.compiler._storage import Weights
 from moorage.plugins.compiler._strides import (
     Order,
     Shape,
@@ -124,8 +125,9 @@ class ConvolutionPattern(_ImagePattern):
     def weights(self, value: Array) -> Array:
         return value.reshape(self._filters())
 
-    def weights_axis(self) -> int | None:
-        return 0 if len(self.inputs[1].dims) <= 4 else None
+    def stored_weights(self, dtypes: Collection[str]) -> Weights | None:
+        plain = len(self.inputs[1].dims) <= 4 and not self.rearranges
+        return Weights.of(self.inputs[1], 0, dtypes) if plain else None
 
     def task(self, site: Site) -> Task:
         found = self._window(site.builder)
@@ -153,7 +155,7 @@ class ConvolutionPattern(_ImagePattern):
                 "weights", StridedView(site.stored, FLOAT32, shape, dense_strides(shape))
             )
         place = site.builder.place(self.inputs[1])
-        as_it_is = site.claim.strided_weights and place.dtype == FLOAT32
+        as_it_is = site.claim.strided_weights and site.takes(place)
         return site.view("weights", _image(place if as_it_is else site.dense(place)))
 
 

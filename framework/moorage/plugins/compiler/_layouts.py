@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from moorage.graph.operators.terms import FLOAT16, FLOAT32
 from moorage.graph.values import Tensor
 from moorage.plugins.compiler._builder import ProgramBuilder
 from moorage.plugins.compiler._chains import dtype_of
@@ -38,13 +39,20 @@ class Layouts:
         """A nest can write anywhere, so its readers choose, or else the layout flows through."""
         return self._anywhere(tensor, following(self._builder.shape(tensor), sources))
 
-    def for_task(self, tensor: Tensor, order: Order, *, wide: bool) -> StridedView:
-        """Dense in this layout; or, if `wide`, some channels of a channels-last tensor."""
+    def for_task(
+        self, tensor: Tensor, order: Order, *, wide: bool, rounds: bool = False
+    ) -> StridedView:
+        """Dense in this layout; or, if `wide`, some channels of a channels-last tensor.
+
+        If it `rounds`, a float32 tensor that is no output, and no part of another, is float16.
+        """
         if part := self._part(tensor, order):
             if dense := part.dense(order):
                 return dense
             if wide and order == channels_last(len(order)) and _is_wide(part):
                 return part
+        if rounds and tensor.dtype == FLOAT32 and tensor.name not in self._schedule.outputs:
+            return self._builder.spare(tensor.name, FLOAT16, self._builder.shape(tensor), order)
         place = self._builder.own(tensor, order)
         if tensor.name in self._schedule.outputs and not place.dense():
             return self._builder.spare(tensor.name, dtype_of(tensor), place.shape, order)

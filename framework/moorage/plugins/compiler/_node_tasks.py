@@ -83,6 +83,8 @@ def launch_node(
 def _source(node: Node, position: int, tensor: Tensor, builder: ProgramBuilder) -> StridedView:
     """RoiAlign is quickest on channels-last, but few regions do not pay for turning an image."""
     place = builder.place(tensor)
+    if place.dtype != tensor.dtype:  # see `Claim.rounds_output`
+        place = builder.arranged(place, place.order, tensor.dtype)
     if (node.op, position) != ("RoiAlign", 0):
         return builder.arranged(place)
     many = _TAPS * typical(math.prod(builder.shape(next(node.writes)))) >= 2 * typical(place.size)

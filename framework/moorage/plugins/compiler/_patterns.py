@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, cast
 
 import numpy as np
 
 from moorage.graph.formula import Load
-from moorage.graph.operators.terms import FLOAT32, DType, Term
+from moorage.graph.operators.terms import FLOAT16, FLOAT32, DType, Term
 from moorage.graph.values import Array, Dim, Node, Tensor
 from moorage.plugins.compiler._builder import ProgramBuilder
 from moorage.plugins.compiler._chains import RESULT, Chain, Links, dtype_of
 from moorage.plugins.compiler._claims import Anchor, Claim
+from moorage.plugins.compiler._storage import Weights
 from moorage.plugins.compiler._strides import (
     Order,
     Shape,
@@ -54,7 +55,14 @@ class Site:
     def dense(
         self, place: StridedView, order: Order | None = None, dtype: DType = FLOAT32
     ) -> StridedView:
-        return self.builder.arranged(place, order, dtype)
+        return self.builder.arranged(
+            place, order, place.dtype if self.takes(place, dtype) else dtype
+        )
+
+    def takes(self, place: StridedView, dtype: DType = FLOAT32) -> bool:
+        """Whether a kernel that computes in `dtype` reads this place without a cast before it."""
+        halves = self.claim.reads_float16 and (place.dtype, dtype) == (FLOAT16, FLOAT32)
+        return halves or place.dtype == dtype
 
     def common(self, output: StridedView | None) -> dict[str, Any]:
         """The fields that every task has."""
@@ -106,8 +114,8 @@ class Pattern(ABC):
         """What `weights` depends on, besides the class and the value."""
         return None
 
-    def weights_axis(self) -> int | None:
-        """That of the output's channels, if the weights are the task's but for their order."""
+    def stored_weights(self, dtypes: Collection[str]) -> Weights | None:
+        """The constant weights in the narrowest of these types; None if they need `weights`."""
         return None
 
     def source(self, site: Site) -> StridedView:
@@ -161,8 +169,8 @@ class ProductPattern(Pattern):
     def rearrangement(self) -> object:
         return self.turned[1]
 
-    def weights_axis(self) -> int | None:
-        return 0 if self.turned[1] else 1
+    def stored_weights(self, dtypes: Collection[str]) -> Weights | None:
+        return Weights.of(self.inputs[1], 0 if self.turned[1] else 1, dtypes)
 
     def task(self, site: Site) -> Task:
         places = zip((self.source(site), self.right(site)), self.turned, strict=True)
@@ -203,7 +211,7 @@ def _stack(
     rows, columns = factor.shape[-2:]
     spread = factor.broadcast((*batch, rows, columns))
     shape = (math.prod(batch), rows, columns)
-    if factor.dtype == dtype and (stack := spread.reshaped(shape)):
+    if site.takes(factor, dtype) and (stack := spread.reshaped(shape)):
         apart, down, across = stack.strides
         for strides in ((apart, down, 1), (apart, 1, across)):
             pitch, length = (strides[1], columns) if is_unit(strides[2]) else (strides[2], rows)

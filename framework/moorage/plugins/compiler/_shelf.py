@@ -14,7 +14,7 @@ from moorage.plugins._program import Constant
 from moorage.plugins.compiler._claims import Anchor, Claim, Packing
 from moorage.plugins.compiler._panels import PanelLayout, packed
 from moorage.plugins.compiler._patterns import Pattern
-from moorage.plugins.compiler._storage import Weights
+from moorage.plugins.compiler._storage import Storage, Weights
 from moorage.plugins.compiler._tables import table_of
 from moorage.plugins.compiler._units import Lookup, Single, Unit
 
@@ -31,8 +31,9 @@ class Shelved:
     layout: PanelLayout
 
     def pack(self, value: Array) -> Array:
-        if self.layout.storage.dtype == "float32":
-            value = np.asarray(value, np.float32)
+        if self.weights.storage.dtype == "float32":
+            with np.errstate(over="ignore"):
+                value = np.asarray(value, self.layout.storage.dtype)
         return packed(self.layout, self.weights.matrix(value), self.weights.parameters())
 
 
@@ -45,12 +46,10 @@ class Shelf:
 
     def offer(self, pattern: Pattern) -> tuple[Anchor, Weights | None]:
         """A pattern's anchor, with the storage of its weights if they can be shelved."""
-        anchor, axis = pattern.anchor(), pattern.weights_axis()
-        floats = anchor.dtype.kind == "f" and not pattern.rearranges
-        if axis is None or not (floats and self._dtypes and anchor.constant):
-            return anchor, None
-        weights = Weights.of(pattern.inputs[1], axis, self._dtypes)
-        return replace(anchor, storage=weights.storage), weights
+        anchor = pattern.anchor()
+        wanted = self._dtypes and anchor.constant and anchor.dtype.kind == "f"
+        weights = pattern.stored_weights(self._dtypes) if wanted else None
+        return replace(anchor, storage=weights.storage) if weights else anchor, weights
 
     def add(self, weights: Weights | None, claim: Claim) -> str | None:
         """The constant that holds a claim's weights, if it wants them in a `PanelLayout`."""
@@ -88,7 +87,8 @@ class Shelf:
 
 
 def _holds(layout: PanelLayout, weights: Weights) -> bool:
-    """A backend may decline to be coarse, but can change nothing else of the storage."""
+    """A backend may decline to be coarse, or round float32 to float16, but change nothing else."""
+    rounded = (weights.storage, layout.storage) == (Storage(), Storage("float16"))
     stored = replace(layout.storage, coarse=weights.storage.coarse) == weights.storage
     sized = (layout.groups * layout.columns, layout.depth) == weights.shape
-    return stored and sized and layout.width > 0 and layout.width % _TABLE_WIDTH == 0
+    return (stored or rounded) and sized and layout.width > 0 and layout.width % _TABLE_WIDTH == 0

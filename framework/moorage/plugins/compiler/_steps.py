@@ -9,11 +9,11 @@ from typing import cast
 
 from moorage.errors import PluginError
 from moorage.graph.meaning import lower
-from moorage.graph.operators.terms import const
+from moorage.graph.operators.terms import FLOAT16, FLOAT32, const
 from moorage.graph.values import PRIVATE_DOMAIN, Node, Tensor
 from moorage.plugins._program import Program
 from moorage.plugins.compiler._builder import ProgramBuilder
-from moorage.plugins.compiler._chains import RESULT, Chain, Operand, dtype_of, nothing
+from moorage.plugins.compiler._chains import RESULT, Chain, Operand, dtype_of, nothing, retyped
 from moorage.plugins.compiler._claims import Launch
 from moorage.plugins.compiler._flow import loaded
 from moorage.plugins.compiler._launching import add_launches
@@ -175,15 +175,19 @@ class StepWriter:
             raw = builder.spare(pattern.output.name, pattern.raw.dtype, shape, order)
             return Site(builder, claim, raw, nothing(pattern.raw), unit.stored), False
         wide = claim.wide_output and pattern.channel == 1 and not epilogue.residuals
-        output = self._layouts.for_task(result, order, wide=wide)
+        output = self._layouts.for_task(result, order, wide=wide, rounds=claim.rounds_output)
         site = Site(builder, claim, output, epilogue, unit.stored)
         extras = zip(epilogue.buffers, epilogue.extras, unit.chain.operands, strict=False)
         for role, kind, operand in extras:
             site.view(role, self._extra(unit, site, kind, self._operand(operand)))
+        stored = [site.roles[role].dtype for role in epilogue.buffers]
+        site.epilogue = retyped(epilogue, stored, output.dtype)
         return site, True
 
     def _extra(self, unit: Tuned, site: Site, kind: Extra, place: StridedView) -> StridedView:
         """An operand in the form that was promised, even if its symbolic sizes turned out as 1."""
+        if place.dtype == FLOAT16 and "float16" not in site.claim.epilogue_dtypes:
+            place = self._builder.arranged(place, place.order, FLOAT32)
         spread = place.broadcast(site.output.shape)
         if kind == "full":
             return site.dense(spread, unit.pattern.writes(unit.claim), place.dtype)

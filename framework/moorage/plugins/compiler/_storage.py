@@ -19,6 +19,8 @@ _LEVELS: dict[str, Literal["int4", "int8"]] = {
 _HALVES: dict[str, Float] = {"float16": "float16", "bfloat16": "bfloat16"}
 _BLOCK_FACTOR = 8
 """A block must be a multiple of this, so that it fills whole words."""
+_WHOLE_FACTOR = 16
+"""A block that has all of a channel is rounded up to a multiple of this."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,6 +72,17 @@ class Weights:
         """The narrowest form among `dtypes` that a constant has, or else float32."""
         forms = reversed(list(_forms(tensor, axis)))
         return next((w for w in forms if w.storage.dtype in dtypes), cls(Storage(), tensor, axis))
+
+    @classmethod
+    def quantised(
+        cls, levels: Tensor, axis: int, scales: Tensor, zeros: Tensor | None, block: int = 0
+    ) -> Weights:
+        """With no `block`, each channel is one."""
+        depth = math.prod(levels.dims) // levels.dims[axis]
+        block = block if 0 < block < depth else -(-depth // _WHOLE_FACTOR) * _WHOLE_FACTOR
+        storage = Storage(_LEVELS[str(levels.dtype)], block, _narrowest(scales.value()))
+        uneven = bool((_zero_points(levels, zeros, storage) != storage.middle).any())
+        return cls(replace(storage, zeros=uneven), levels, axis, scales, zeros)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -136,19 +149,17 @@ def _dequantised(node: Node, axis: int, coarse: bool) -> Weights | None:
     """None unless there is one scale in all, for each channel, or for each block of a channel."""
     levels, scales, zeros = (t and _unwidened(t) for t in map(node.input, range(3)))
     assert levels is not None and scales is not None
-    rank, given = len(levels.dims), node.attributes.get("block_size", 0)
-    depth = math.prod(levels.dims) // levels.dims[axis]
-    block = -(-depth // (2 * _BLOCK_FACTOR)) * 2 * _BLOCK_FACTOR
+    rank, block = len(levels.dims), 0
     if any(math.prod(t.dims) > 1 for t in (scales, zeros) if t):
+        block = node.attributes.get("block_size", 0)
         across = node.attributes.get("axis", 1) % rank == axis
-        if across == (given > 0) or (given > 0 and rank != 2):
+        if across == (block > 0) or (block > 0 and rank != 2):
             return None
-        block = given if 0 < given < depth else block
-    if str(levels.dtype) not in _LEVELS or block % _BLOCK_FACTOR:
+    if str(levels.dtype) not in _LEVELS:
         return None
-    storage = Storage(_LEVELS[str(levels.dtype)], block, _narrowest(scales.value()), coarse=coarse)
-    uneven = bool((_zero_points(levels, zeros, storage) != storage.middle).any())
-    return Weights(replace(storage, zeros=uneven), levels, axis, scales, zeros)
+    found = Weights.quantised(levels, axis, scales, zeros, block)
+    storage = replace(found.storage, coarse=coarse)
+    return None if storage.block % _BLOCK_FACTOR else replace(found, storage=storage)
 
 
 def _unwidened(tensor: Tensor) -> Tensor:

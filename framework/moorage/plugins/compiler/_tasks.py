@@ -151,7 +151,8 @@ class Attention(_Task):
     """`softmax(scale * query @ key.T + mask) @ value`, for each batch entry and head.
 
     `query` is [B, H, S, D], `key` [B, H, T, D], `value` [B, H, T, E] and `output` [B, H, S, E].
-    Their last strides are 1, and the others anything. The epilogue has nothing to do.
+    Their last strides are 1, and the others anything. The epilogue has nothing to do, but to round
+    to float16 where the claim allows that.
 
     With the feature "shared_heads", `key` and `value` may have G heads. Each then serves H / G
     neighbouring heads of the query.

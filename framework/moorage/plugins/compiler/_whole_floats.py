@@ -6,7 +6,7 @@ They become float32 tasks, which hold whole numbers up to 2²⁴ exactly.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar, cast
 
@@ -21,6 +21,7 @@ from moorage.plugins.compiler._factors import Factors
 from moorage.plugins.compiler._images import ConvolutionPattern
 from moorage.plugins.compiler._patterns import Pattern, ProductPattern, Site, dims
 from moorage.plugins.compiler._quantisers import BYTES, is_lone, requantised
+from moorage.plugins.compiler._storage import Weights
 from moorage.plugins.compiler._strides import Order, StridedView
 
 _EXACT_SUM = 2**24 // 255
@@ -41,6 +42,13 @@ class _Centred(Pattern):
 
     def rearrangement(self) -> object:
         return self.zero.tolist()
+
+    def stored_weights(self, dtypes: Collection[str]) -> Weights | None:
+        levels = self.inputs[1]
+        zeros = Tensor.of(repr(self.zero.tolist()), self.zero.reshape(-1).astype(levels.dtype))
+        axis = 0 if isinstance(self, ConvolutionPattern) else 1
+        found = Weights.quantised(levels, axis, Tensor.of("1", np.ones(1, FLOAT32)), zeros)
+        return found if found.storage.dtype in dtypes else None
 
     def source(self, site: Site) -> StridedView:
         return _centred(site, super().source(site), self.inputs[2:], self.reads(site.claim))

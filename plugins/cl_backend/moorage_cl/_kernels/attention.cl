@@ -11,18 +11,18 @@
 #define KEY_PITCH (KEY_QUADS + 1)
 #define SHARE_PITCH (KEYS / 4 + 1)
 
-// Copy `count` lines into local memory. Those from `present` on become zero.
-INLINE void stash(
-    local float4 *to, int pitch, int count, int quads,
-    global const float *from, index stride, index present
-) {
-    UNROLL for (int first = 0; first < count * quads; first += GROUP) {
-        const uint at = first + get_local_id(0);
-        const int line = at / quads, four = at % quads;
-        if (line < count)
-            to[line * pitch + four] = line < present ? load(from + line * stride + four * 4) : 0;
+#define LINE(name, head, line) \
+    (t->name + batch * t->name##_batch + (head) * t->name##_head + (line) * t->name##_line)
+
+// Copy `count` lines of a buffer into local memory. Those from `end` on become zero.
+#define STASH(to, pitch, count, quads, name, head, start, end)                              \
+    UNROLL for (int done = 0; done < count * quads; done += GROUP) {                        \
+        const uint at = done + get_local_id(0);                                             \
+        const int line = at / quads, four = at % quads;                                     \
+        if (line < count)                                                                   \
+            to[line * pitch + four] = start + line < end                                    \
+                ? load_##name(LINE(name, head, start + line) + four * 4) : 0;               \
     }
-}
 
 INLINE float add_lanes(float4 v) { return (v.x + v.y) + (v.z + v.w); }
 
@@ -37,21 +37,17 @@ KERNEL {
     const index top = group % blocks * QUERIES, row = min(top + own, t->queries - 1);
     const index head = group / blocks % t->heads, batch = group / blocks / t->heads;
     const index shared = head / t->members;  // the head of the key and of the value
-#define LINE(name, head, line) \
-    (t->name + batch * t->name##_batch + (head) * t->name##_head + (line) * t->name##_line)
 
     local float4 *query = queries + own * KEY_PITCH, *shares = all_shares + own * SHARE_PITCH;
-    stash(queries, KEY_PITCH, QUERIES, KEY_QUADS,
-          LINE(query, head, top), t->query_line, t->queries - top);
+    STASH(queries, KEY_PITCH, QUERIES, KEY_QUADS, query, head, top, t->queries)
     float peak = -INFINITY, total = 0, high_total = 0;
     float4 sums[OWN_QUADS], highs[OWN_QUADS];
     UNROLL for (int q = 0; q < OWN_QUADS; q++) sums[q] = highs[q] = 0;
 
     for (index first = 0; first < t->keys; first += KEYS) {
         const index left = t->keys - first;
-        stash(keys, KEY_PITCH, KEYS, KEY_QUADS, LINE(key, shared, first), t->key_line, left);
-        stash(values, VALUE_QUADS, KEYS, VALUE_QUADS,
-              LINE(value, shared, first), t->value_line, left);
+        STASH(keys, KEY_PITCH, KEYS, KEY_QUADS, key, shared, first, t->keys)
+        STASH(values, VALUE_QUADS, KEYS, VALUE_QUADS, value, shared, first, t->keys)
         barrier(CLK_LOCAL_MEM_FENCE);
 
         float scores[OWN_KEYS], own_peak = peak;
@@ -62,7 +58,7 @@ KERNEL {
                 products += query[q] * keys[key * KEY_PITCH + q];
             scores[k] = add_lanes(products) * as_float((int)t->scale_bits);
 #if MASKED
-            if (key < left) scores[k] += LINE(mask, head, row)[first + key];
+            if (key < left) scores[k] += read_mask(LINE(mask, head, row) + first + key);
 #endif
             if (key >= left) scores[k] = -INFINITY;
             own_peak = fmax(own_peak, scores[k]);
@@ -90,7 +86,7 @@ KERNEL {
 #endif
         _Pragma("unroll 4") for (int k = 0; k < KEYS; k += 4) {
             const Lanes share = {shares[k / 4]};
-            total += add_lanes(share.whole);
+            total += add_lanes(share.all);
             UNROLL for (int q = 0; q < OWN_QUADS; q++) {
                 const int four = min(q * LANES + lane, VALUE_QUADS - 1);
                 UNROLL for (int i = 0; i < 4; i++)
@@ -105,6 +101,6 @@ KERNEL {
         float4 result = (highs[q] + sums[q]) / (high_total + total);
         if (ZERO_FOR_NAN && !(high_total + total > 0)) result = 0;
         if (top + own < t->queries && four < VALUE_QUADS)
-            store_some(LINE(output, head, row) + four * 4, 4, result);
+            store_some_output(LINE(output, head, row) + four * 4, 4, result);
     }
 }

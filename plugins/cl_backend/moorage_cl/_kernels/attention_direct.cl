@@ -22,7 +22,7 @@ KERNEL {
 
     real query[KEY_VECTORS], sums[VALUE_VECTORS], highs[VALUE_VECTORS], totals = 0, high_totals = 0;
     for (int v = 0; v < KEY_VECTORS; v++)
-        query[v] = load_some(LINE(query, head, row) + v * WIDTH, KEY_WIDTH - v * WIDTH, 0);
+        query[v] = load_some_query(LINE(query, head, row) + v * WIDTH, KEY_WIDTH - v * WIDTH, 0);
     for (int v = 0; v < VALUE_VECTORS; v++) sums[v] = highs[v] = 0;
     float peak = -INFINITY;
 
@@ -31,15 +31,15 @@ KERNEL {
         Lanes scores;
         for (int k = 0; k < WIDTH; k++) scores.lane[k] = k < count ? 0 : -INFINITY;
 #if MASKED
-        scores.whole = load_some(LINE(mask, head, row) + first, count, -INFINITY);
-        if (peak > HIDDEN / 4 && all(scores.whole <= HIDDEN)) continue;
+        scores.all = load_some_mask(LINE(mask, head, row) + first, count, -INFINITY);
+        if (peak > HIDDEN / 4 && all(scores.all <= HIDDEN)) continue;
 #endif
         const float old_peak = peak;
         for (int k = 0; k < count; k++) {
-            global const float *key = LINE(key, shared, first + k);
+            global const key_element *key = LINE(key, shared, first + k);
             real products = 0;
             for (int v = 0; v < KEY_VECTORS; v++)
-                products += query[v] * load_some(key + v * WIDTH, KEY_WIDTH - v * WIDTH, 0);
+                products += query[v] * load_some_key(key + v * WIDTH, KEY_WIDTH - v * WIDTH, 0);
             scores.lane[k] += add_lanes(products) * as_float((int)t->scale_bits);
             peak = fmax(peak, scores.lane[k]);
         }
@@ -49,12 +49,13 @@ KERNEL {
             totals *= fade, high_totals *= fade;
             for (int v = 0; v < VALUE_VECTORS; v++) sums[v] *= fade, highs[v] *= fade;
         }
-        const Lanes shares = {exp(scores.whole - centre)};
-        totals += shares.whole;
+        const Lanes shares = {exp(scores.all - centre)};
+        totals += shares.all;
         for (int k = 0; k < count; k++) {
-            global const float *value = LINE(value, shared, first + k);
+            global const value_element *value = LINE(value, shared, first + k);
             for (int v = 0; v < VALUE_VECTORS; v++)
-                sums[v] += shares.lane[k] * load_some(value + v * WIDTH, VALUE_WIDTH - v * WIDTH, 0);
+                sums[v] += shares.lane[k]
+                    * load_some_value(value + v * WIDTH, VALUE_WIDTH - v * WIDTH, 0);
         }
         if (first % RUN == 0) {
             CARRY(real, high_totals, totals)
@@ -65,6 +66,6 @@ KERNEL {
     const float total = add_lanes(high_totals + totals);
     for (int v = 0; v < VALUE_VECTORS; v++) {
         const real result = ZERO_FOR_NAN && !(total > 0) ? (real)0 : (highs[v] + sums[v]) / total;
-        store_some(LINE(output, head, row) + v * WIDTH, VALUE_WIDTH - v * WIDTH, result);
+        store_some_output(LINE(output, head, row) + v * WIDTH, VALUE_WIDTH - v * WIDTH, result);
     }
 }

@@ -6,6 +6,44 @@
 
 #define PRODUCT_RUN 256  // the terms between two carries, which cost more here than elsewhere
 
+#if INTEGERS
+// A term is four 8-bit channels in an int, and the depth is counted in those. The dot product is
+// signed, so an unsigned input and its zero point are both moved down by 128.
+#define term int
+#define terms whole
+#define TermLanes WholeLanes
+#define FLIP (UNSIGNED_INPUT ? 0x80808080 : 0)
+
+// What a term of padding holds.
+INLINE int filler(const Task *t) {
+#if HAS_ZERO
+    return as_int(as_uchar(*t->zero) * 0x01010101u ^ FLIP);
+#else
+    return FLIP;
+#endif
+}
+
+INLINE int input_term(const Task *t, index at) {
+    return as_int(vload4(0, t->input + at)) ^ FLIP;
+}
+
+INLINE whole multiply_add(whole sums, int value, whole factors) {
+    WholeLanes lanes = {factors};
+    UNROLL for (int i = 0; i < WIDTH; i++) lanes.lane[i] = dot_of_bytes(value, lanes.lane[i]);
+    return sums + lanes.all;
+}
+#else
+#define term float
+#define terms real
+#define TermLanes Lanes
+
+INLINE float filler(const Task *t) { return 0; }
+
+INLINE float input_term(const Task *t, index at) { return read_input(t->input + at); }
+
+INLINE real multiply_add(real sums, float value, real factors) { return sums + value * factors; }
+#endif
+
 typedef struct { index start, y, x; } Corner;  // of one row's window in the input
 
 INLINE Corner corner(const Task *t, index batch, index row) {
@@ -41,32 +79,41 @@ INLINE bool inside(const Task *t, Corner from, Corner by) {
 }
 
 // Packed weights lie in panels of PANEL columns, and the last panel is padded.
-INLINE global const float *weights_at(const Task *t, index batch, index column) {
-    const index within = column / PANEL * t->weights_panel + column % PANEL * t->weights_column;
-    return t->weights + batch * t->weights_batch + within;
+INLINE global const weights_element *weights_at(const Task *t, index batch, index column) {
+    const index within = PACKED ? 0 : column % PANEL * t->weights_column;
+    return t->weights + batch * t->weights_batch + column / PANEL * t->weights_panel + within;
 }
 
-INLINE index tap_weights(const Task *t, index tap) {
-#if WINDOWED
-    return tap / t->taps_x * t->weights_y + tap % t->taps_x * t->weights_x;
+// A vector of columns of the weights. `start` is what `weights_at` gave for the first of them.
+INLINE terms factors_at(
+    const Task *t, global const weights_element *start, index tap, index channel, index column
+) {
+#if INTEGERS
+    return load_weights(start + (tap * t->channels + channel) * PANEL + (uindex)column % PANEL);
+#elif PACKED
+    return from_panel(start, tap * t->channels + channel, (uindex)column % PANEL);
 #else
-    return 0;
+#if WINDOWED
+    start += tap / t->taps_x * t->weights_y + tap % t->taps_x * t->weights_x;
 #endif
-}
-
-INLINE real load_weights(const Task *t, global const float *from, index column) {
-    return DENSE_WEIGHTS ? load(from) : gather(from, t->weights_column, t->columns - column, 0);
+    start += channel * t->weights_depth;
+    if (DENSE_WEIGHTS) return load_weights(start);
+    return gather_weights(start, t->weights_column, t->columns - column, 0);
+#endif
 }
 
 INLINE index output_at(const Task *t, index batch, index row, index column) {
     return batch * t->output_batch + row * t->output_row + column;
 }
 
-INLINE real finished(const Task *t, real sum, index batch, index row, index column) {
+INLINE outcome finished(const Task *t, terms sum, index batch, index row, index column) {
+#if INTEGERS  // a panel ends with the sum of each of its columns
+    sum -= as_char4(filler(t)).x * factors_at(t, weights_at(t, batch, column), 0, t->depth, column);
+#endif
     const index channel = batch * t->channel_batch + column;
     return epilogue(t, sum, output_at(t, batch, row, column), channel, t->columns - column);
 }
 
-INLINE void store_result(const Task *t, real value, index batch, index row, index column) {
-    store_some(t->output + output_at(t, batch, row, column), t->columns - column, value);
+INLINE void store_result(const Task *t, outcome value, index batch, index row, index column) {
+    store_some_output(t->output + output_at(t, batch, row, column), t->columns - column, value);
 }

@@ -9,7 +9,7 @@
 #define QUADS (ITEM_COLUMNS / 4)
 #define SHARE (DEPTH / SLICES)
 
-// Local memory is counted in float4. The input's lines are one longer, to spread them over banks.
+// Local memory is counted in vectors. The input's lines are one longer, to spread them over banks.
 #if TRANSPOSED
 #define INPUT_LINE (ROWS / 4 + 1)
 #define INPUT_SIZE (DEPTH * INPUT_LINE)
@@ -49,33 +49,35 @@ INLINE bool locate_input(const Task *t, Corner from, uindex k, index *at) {
     return within_depth(t, k) & inside(t, from, by);
 }
 
-INLINE float4 fetch_input(const Task *t, Corner from, index k) {
+INLINE terms fetch_input(const Task *t, Corner from, index k) {
     index at;
-#if DENSE_INPUT
-    return locate_input(t, from, k, &at) ? load(t->input + at) : (float4)0;
+#if DENSE_INPUT && INTEGERS
+    if (!locate_input(t, from, k, &at)) return filler(t);
+    global const uchar *bytes = (global const uchar *)t->input + at;
+    return (ALIGNED ? *(global const int4 *)bytes : as_int4(vload16(0, bytes))) ^ (int)FLIP;
+#elif DENSE_INPUT
+    return locate_input(t, from, k, &at) ? load_input(t->input + at) : (terms)0;
 #else
-    Lanes lanes;
+    TermLanes lanes;
     UNROLL for (int i = 0; i < 4; i++)
-        lanes.lane[i] = locate_input(t, from, k + i, &at) ? t->input[at] : 0;
-    return lanes.whole;
+        lanes.lane[i] = locate_input(t, from, k + i, &at) ? input_term(t, at) : filler(t);
+    return lanes.all;
 #endif
 }
 
-INLINE float4 fetch_weights(const Task *t, global const float *weights, uindex k, index column) {
-#if PACKED || !WINDOWED
-    const index at = k * t->weights_depth;
-#else
-    const uindex tap = tap_of(t, k);
-    const index at = tap_weights(t, tap) + (index)(k - tap * t->channels) * t->weights_depth;
-#endif
-    return within_depth(t, k) ? load_weights(t, weights + at, column) : (float4)0;
+INLINE terms fetch_weights(
+    const Task *t, global const weights_element *weights, uindex k, index column
+) {
+    const uindex tap = PACKED ? 0 : tap_of(t, k);  // in a panel, one tap follows another
+    const index channel = k - tap * t->channels;
+    return within_depth(t, k) ? factors_at(t, weights, tap, channel, column) : (terms)0;
 }
 
-INLINE void stash_input(local float4 *stage, int row, int four, float4 value) {
+INLINE void stash_input(local terms *stage, int row, int four, terms value) {
 #if TRANSPOSED
-    const Lanes lanes = {value};
+    const TermLanes lanes = {value};
     UNROLL for (int i = 0; i < 4; i++)
-        ((local float *)(stage + (four * 4 + i) * INPUT_LINE))[row] = lanes.lane[i];
+        ((local term *)(stage + (four * 4 + i) * INPUT_LINE))[row] = lanes.lane[i];
 #else
     stage[row * INPUT_LINE + four] = value;
 #endif
@@ -87,32 +89,32 @@ INLINE int item_row(int y, int r) {
 }
 
 INLINE void multiply(
-    local const float4 *stage, float4 sums[ITEM_ROWS][QUADS], int slice, int y, int x
+    local const terms *stage, terms sums[ITEM_ROWS][QUADS], int slice, int y, int x
 ) {
-    local const float4 *weights = stage + INPUT_SIZE + slice * SHARE * WEIGHTS_LINE + x;
+    local const terms *weights = stage + INPUT_SIZE + slice * SHARE * WEIGHTS_LINE + x;
 #if TRANSPOSED
-    local const float4 *input = stage + slice * SHARE * INPUT_LINE + y;
+    local const terms *input = stage + slice * SHARE * INPUT_LINE + y;
     UNROLL for (int k = 0; k < SHARE; k++) {
-        Lanes values[ITEM_ROWS / 4];
+        TermLanes values[ITEM_ROWS / 4];
         UNROLL for (int r = 0; r < ITEM_ROWS / 4; r++)
-            values[r].whole = input[k * INPUT_LINE + r * DOWN];
+            values[r].all = input[k * INPUT_LINE + r * DOWN];
         UNROLL for (int q = 0; q < QUADS; q++) {
-            const float4 factors = weights[k * WEIGHTS_LINE + q * ACROSS];
+            const terms factors = weights[k * WEIGHTS_LINE + q * ACROSS];
             UNROLL for (int r = 0; r < ITEM_ROWS; r++)
-                sums[r][q] += values[r / 4].lane[r % 4] * factors;
+                sums[r][q] = multiply_add(sums[r][q], values[r / 4].lane[r % 4], factors);
         }
     }
 #else
-    local const float4 *input = stage + y * INPUT_LINE + slice * (SHARE / 4);
+    local const terms *input = stage + y * INPUT_LINE + slice * (SHARE / 4);
     UNROLL for (int four = 0; four < SHARE / 4; four++) {
-        Lanes values[ITEM_ROWS];
+        TermLanes values[ITEM_ROWS];
         UNROLL for (int r = 0; r < ITEM_ROWS; r++)
-            values[r].whole = input[r * DOWN * INPUT_LINE + four];
+            values[r].all = input[r * DOWN * INPUT_LINE + four];
         UNROLL for (int k = 0; k < 4; k++)
             UNROLL for (int q = 0; q < QUADS; q++) {
-                const float4 factors = weights[(four * 4 + k) * WEIGHTS_LINE + q * ACROSS];
+                const terms factors = weights[(four * 4 + k) * WEIGHTS_LINE + q * ACROSS];
                 UNROLL for (int r = 0; r < ITEM_ROWS; r++)
-                    sums[r][q] += values[r].lane[k] * factors;
+                    sums[r][q] = multiply_add(sums[r][q], values[r].lane[k], factors);
             }
     }
 #endif
@@ -120,7 +122,7 @@ INLINE void multiply(
 
 KERNEL {
     const Task task = TASK, *t = &task;
-    local float4 shared[LOCAL_SIZE];
+    local terms shared[LOCAL_SIZE];
     const uint item = get_local_id(0);
     const int x = item % ACROSS, y = item / ACROSS % DOWN, slice = item / (ACROSS * DOWN);
 
@@ -137,19 +139,19 @@ KERNEL {
 
     const int weights_quad = item % WEIGHTS_LINE, weights_line = item / WEIGHTS_LINE;
     const index fetched_column = min(left + weights_quad * 4, (t->columns - 1) & ~3);
-    global const float *weights = weights_at(t, batch, fetched_column);
+    global const weights_element *weights = weights_at(t, batch, fetched_column);
 
-    float4 sums[ITEM_ROWS][QUADS];
+    terms sums[ITEM_ROWS][QUADS];
     UNROLL for (int i = 0; i < ITEM_ROWS * QUADS; i++) sums[i / QUADS][i % QUADS] = 0;
 
     // A carry goes through memory, since a GPU has no registers to spare. So it is left to
     // products that are deeper than a network's usual layers. DEEP is 0 where no shape's is.
-    volatile float4 highs[ITEM_ROWS * QUADS];
+    volatile terms highs[ITEM_ROWS * QUADS];
     const bool carried = DEEP && t->depth > DEEP;
     if (carried) UNROLL for (int i = 0; i < ITEM_ROWS * QUADS; i++) highs[i] = 0;
 
     // The next terms travel from global memory into registers while the present ones are used.
-    float4 next_input[INPUT_FETCHES], next_weights[WEIGHTS_FETCHES];
+    terms next_input[INPUT_FETCHES], next_weights[WEIGHTS_FETCHES];
 #define FETCH(k)                                                                                \
     UNROLL for (int i = 0; i < INPUT_FETCHES; i++)                                              \
         if (FITS(input_line + i * INPUT_STEP, INPUT_STEP, ROWS))                                \
@@ -163,7 +165,7 @@ KERNEL {
     FETCH(0)
     int turn = 0;
     _Pragma("unroll 1") for (index k = 0; k < t->depth; k += DEPTH) {
-        local float4 *stage = shared + turn * STAGE_SIZE;
+        local terms *stage = shared + turn * STAGE_SIZE;
         UNROLL for (int i = 0; i < INPUT_FETCHES; i++)
             if (FITS(input_line + i * INPUT_STEP, INPUT_STEP, ROWS))
                 stash_input(stage, input_line + i * INPUT_STEP, input_quad, next_input[i]);
@@ -173,9 +175,11 @@ KERNEL {
         barrier(CLK_LOCAL_MEM_FENCE);
         if (k + DEPTH < t->depth) { FETCH(k + DEPTH) }
         multiply(stage, sums, slice, y, x);
+#if DEEP
         if (carried && (k + DEPTH) % (PRODUCT_RUN * SLICES) == 0)
             UNROLL for (int i = 0; i < ITEM_ROWS * QUADS; i++)
-                CARRY(float4, highs[i], sums[i / QUADS][i % QUADS])
+                CARRY(terms, highs[i], sums[i / QUADS][i % QUADS])
+#endif
 #if STAGES == 1
         barrier(CLK_LOCAL_MEM_FENCE);
 #else
@@ -187,17 +191,18 @@ KERNEL {
 
 #if SLICES == 1
     // All loads of the epilogue come before any store, so that they can be in flight together.
+    outcome results[ITEM_ROWS * QUADS];
     UNROLL for (int i = 0; i < ITEM_ROWS * QUADS; i++) {
         const index row = top + item_row(y, i / QUADS);
         const index column = left + (i % QUADS * ACROSS + x) * 4;
-        float4 *sum = &sums[i / QUADS][i % QUADS];
-        if (row < t->rows && column < t->columns) *sum = finished(t, *sum, batch, row, column);
+        if (row < t->rows && column < t->columns)
+            results[i] = finished(t, sums[i / QUADS][i % QUADS], batch, row, column);
     }
     UNROLL for (int i = 0; i < ITEM_ROWS * QUADS; i++) {
         const index row = top + item_row(y, i / QUADS);
         const index column = left + (i % QUADS * ACROSS + x) * 4;
         if (row < t->rows && column < t->columns)
-            store_result(t, sums[i / QUADS][i % QUADS], batch, row, column);
+            store_result(t, results[i], batch, row, column);
     }
 #else
 #if STAGES > 1
@@ -209,7 +214,7 @@ KERNEL {
     }
     barrier(CLK_LOCAL_MEM_FENCE);
     for (int at = item; at < ROWS * WEIGHTS_LINE; at += GROUP) {
-        float4 sum = 0;
+        terms sum = 0;
         UNROLL for (int s = 0; s < SLICES; s++) sum += shared[s * ROWS * WEIGHTS_LINE + at];
         const index row = top + at / WEIGHTS_LINE, column = left + at % WEIGHTS_LINE * 4;
         if (row < t->rows && column < t->columns)

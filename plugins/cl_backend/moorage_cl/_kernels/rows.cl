@@ -42,7 +42,7 @@ INLINE float over_row(real part, local float *shared, bool largest) {
 }
 
 INLINE real piece(const Task *t, index start, index column, float filler) {
-    return load_some(t->input + start + column, t->columns - column, filler);
+    return load_some_input(t->input + start + column, t->columns - column, filler);
 }
 
 KERNEL {
@@ -73,6 +73,6 @@ KERNEL {
         const index at = start + column, count = t->columns - column;
         const real centred = piece(t, start, column, 0) - centre;
         const real value = (SOFTMAX ? exp(centred) : centred) * scale;
-        store_some(t->output + at, count, epilogue(t, value, at, column, count));
+        store_some_output(t->output + at, count, epilogue(t, value, at, column, count));
     }
 }

@@ -1,48 +1,27 @@
-// Vectors of WIDTH floats. ALIGNED promises that every whole one starts at a multiple of its size.
+// Vectors of WIDTH values. ALIGNED promises that every whole one starts at a multiple of its size.
+//
+// Whatever its type in memory, a float is held in a `real`, and an integer or a truth in a `whole`.
 
 #define JOIN_(a, b) a##b
 #define JOIN(a, b) JOIN_(a, b)
+#define VECTOR(name) JOIN(name, WIDTH)
 #define UNROLL _Pragma("unroll")
 
-typedef JOIN(float, WIDTH) real;
-typedef JOIN(int, WIDTH) mask;
-typedef union { real whole; float lane[WIDTH]; } Lanes;
+typedef VECTOR(float) real;
+typedef VECTOR(int) whole;
+typedef union { real all; float lane[WIDTH]; } Lanes;
+typedef union { whole all; int lane[WIDTH]; } WholeLanes;
 
-// The first `count` lanes from memory, `stride` apart, and `filler` in the others.
-INLINE real gather(global const float *from, index stride, index count, float filler) {
-    Lanes lanes;
-#if WIDTH == 4
-    UNROLL
+#if NATIVE_HALVES
+#pragma OPENCL EXTENSION cl_khr_fp16 : enable
 #endif
-    for (int i = 0; i < WIDTH; i++) lanes.lane[i] = i < count ? from[i * stride] : filler;
-    return lanes.whole;
-}
 
-INLINE real load(global const float *from) {
-#if ALIGNED
-    return *(global const real *)from;
+INLINE real rounded_to_half(real value) {
+#if NATIVE_HALVES
+    return VECTOR(convert_float)(VECTOR(convert_half)(value));
 #else
-    return JOIN(vload, WIDTH)(0, from);
-#endif
-}
-
-INLINE real load_some(global const float *from, index count, float filler) {
-    return ALIGNED || count >= WIDTH ? load(from) : gather(from, 1, count, filler);
-}
-
-INLINE void store_some(global float *to, index count, real value) {
-#if ALIGNED
-    *(global real *)to = value;
-#else
-    if (count >= WIDTH) {
-        JOIN(vstore, WIDTH)(value, 0, to);
-        return;
-    }
-    const Lanes lanes = {value};
-#if WIDTH == 4
-    UNROLL
-#endif
-    for (int i = 0; i < WIDTH; i++)
-        if (i < count) to[i] = lanes.lane[i];
+    VECTOR(ushort) bits;
+    VECTOR(vstorea_half)(value, 0, (half *)&bits);
+    return VECTOR(vloada_half)(0, (half *)&bits);
 #endif
 }

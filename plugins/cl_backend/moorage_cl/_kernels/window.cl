@@ -6,7 +6,9 @@
 #define MEAN 2
 #define PADDED_MEAN 3
 
-INLINE real window(const Task *t, global const float *image, index top, index left, index channel) {
+INLINE real window(
+    const Task *t, global const input_element *image, index top, index left, index channel
+) {
     const index count = t->channels - channel;
     real total = FUNCTION == MAX ? -INFINITY : 0;
     real high = 0;
@@ -18,11 +20,11 @@ INLINE real window(const Task *t, global const float *image, index top, index le
             const bool inside = ((uindex)y < (uindex)t->height) & ((uindex)x < (uindex)t->width);
             // With no branch around them, the loads of many taps are in flight together.
             const index pixel = inside ? y * t->width + x : 0;
-            const real loaded = load_some(image + pixel * t->channels, count, 0);
+            const real loaded = load_some_input(image + pixel * t->channels, count, 0);
             const real value = inside ? loaded : (real)(FUNCTION == MAX ? -INFINITY : 0);
 #if FUNCTION == WEIGHTED
             const index tap = tap_y * t->taps_x + tap_x;
-            total += value * load_some(t->weights + tap * t->channels + channel, count, 0);
+            total += value * load_some_weights(t->weights + tap * t->channels + channel, count, 0);
 #elif FUNCTION == MAX
             total = value > total || value != value ? value : total;
 #else
@@ -49,6 +51,6 @@ KERNEL {
         const index x = first + step, at = (line * t->out_width + x) * t->output_x + channel;
         const real value = window(t, t->input + start, top, x * t->stride_x - t->pad_x, channel);
         const index count = t->channels - channel;
-        store_some(t->output + at, count, epilogue(t, value, at, channel, count));
+        store_some_output(t->output + at, count, epilogue(t, value, at, channel, count));
     }
 }

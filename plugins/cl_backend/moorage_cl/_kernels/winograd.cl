@@ -46,8 +46,10 @@ KERNEL {
 
 #if STAGE == WEIGHTS
     // The planes keep the panels of the packed weights.
-    const uindex panel = t->channels * PANEL, start = at / panel * 9 * panel + at % panel;
-    UNROLL for (int i = 0; i < 9; i++) v[i / 3 * 6 + i % 3] = load(t->input + start + i * panel);
+    const uindex line = at / PANEL, channel = line % t->channels;
+    global const weights_element *panel = t->weights + line / t->channels * t->weights_panel;
+    UNROLL for (int i = 0; i < 9; i++)
+        v[i / 3 * 6 + i % 3] = from_panel(panel, i * t->channels + channel, at % PANEL);
     UNROLL for (int i = 0; i < 3; i++) spread_weights(v + i, 6);
     UNROLL for (int i = 0; i < 6; i++) spread_weights(v + i * 6, 1);
 #else
@@ -63,13 +65,14 @@ KERNEL {
 #endif
 
 #if STAGE == INPUT
-    UNROLL for (int i = 0; i < 36; i++) v[i] = INSIDE(i, 6) ? load(t->input + PIXEL(i, 6)) : 0;
+    UNROLL for (int i = 0; i < 36; i++)
+        v[i] = INSIDE(i, 6) ? load_input(t->input + PIXEL(i, 6)) : 0;
     UNROLL for (int i = 0; i < 6; i++) spread_input(v + i, 6);
     UNROLL for (int i = 0; i < 6; i++) spread_input(v + i * 6, 1);
 #endif
 
 #if STAGE == OUTPUT
-    UNROLL for (int i = 0; i < 36; i++) v[i] = load(t->input + i * t->plane + at);
+    UNROLL for (int i = 0; i < 36; i++) v[i] = load_input(t->input + i * t->plane + at);
     UNROLL for (int i = 0; i < 6; i++) collect_output(v + i, 6);
     UNROLL for (int i = 0; i < 4; i++) collect_output(v + i * 6, 1);
     UNROLL for (int i = 0; i < 16; i++) {
@@ -77,8 +80,8 @@ KERNEL {
         if (INSIDE(i, 4)) *value = epilogue(t, *value, PIXEL(i, 4), channel, 4);
     }
     UNROLL for (int i = 0; i < 16; i++)
-        if (INSIDE(i, 4)) store_some(t->output + PIXEL(i, 4), 4, v[i / 4 * 6 + i % 4]);
+        if (INSIDE(i, 4)) store_some_output(t->output + PIXEL(i, 4), 4, v[i / 4 * 6 + i % 4]);
 #else
-    UNROLL for (int i = 0; i < 36; i++) store_some(t->output + i * t->plane + at, 4, v[i]);
+    UNROLL for (int i = 0; i < 36; i++) store_some_output(t->output + i * t->plane + at, 4, v[i]);
 #endif
 }
