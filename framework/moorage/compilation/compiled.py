@@ -335,8 +335,8 @@ class CompiledNetwork:
     variants: Mapping[Variant, Layout] = field(default_factory=dict)
     """Those that fixed shapes or ranges call for, the largest first. A run may make others."""
     spares: Mapping[Variant, Layout] = field(default_factory=dict)
-    """Those that follow counts, and that a compiled file brings for sizes with no bound. They
-    reserve no memory."""
+    """Those that follow counts, and those that are foreseen for sizes with no bound: by a compiled
+    file, or for each side of a switch. They reserve no memory."""
     unbounded: tuple[str, ...] = ()
     """Those of `read_backs` that are no counts, and so take unplanned memory."""
     at_bounds: tuple[Match, ...] = ()

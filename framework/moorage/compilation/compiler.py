@@ -14,7 +14,7 @@ from moorage.compilation.compiled import (
     Stage,
     WeightLayout,
 )
-from moorage.compilation.coverage import covering, following_counts
+from moorage.compilation.coverage import covering, either_side, following_counts
 from moorage.compilation.layout import lay_out
 from moorage.compilation.lowering import lowered
 from moorage.compilation.partition import Branch, Schedule, partition, parts
@@ -78,6 +78,7 @@ class Compilation:
         network = self.network
         variants = covering(self.specialiser, network.start, network.signature)
         later, largest = following_counts(self.specialiser, variants)
+        later += either_side(self.specialiser, network.start, network.signature)
         return replace(
             network,
             variants={variant: lay_out(variant, network, memory) for variant in variants},

@@ -28,6 +28,7 @@ _MOST_FAILURES = 256
 _MOST_SIZES = 8192
 """Of a longer range, only this many sizes are tried: its ends, and some between."""
 _MOST_SWITCHES = 2
+_GUESSES = range(16, 32)
 _MOST_TIED_AXES = 4
 """Up to this many axes that share names are also tried with sizes that differ."""
 
@@ -47,9 +48,7 @@ def covering(specialiser: Specialiser, start: Stage, signature: Signature) -> li
     for number, (name, sizes) in enumerate(axes):
         groups.setdefault((name, sizes) if name else number, []).append(number)
     searches = []
-    for truths in itertools.product((False, True), repeat=len(switches)):
-        pairs = zip(switches, truths, strict=True)
-        settings = {t.name: Tensor.of(t.name, np.full(t.dims, truth)) for t, truth in pairs}
+    for settings in _settings(switches):
         searches.append(search := _Search(specialiser, start, [s for _, s in axes], settings))
         search.explore(list(groups.values()))
         if 0 < sum(len(group) for group in groups.values() if len(group) > 1) <= _MOST_TIED_AXES:
@@ -58,6 +57,22 @@ def covering(specialiser: Specialiser, start: Stage, signature: Signature) -> li
     if not variants and all(search.saw_every_shape() for search in searches):
         raise InputError(str(searches[0].failures[0]))
     return variants
+
+
+def either_side(specialiser: Specialiser, start: Stage, signature: Signature) -> list[Variant]:
+    """For sizes with no bound: a variant for each setting of the switches, at a guessed shape.
+
+    A merged decoder takes one side for its prompt and the other for its tokens, so the first token
+    would wait for a variant of its own. A guess that the model cannot take is given up.
+    """
+    switches = [signature.inputs[name] for name in start.valued]
+    axes = signature.bounded(_GUESSES).open_axes() if signature.open_axes() is None else None
+    if not axes or not 0 < len(switches) <= _MOST_SWITCHES or not all(map(_is_switch, switches)):
+        return []
+    numbers: dict[str | None, int] = {}
+    guess = [sizes[numbers.setdefault(name, len(numbers)) % len(sizes) :][:1] for name, sizes in axes]
+    found = (v for each in _settings(switches) for v in _Search(specialiser, start, guess, each).variants)
+    return [variant for variant in found if variant.symbolic and not variant.domain.pinned]
 
 
 def following_counts(
@@ -82,6 +97,12 @@ def following_counts(
     for start, most in itertools.product(starts, (1, 0)):
         deque(at_bounds(start, find, most), maxlen=0)
     return list(made), stages[0] if stages else ()
+
+
+def _settings(switches: Sequence[Tensor]) -> Iterator[dict[str, Tensor]]:
+    for truths in itertools.product((False, True), repeat=len(switches)):
+        pairs = zip(switches, truths, strict=True)
+        yield {t.name: Tensor.of(t.name, np.full(t.dims, truth)) for t, truth in pairs}
 
 
 def _is_switch(tensor: Tensor) -> bool:
