@@ -17,6 +17,7 @@ from tests.support.models import assert_close, oracle, single
 
 def test_no_sketch_is_left_without_a_test():
     counts = {page.name: len(blocks(page, "py")) for page in (ROOT / "docs").glob("*.md")}
+    del counts["generating-code.md"], counts["memory-plugins.md"]  # plugins/test_examples.py
     tested = {
         "cameras.md": 1,
         "operators.md": 1,

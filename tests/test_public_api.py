@@ -19,6 +19,10 @@ RELEASES = sorted((ROOT / "tests" / "release").glob("v*"))
 POSITIONAL = ("positional_only", "positional_or_keyword")
 MAY_GROW = ("bases", "choices")
 MAY_SHRINK = ("must_give", "must_implement")
+CHANGED_ON_PURPOSE = {
+    # The limit let a faulty backend pass. A program that gives none now only takes longer.
+    "moorage.testing.check_backend: the default of time_limit was 15.0",
+}
 
 
 def breaks(released, now):
@@ -68,6 +72,7 @@ def test_every_release_keeps_its_whole_surface():
     assert RELEASES
     for release in RELEASES:
         found = breaks(json.loads((release / "api.json").read_text()), now)
+        found = [each for each in found if each not in CHANGED_ON_PURPOSE]
         assert not found, f"Programs written against {release.name} break:\n" + "\n".join(found)
 
 

@@ -2,6 +2,9 @@
 
 import importlib.util
 import json
+import re
+import shlex
+import shutil
 import site
 import subprocess
 import venv
@@ -9,7 +12,10 @@ import venv
 import numpy as np
 import pytest
 
+import moorage
 from tests.support import ROOT, require
+from tests.support.backends import example_plugin
+from tests.support.docs import blocks
 from tests.support.models import assert_close, oracle, random_feeds
 
 EXAMPLES = ROOT / "examples"
@@ -106,3 +112,52 @@ def test_the_operator_example_installs_and_passes_its_check(python):
 def test_the_operator_tutorial_shows_its_example_whole():
     source = (EXAMPLES / "plugin-operator/moorage_snake.py").read_text()
     assert source in (ROOT / "docs/custom-operators.md").read_text()
+
+
+TUTORIALS = {"generating-code.md": "plugin-c", "memory-plugins.md": "plugin-memory"}
+
+
+def files_of(page):
+    """Each block of a tutorial that follows the name of a file."""
+    text = (ROOT / "docs" / page).read_text()
+    return dict(re.findall(r"`([\w/]+\.\w+)`:\n\n```\w+\n(.*?)^```$", text, re.M | re.S))
+
+
+@pytest.mark.parametrize("page", TUTORIALS)
+def test_a_tutorial_shows_its_example_whole(page):
+    folder = EXAMPLES / TUTORIALS[page]
+    paths = [*folder.rglob("*.py"), folder / "pyproject.toml"]
+    assert files_of(page) == {str(path.relative_to(folder)): path.read_text() for path in paths}
+
+
+@pytest.mark.parametrize("page", TUTORIALS)
+def test_a_tutorial_works_as_typed_from_an_empty_folder(python, tmp_path, page):
+    require(shutil.which("cc"), "a C compiler")
+    for name, text in files_of(page).items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    said = ""
+    for line in blocks(ROOT / "docs" / page, "console")[0].splitlines():
+        command, *arguments = shlex.split(line.removeprefix("$ "))
+        offline = ["--no-index", "--no-deps", "--no-build-isolation"] * (command == "pip")
+        said += python(*(() if command == "python" else ("-m", command)), *arguments, *offline)
+    assert re.search(r"Backend '\w+': [34] passed\.", said), said
+    assert page != "memory-plugins.md" or "from SlabAllocator, through WipingManager" in said
+
+
+def test_the_memory_example_wipes_each_arena_and_reuses_the_slab():
+    plugin = example_plugin("plugin-memory/moorage_slab.py")
+    slab, feeds = plugin.SlabAllocator(1 << 20), random_feeds(MODEL, batch=3)
+    with moorage.Runtime(plugins=["cpu"]) as runtime:
+        runtime.register(plugin, "slab")
+        runtime.set_allocator("cpu", slab)
+        network = runtime.load(MODEL, backends=["cpu"])
+        assert_close(network.run(feeds), oracle(MODEL, feeds))
+        start, end = max(slab.taken.values())
+        assert any(slab.slab[start:end])
+        network.release_memory()
+        assert not any(slab.slab[start:end])
+        network.run(feeds)
+        assert max(slab.taken.values())[0] == start
+        with pytest.raises(MemoryError, match="no gap"):
+            network.run(random_feeds(MODEL, batch=5000))

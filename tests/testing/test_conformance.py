@@ -1,15 +1,16 @@
 """The built-in backends, the examples and the test backends pass the kit."""
 
-import math
 import re
+from types import SimpleNamespace
 
 import onnx
 import pytest
 
 import moorage
-from moorage.testing import BackendSuite, _onnx_cases, check_backend
-from tests.support import require
+from moorage.testing import CHECKS, BackendSuite, _onnx_cases, check_backend
+from tests.support import DIGITS, require
 from tests.support.backends import device_plugin, example_plugin
+from tests.testing.c_example import c_plugin
 
 
 class TestTheFirstExample(BackendSuite):
@@ -18,39 +19,63 @@ class TestTheFirstExample(BackendSuite):
 
 
 def assert_passes(verdict, *, skipping):
-    assert verdict.passed, str(verdict)
+    assert verdict.passed and verdict.complete, str(verdict)
     assert {result.check for result in verdict.results if result.state == "skipped"} == skipping
 
 
-UNMANAGED = {"protected_content", "managed_memory"}
+UNCLAIMED = {"protected_content", "models"}
+PLAIN = UNCLAIMED | {"managed_memory", "nests", "symbolic_sizes"}
+PLAIN |= {"narrow_types", "loops", "counts", "storable", "caches_in_place"}
 
 
 def test_a_device_that_the_host_cannot_address_passes():
-    plugin = device_plugin(rejects=["Softmax"])
-    assert_passes(check_backend("vault", plugin=plugin), skipping=UNMANAGED)
+    plugin = device_plugin(ops={"Add", "And", "Conv", "Gather", "MatMul", "Relu"}, rejects=["Relu"])
+    assert_passes(check_backend("vault", plugin=plugin), skipping=PLAIN)
+
+
+def test_the_memory_example_passes_under_a_backend():
+    slab, dinghy = example_plugin("plugin-memory/moorage_slab.py"), TestTheFirstExample.plugin
+    both = SimpleNamespace(**vars(slab) | vars(dinghy))
+    both.moorage_default_allocator = moorage.hookimpl(lambda: slab.SlabAllocator())
+    assert_passes(
+        check_backend("dinghy", plugin=both), skipping=PLAIN - {"managed_memory"} | {"indices"}
+    )
 
 
 def test_an_engine_that_is_not_ours_passes():
     plugin = example_plugin("plugin-onnxruntime/moorage_onnxruntime.py")
-    assert_passes(check_backend("onnxruntime", plugin=plugin), skipping=UNMANAGED)
+    assert_passes(check_backend("onnxruntime", plugin=plugin), skipping=PLAIN)
+
+
+def test_the_example_that_generates_c_passes(tmp_path):
+    with c_plugin(tmp_path) as plugin:
+        verdict = check_backend("c", plugin=plugin, models=[DIGITS])
+    assert_passes(verdict, skipping={"protected_content", "narrow_types"})
 
 
 @pytest.mark.parametrize(
-    ("backend", "depth"),
+    ("backend", "full"),
     [
-        ("cpu", {"time_limit": math.inf}),
-        ("reference", {"time_limit": math.inf}),
-        ("cl", {"time_limit": 2}),
-        pytest.param("cpu", {"full": True}, marks=pytest.mark.full),
-        pytest.param("cl", {"time_limit": math.inf}, marks=pytest.mark.full),
+        ("cpu", False),
+        ("reference", False),
+        pytest.param("cpu", True, marks=pytest.mark.full),
+        pytest.param("cl", False, marks=[pytest.mark.full, pytest.mark.timeout(3600)]),
     ],
-    ids=str,
 )
-def test_a_built_in_backend_passes(backend, depth):
+def test_a_built_in_backend_passes(backend, full):
     with moorage.Runtime() as runtime:
         require(backend in runtime.backends, f"a device for {backend}")
-    skipping = UNMANAGED if backend == "reference" else {"protected_content"}
-    assert_passes(check_backend(backend, **depth), skipping=skipping)
+    verdict = check_backend(backend, full=full)
+    assert verdict.passed and verdict.complete, str(verdict)
+    if backend != "cl":
+        assert_passes(verdict, skipping=PLAIN if backend == "reference" else UNCLAIMED)
+
+
+def test_cl_passes_as_much_as_a_driver_compiles_in_a_moment():
+    with moorage.Runtime() as runtime:
+        require("cl" in runtime.backends, "a device for cl")
+    verdict = check_backend("cl", only=[each for each in CHECKS if each != "nests"], time_limit=0.5)
+    assert verdict.passed, str(verdict)
 
 
 def test_a_check_that_runs_out_of_time_says_how_much_it_did_not_reach():

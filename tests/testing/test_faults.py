@@ -1,12 +1,19 @@
 """The kit finds each planted fault, and says what it is."""
 
+import itertools
+import re
+from types import SimpleNamespace
+
+import numpy as np
 import pytest
 
 from moorage.memory import Guard, Limit, MemfdAllocator, Pool, Track
-from moorage.testing import ConformanceError, check_allocator, check_backend
+from moorage.testing import ConformanceError, _subject, check_allocator, check_backend
 from tests.support.backends import PageAllocator, VaultAllocator
 from tests.testing import faulty
+from tests.testing.c_example import c_plugin
 from tests.testing.faulty import Plugin, adding
+from tests.testing.mutants import MUTANTS
 
 BACKENDS = {
     "wrong result": (Plugin(adding(faulty.subtracts)), "operators", "differs from onnx.reference"),
@@ -18,7 +25,7 @@ BACKENDS = {
     "hidden memory": (Plugin(adding(faulty.allocates)), "managed_memory", "no allocator sees"),
     "race": (Plugin(faulty.SharesScratch), "threads", "as `async_execution` claims"),
     "stale weights": (Plugin(faulty.KeepsItsFirstWeights), "swaps", "still relies on the first"),
-    "stale shapes": (Plugin(faulty.KeepsItsFirstShapes), "shapes", "batches of (3, 1, 37)"),
+    "stale shapes": (Plugin(faulty.KeepsItsFirstShapes), "shapes", "shapes 3×131, 1×131, 37×131"),
     "false dtype": (Plugin(dtypes={"float32", "float16"}), "dtypes", "claims float16"),
     "false protection": (Plugin(protected_content=True), "protected_content", "`sources` lacks"),
     "false weights": (Plugin(faulty.NeedsStoredWeights), "non_const_weights", "must be stored"),
@@ -39,7 +46,7 @@ ALLOCATORS = {
 
 def test_the_backend_that_the_faults_are_planted_in_passes():
     verdict = check_backend("suspect", plugin=Plugin())
-    assert verdict.passed, str(verdict)
+    assert verdict.passed and verdict.complete, str(verdict)
 
 
 @pytest.mark.parametrize("fault", BACKENDS)
@@ -96,3 +103,36 @@ def test_a_backend_with_only_operators_of_its_own_has_its_memory_checked_and_the
     own = type("Own", (faulty.Sound,), {"operators": {"acme.Blur": print}})
     verdict = check_backend("suspect", plugin=Plugin(own), only=["allocators", "dtypes", "bounds"])
     assert [result.state for result in verdict.results] == ["passed", "skipped", "skipped"]
+
+
+@pytest.mark.parametrize(
+    ("fault", "check", "cause"),
+    [
+        (
+            "it remembers its weights' address",
+            "swaps",
+            "after a swap, it still relies on the first",
+        ),
+        ("there is no guard", "indices", "read outside a tensor.* A `Guard` must"),
+        ("a guard always reports code 1", "indices", "should have blamed node 'gather1'"),
+        ("min drops a NaN", "nests", "should be nan. It is Min of nan and 0.0"),
+    ],
+)
+def test_a_faulty_generator_fails_with_the_cause(tmp_path, fault, check, cause):
+    with c_plugin(tmp_path, *MUTANTS[fault]) as plugin:
+        verdict = check_backend("c", plugin=plugin, only=[check], fail_fast=True)
+    assert re.search(cause, verdict.failures[0].detail), str(verdict)
+
+
+def test_a_stray_write_in_the_last_operator_is_found_however_slow_the_others_are(monkeypatch):
+    def xor(a, b, *, out):
+        np.logical_xor(a, b, out=out)
+        np.lib.stride_tricks.as_strided(out.reshape(-1), (out.size + 1,))[-1] = True
+
+    hours = itertools.count(step=3600)
+    monkeypatch.setattr(_subject, "time", SimpleNamespace(monotonic=lambda: next(hours)))
+    members = {"operators": {"Add": np.add, "Xor": xor}, "dtypes": ("float32", "bool")}
+    plugin = Plugin(type("Late", (faulty.Sound,), members))
+    (result,) = check_backend("suspect", plugin=plugin, only=["bounds"]).results
+    assert result.failures[0].case.startswith("test_xor")
+    assert "wrote past the end" in result.failures[0].detail

@@ -103,7 +103,7 @@ def _read(
     path: Path, name: str | None, inputs: Mapping[str, Tensor], preparation: Preparation
 ) -> dict[str, Array]:
     if _content(path, 6).startswith((b"\x93NUMPY", b"PK")) or path.suffix.lower() == ".pb":
-        arrays = _arrays(path)
+        arrays = arrays_in(path)
     else:
         name = name or _only(inputs, path)
         arrays = {name: read_image(path, inputs[name], preparation)}
@@ -122,7 +122,7 @@ def _only(inputs: Mapping[str, Tensor], path: Path) -> str:
     return next(iter(inputs))
 
 
-def _arrays(path: Path) -> dict[str, Array]:
+def arrays_in(path: Path) -> dict[str, Array]:
     try:
         if path.suffix.lower() == ".pb":
             return _protobuf(path)

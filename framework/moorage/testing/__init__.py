@@ -4,12 +4,13 @@ from moorage.testing._allocator import check_allocator
 from moorage.testing._interpreter import run_epilogue, run_nest
 from moorage.testing._plugin_operators import check_operators
 from moorage.testing._suite import CHECKS, BackendSuite, check_backend
-from moorage.testing._verdict import ConformanceError, Result, Verdict
+from moorage.testing._verdict import ConformanceError, Failure, Result, Verdict
 
 __all__ = [
     "CHECKS",
     "BackendSuite",
     "ConformanceError",
+    "Failure",
     "Result",
     "Verdict",
     "check_allocator",

@@ -24,7 +24,7 @@ from moorage.memory._sizes import format_size, round_up
 from moorage.testing import _onnx_cases, _own_cases
 from moorage.testing._case import Case
 from moorage.testing._memory import allocators_of
-from moorage.testing._operators import rig_of
+from moorage.testing._rig import rig_of
 from moorage.testing._subject import Trial
 from moorage.testing._verdict import ConformanceError, NotChecked, during, expect
 
@@ -167,9 +167,8 @@ def managed_memory(trial: Trial) -> str:
     cases = list(trial.taken(_own_cases.chains(_LARGE_ROWS)))
     if not cases:
         raise NotChecked("The backend takes none of the kit's large models.")
-    checked = 0
-    for case in trial.in_time(cases):
-        checked += 1
+
+    def check(case: Case) -> None:
         with rig_of(trial, case).bound() as bound:
             bound.reset()
             bound.run()
@@ -179,7 +178,9 @@ def managed_memory(trial: Trial) -> str:
             f"A warm run of {case.name} takes {format_size(taken)} that no allocator sees. "
             "Write into the given buffers and declare scratch, or report managed_memory=False.",
         )
-    return f"{checked} networks take nothing from Python or NumPy in a warm run"
+
+    trial.attempt(cases, check)
+    return f"{len(trial.journal.outcomes)} networks take nothing from Python or NumPy in a warm run"
 
 
 def _peak_of(run: Callable[[], None]) -> int:

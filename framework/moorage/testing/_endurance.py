@@ -11,6 +11,7 @@ from moorage.runtime.network import Network
 from moorage.testing._case import Case
 from moorage.testing._leaks import live_threads, open_descriptors
 from moorage.testing._memory import default_allocator
+from moorage.testing._networks import networks
 from moorage.testing._subject import Trial
 from moorage.testing._verdict import during, expect
 
@@ -24,12 +25,19 @@ _HELD = {"file descriptors": open_descriptors, "threads": live_threads}
 
 def threads(trial: Trial) -> str:
     """Threads that share networks get their own results; runs overlap if `async_execution`."""
-    case = trial.probe(rows=509)
-    networks = [trial.load(case, concurrency=_THREADS // 2) for _ in range(2)]
+    overlap = trial.capabilities.async_execution
+    manner = "at once, as `async_execution` claims they can" if overlap else "in turn"
+    cases = [trial.probe(rows=509), *trial.taken(networks(1, 24, 24)[:2])]
+    trial.attempt(cases, lambda case: _share(trial, case, manner))
+    return f"{_THREADS} threads on two networks, running {'at once' if overlap else 'in turn'}"
+
+
+def _share(trial: Trial, case: Case, manner: str) -> None:
+    pair = [trial.load(case, concurrency=_THREADS // 2) for _ in range(2)]
     turns = [case.shuffled(seed) for seed in range(_THREADS)]
     for turn in turns:
-        with during(f"{case.name}, on one thread"):
-            turn.verify(networks[0].run(turn.inputs))
+        with during("On one thread"):
+            turn.verify(pair[0].run(turn.inputs))
     start = threading.Barrier(_THREADS)
 
     def work(network: Network, turn: Case) -> None:
@@ -37,11 +45,8 @@ def threads(trial: Trial) -> str:
         for _ in range(_RUNS):
             turn.verify(network.run(turn.inputs))
 
-    overlap = trial.capabilities.async_execution
-    manner = "at once, as `async_execution` claims they can" if overlap else "in turn"
     with ThreadPoolExecutor(_THREADS) as pool, during(f"With {_THREADS} threads running {manner}"):
-        list(pool.map(work, networks * (_THREADS // 2), turns))
-    return f"{_THREADS} threads on two networks, running {'at once' if overlap else 'in turn'}"
+        list(pool.map(work, pair * (_THREADS // 2), turns))
 
 
 def leaks(trial: Trial) -> str:
@@ -50,7 +55,7 @@ def leaks(trial: Trial) -> str:
     _cycle(trial, case)  # a driver may start threads that stay for the life of the process
 
     def in_a_new_runtime() -> None:
-        with trial.subject.started() as other:
+        with trial.subject.started(trial.journal) as other:
             _cycle(other, case)
 
     _expect_no_leak("loading, running and unloading a network", lambda: _cycle(trial, case))

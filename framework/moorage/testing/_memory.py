@@ -1,16 +1,19 @@
 """Checks of a backend's allocators and handles, and of moving its networks between them."""
 
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, suppress
 
 import numpy as np
 
 from moorage.errors import BackendError, StateError, UnsupportedError
 from moorage.graph.values import Array
 from moorage.memory import Allocator, Track
+from moorage.memory._adaptors import Adaptor, Loan
 from moorage.memory._ledger import describe
+from moorage.runtime.network import Network
 from moorage.testing._allocator import check_regions, check_supply
-from moorage.testing._operators import rig_of
+from moorage.testing._case import Case
+from moorage.testing._rig import poison, rig_of
 from moorage.testing._subject import Trial
 from moorage.testing._verdict import ConformanceError, NotChecked, during, expect
 
@@ -77,56 +80,98 @@ def _lifecycle(trial: Trial) -> None:
 
 def swaps(trial: Trial) -> str:
     """A network moves to another allocator, and keeps nothing of its old memory."""
-    case = trial.probe()
-    if not _rebinds(trial):
+    cases = trial.own_cases()
+    graphs = filter(None, map(trial.graph, cases))
+    options = dict(trial.opened.options)
+    if not any(trial.opened.backend.prepare(graph, options).movable for graph in graphs):
         raise NotChecked("The backend declares that its networks cannot be moved.")
-    old, new = Track(default_allocator(trial)), Track(default_allocator(trial))
-    trial.runtime.set_allocator(trial.id, old)
-    network = trial.load(case)
-    case.verify(network.run(case.inputs))
-    with during(f"{case.name}, after a swap"):
-        trial.runtime.set_allocator(trial.id, new)
-        other = case.shuffled(1)
-        other.verify(network.run(other.inputs))
-        expect(not old.stats.live_bytes, f"the old allocator still has {old.stats.live_bytes} B.")
-    return case.name
+
+    def check(case: Case) -> None:
+        with suppress(NotChecked):
+            _rehearse(trial, case)
+        swapped(trial, lambda: trial.load(case), lambda net: case.verify(net.run(case.inputs)))
+
+    return trial.sweep(cases, check)
 
 
-def _rebinds(trial: Trial) -> bool:
-    """Rehearse with the old memory spoilt but not freed, where a stale pointer cannot crash."""
-    case = trial.probe()
+def _rehearse(trial: Trial, case: Case) -> None:
+    """One program is bound twice, and each binding must do without the other's memory."""
     rig = rig_of(trial, case)
     if not rig.movable:
-        return False
+        return
     with rig.bound() as first:
         rig.verify(first)
         with rig.bound() as second:
             first.spoil()
-            with during(f"{case.name}, bound again in other memory, still relies on the first"):
+            with during(
+                "Bound again in other memory, as after a swap, it still relies on the first"
+            ):
                 rig.verify(second)
             second.spoil()
-            with during(f"{case.name} was disturbed by a second `bind` of its program"):
+            with during("It was disturbed by a second `bind` of its program"):
                 rig.verify(first)
-    return True
+
+
+class _Quarantine(Adaptor):
+    """Keeps the blocks that are freed, so that a stale pointer finds NaN there, and no crash."""
+
+    def __init__(self, upstream: Allocator) -> None:
+        super().__init__(upstream)
+        self.freed: list[Loan] = []
+
+    def _give_back(self, loan: Loan) -> None:
+        self.freed.append(loan)
+
+    def release(self) -> None:
+        while self.freed:
+            super()._give_back(self.freed.pop())
+
+
+def swapped(trial: Trial, load: Callable[[], Network], verify: Callable[[Network], None]) -> None:
+    """Verify a network, and again after a swap that leaves NaN in all its old memory."""
+    default = default_allocator(trial)
+    old = Track(quarantine := _Quarantine(default))
+    with ExitStack() as undo:
+        undo.callback(quarantine.release)
+        trial.runtime.set_allocator(trial.id, old)
+        undo.callback(trial.runtime.set_allocator, trial.id, default)
+        verify(network := undo.enter_context(load()))
+        if not network._executor.compiled.weights[trial.id].movable:
+            return
+        with during("After a swap"):
+            trial.runtime.set_allocator(trial.id, default)
+            left = old.stats.live_bytes
+            expect(not left, f"the old allocator still has {left} B.")
+            for loan in quarantine.freed:
+                region = trial.opened.opener.open(loan.block, imported=False)
+                region.write(0, poison(loan.size))
+                region.close()
+            verify(network)
 
 
 def imports(trial: Trial) -> str:
     """A caller's arrays give right results wherever they lie, and are left as they were."""
-    case = trial.probe()
-    network = trial.load(case)
-    for shift in (0, 1):
-        inputs = {name: _placed(array, shift) for name, array in case.inputs.items()}
-        outputs = {name: _placed(np.zeros_like(x), shift) for name, x in case.expected.items()}
-        binding = network.bind(inputs, outputs)
-        for turn in (case, case.shuffled(1)):
-            with during(f"{case.name}, bound to arrays that start {shift} elements into a page"):
-                for name, array in turn.inputs.items():
-                    inputs[name][...] = array
-                binding.run()
-                turn.verify(outputs)
-                for name, array in turn.inputs.items():
-                    expect(inputs[name].tobytes() == array.tobytes(), f"input {name!r} changed.")
-    return "arrays aligned to a page, and only to their element"
+
+    def check(case: Case) -> None:
+        with trial.load(case) as network:
+            for shift in (0, 1):
+                with during(f"Bound to arrays that start {shift} elements into a page"):
+                    _check_imported(network, case, shift)
+
+    return trial.sweep(trial.own_cases(), check)
+
+
+def _check_imported(network: Network, case: Case, shift: int) -> None:
+    inputs = {name: _placed(array, shift) for name, array in case.inputs.items()}
+    outputs = {name: _placed(np.zeros_like(x), shift) for name, x in case.expected.items()}
+    binding = network.bind(inputs, outputs)
+    for turn in (case, case.shuffled(1)):
+        for name, array in turn.inputs.items():
+            inputs[name][...] = array
+        binding.run()
+        turn.verify(outputs)
+        for name, array in turn.inputs.items():
+            expect(inputs[name].tobytes() == array.tobytes(), f"input {name!r} changed.")
 
 
 def _placed(array: Array, shift: int) -> Array:

@@ -51,11 +51,16 @@ def _case(test: Any) -> Case | None:
         return None
     if test.name in _WRONG_IN_ONNX_1_23 and onnx.__version__.startswith("1.23."):
         return None
-    inputs, outputs = test.data_sets[0]
+    inputs, outputs = (list(map(_array, values)) for values in test.data_sets[0])
     if "training_dropout" in test.name or not inputs or not all(map(_plain, (*inputs, *outputs))):
         return None
     feeds = {value.name: np.asarray(x) for value, x in zip(graph.input, inputs, strict=True)}
     return Case(test.name, test.model, feeds, tuple(map(np.asarray, outputs)))
+
+
+def _array(value: Any) -> Any:
+    """The cases of Cast come as protobuf messages."""
+    return onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value
 
 
 def _plain(value: object) -> bool:

@@ -1,21 +1,22 @@
 """Checks a plugin's operators on the cases that it supplies."""
 
-import time
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Literal
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 import onnx
 
 import moorage
-from moorage._progress import progress
-from moorage.errors import FallbackWarning, InputError, UnsupportedError
+from moorage.errors import FallbackWarning, InputError, MoorageError, UnsupportedError
 from moorage.formats.expansion import OPSET
 from moorage.graph.definitions import Case, Operator
 from moorage.graph.values import Array, Node, Subgraph, Tensor
 from moorage.testing._case import compare
-from moorage.testing._verdict import Result, Verdict, during, expect, explain
+from moorage.testing._journal import Journal, Mistake, run_checks
+from moorage.testing._verdict import Result, Verdict, during, expect
 
 _FORMS = ("fixed sizes", "an open first axis", "constant operands")
 
@@ -25,10 +26,12 @@ def check_operators(
     *,
     backends: Sequence[str] | None = None,
     options: Mapping[str, Mapping[str, Any]] | None = None,
+    isolate: bool = False,
 ) -> Verdict:
     """Run each operator's cases on every backend that takes them, or on those of `backends`.
 
     `plugin` is the name of an installed plugin, or a module or an object to register.
+    `isolate` runs the cases in a forked process, so that a native crash only fails its operator.
     """
     with moorage.Runtime(options=options) as runtime:
         name = plugin if isinstance(plugin, str) else runtime.register(plugin)
@@ -38,26 +41,26 @@ def check_operators(
         if not operators:
             reason = runtime.plugins[name].reason or "It has no `moorage_operators`."
             raise InputError(f"Plugin {name!r} adds no operators. {reason}")
-        ids = [target.id for target in runtime._backends.candidates(backends)]
         tested = [operator for operator in operators if operator.cases]
-        results = []
-        for done, operator in enumerate(tested, 1):
-            results.append(_result(runtime, ids, operator))
-            progress(f"Checking {name}", done, len(tested))
+        checks = {str(at): partial(_run, runtime, backends, each) for at, each in enumerate(tested)}
+        found = run_checks(f"Checking {name}", checks, isolate=isolate, fail_fast=False)
+    results = [replace(result, check=str(tested[int(result.check)])) for result in found]
     if bare := [operator.name for operator in operators if not operator.cases]:
         results.append(Result("no cases", "skipped", ", ".join(dict.fromkeys(bare)), 0.0))
-    return Verdict(name, tuple(results), "Plugin")
+    gaps = () if tested else ("None of the plugin's operators ran.",)
+    return Verdict(name, tuple(results), "Plugin", gaps)
 
 
-def _result(runtime: moorage.Runtime, backends: Sequence[str], operator: Operator) -> Result:
-    start = time.perf_counter()
-    state: Literal["passed", "failed"]
+def _run(
+    runtime: moorage.Runtime, backends: Sequence[str] | None, operator: Operator, journal: Journal
+) -> str:
     try:
-        with warnings.catch_warnings(action="ignore", category=FallbackWarning):
-            state, detail = "passed", _check(runtime, backends, operator)
-    except (Exception, SystemExit) as error:
-        state, detail = "failed", explain(error)
-    return Result(str(operator), state, detail, time.perf_counter() - start)
+        ids = [target.id for target in runtime._backends.candidates(backends)]
+    except MoorageError as error:
+        raise Mistake(error) from None
+    journal.note(case=str(operator))
+    with warnings.catch_warnings(action="ignore", category=FallbackWarning):
+        return _check(runtime, ids, operator)
 
 
 def _check(runtime: moorage.Runtime, backends: Sequence[str], operator: Operator) -> str:

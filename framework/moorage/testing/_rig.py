@@ -23,12 +23,20 @@ from moorage.plugins import Program, Run
 from moorage.runtime.open_backend import OpenBackend
 from moorage.testing._allocator import contents
 from moorage.testing._case import Case
-from moorage.testing._verdict import ConformanceError, expect
+from moorage.testing._subject import Trial
+from moorage.testing._verdict import ConformanceError, NotChecked, expect
 
 _GUARD_BYTES = 4096
 
 
-def fits(graph: Subgraph) -> bool:
+def rig_of(trial: Trial, case: Case) -> Rig:
+    graph = trial.graph(case)
+    if graph is None or not _fits(graph) or not trial.accepts(graph):
+        raise NotChecked(f"The shapes of {case.name} depend on its data.")
+    return Rig(trial.opened, case, graph)
+
+
+def _fits(graph: Subgraph) -> bool:
     """Whether the graph is one program, with no part that the runtime plays itself."""
     needs = shape_values(graph)
     tensors = [tensor for node in graph.nodes for tensor in (*node.reads, *node.writes)]
@@ -59,17 +67,17 @@ class Rig:
             constant.name: _flat(backend.pack(constant, sources[constant.source].value()))
             for constant in prepared.constants
         }
-        self._program = backend.specialise(prepared, tensors)
+        self.program = backend.specialise(prepared, tensors)
         known = {t.name: t.nbytes for t in graph.outputs} | {
             n: v.size for n, v in self._given.items()
         }
-        self._sizes = known | dict(self._program.buffers)
-        _check_steps(self._program, self._sizes, set(self._given))
+        self._sizes = known | dict(self.program.buffers)
+        _check_steps(self.program, self._sizes, set(self._given))
 
     @contextmanager
     def bound(self) -> Iterator[Bound]:
         """The program, in memory of its own."""
-        alignment = max(self._program.alignment, self._opened.capabilities.alignment)
+        alignment = max(self.program.alignment, self._opened.capabilities.alignment)
         offsets, end = {}, _GUARD_BYTES
         for name, size in self._sizes.items():
             offsets[name] = round_up(end, alignment)
@@ -78,14 +86,24 @@ class Rig:
             lease = self._opened.supply.lease(end, "a check", alignment=alignment, arena=True)
             undo.callback(lease.release)
             memory = {name: lease.span(offsets[name], self._sizes[name]) for name in offsets}
-            image = _poison(end)
+            image = poison(end)
             lease.region.write(0, image)
-            run = self._opened.backend.bind(self._program, memory)
+            run = self._opened.backend.bind(self.program, memory)
             untouched = np.array_equal(contents(lease.region, 0, end), image)
             expect(untouched, "`bind` wrote to its memory. Nothing may touch it before a run.")
             for name, data in self._given.items():
                 image[offsets[name] : offsets[name] + data.size] = data
             yield Bound(run, lease.region, memory, image, frozenset(self._given))
+
+    def check_contained(self, bound: Bound, *, finished: bool) -> None:
+        """After a run on bad input: it wrote nowhere else, and no guard bytes reached a result."""
+        after = contents(bound.region, 0, bound.image.size)
+        bound.check_strays(after)
+        for tensor in self._graph.outputs if finished else ():
+            start = bound.memory[tensor.name].offset
+            now, was = (data[start : start + tensor.nbytes] for data in (after, bound.image))
+            copied = np.isnan(now.view(np.float32)) & (now.view(np.uint32) != was.view(np.uint32))
+            expect(not copied.any(), f"a run read outside a tensor, into output {tensor.name!r}.")
 
     def verify(self, bound: Bound) -> None:
         """Run, and check every byte."""
@@ -119,7 +137,7 @@ class Bound:
         self.region.write(0, self.image)
 
     def spoil(self) -> None:
-        self.region.write(0, _poison(self.image.size))
+        self.region.write(0, poison(self.image.size))
 
     def run(self) -> None:
         with ExitStack() as after:
@@ -165,7 +183,7 @@ def _flat(array: Array) -> Bytes:
     return bytes_of(np.ascontiguousarray(array))
 
 
-def _poison(size: int) -> Bytes:
+def poison(size: int) -> Bytes:
     """Float32 NaNs with random payloads, so that copying one guard over another shows too."""
     payloads = np.random.default_rng(0).integers(0, 1 << 22, size // 4 + 1, np.uint32)
     return bytes_of(payloads | np.uint32(0xFFC00000))[:size]

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from moorage.graph.meaning import Window
     from moorage.plugins.compiler._cache import CodeCache
     from moorage.plugins.compiler._claims import Anchor, Claim, Compiled, Launch, Packing
+    from moorage.plugins.compiler._dtypes import formula_dtypes
     from moorage.plugins.compiler._generalising import generalise
     from moorage.plugins.compiler._loop_ends import Again, Repeat
     from moorage.plugins.compiler._matching import anchors
@@ -81,6 +82,7 @@ __all__ = [
     "View",
     "Window",
     "anchors",
+    "formula_dtypes",
     "generalise",
 ]
 
@@ -94,6 +96,7 @@ _MODULES = (
     "_generalising",
     "_matching",
     "_node_tasks",
+    "_dtypes",
 )
 """Where the other names are, the lightest first."""
 
