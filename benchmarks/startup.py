@@ -16,7 +16,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
@@ -70,8 +69,8 @@ def measure(arguments, folder):
     assert difference([rounds[0][0][2]], [rounds[0][1][2]]) < 1e-4
     ours, theirs = np.median([[each[:2] for each in pair] for pair in rounds[1:]], axis=0).tolist()
     limit = LIMIT if arguments.backend == "cpu" else None
-    yield Result("compiled, start", "s", ours[0], theirs[0], limit)
-    yield Result("compiled, resident", "MiB", ours[1], theirs[1], limit)
+    yield Result("Compiled ResNet-50, launch to first result", "s", ours[0], theirs[0], limit)
+    yield Result("Compiled ResNet-50, peak resident memory", "MiB", ours[1], theirs[1], limit)
 
 
 def main():
@@ -83,9 +82,14 @@ def main():
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         results = list(measure(arguments, folder))
-    print(*results, sep="\n", file=sys.stderr if arguments.json else sys.stdout)
+    lines = (f"{r.work:<44}{str(r).removeprefix(r.work)}" for r in results)
+    print(*lines, sep="\n", file=sys.stderr if arguments.json else sys.stdout)
     if arguments.json:
-        rows = [asdict(r) | {"ratio": r.ratio, "missed": r.missed} for r in results]
+        rows = [
+            {"work": r.work, "unit": r.unit, "moorage": r.moorage, "peer": r.onnxruntime}
+            | {"peer_name": "onnxruntime", "limit": r.limit}
+            for r in results
+        ]
         print(json.dumps(rows, indent=2))
     return int(any(result.missed for result in results))
 

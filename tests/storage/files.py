@@ -18,7 +18,7 @@ def taken_apart(content):
     """All before the index, and the index."""
     (size,) = struct.unpack("<Q", content[-40:-32])
     head, index = content[: -40 - size], content[-40 - size : -40]
-    assert content[-32:] == hashlib.sha256(head[:16] + index).digest()
+    assert content[-32:] == hashlib.blake2b(head[:16] + index, digest_size=32).digest()
     return head, json.loads(index)
 
 
@@ -30,7 +30,7 @@ def rewrite(file, change=lambda index: None, version=1):
     head, index = taken_apart(file.read_bytes())
     change(index)
     head, text = head[:12] + struct.pack("<I", version) + head[16:], json.dumps(index).encode()
-    seal = hashlib.sha256(head[:16] + text).digest()
+    seal = hashlib.blake2b(head[:16] + text, digest_size=32).digest()
     file.write_bytes(head + text + struct.pack("<Q", len(text)) + seal)
 
 

@@ -43,6 +43,7 @@ for call in (runtime.load_compiled, runtime.load, lambda path: runtime.compile(p
         print(error)
 """
 SLOW_TO_IMPORT = (
+    "hashlib",
     "importlib.metadata",
     "moorage.compilation.specialise",
     "moorage.graph.formula",

@@ -5,7 +5,6 @@ The index says where each section lies, and holds its checksum. The trailer hold
 
 from __future__ import annotations
 
-import hashlib
 import json
 import os
 import struct
@@ -16,11 +15,13 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
+from moorage._hashing import blake2b
 from moorage._interrupts import allow_interrupt
 from moorage.errors import ModelError
 from moorage.formats.sources import File, Source
 from moorage.graph.values import Array
 from moorage.storage import checksum
+from moorage.storage.paging import Pager
 
 MAGIC = b"\x89MOORAGE\r\n\x1a\n"
 FORMAT = 1
@@ -53,7 +54,7 @@ class Writer:
     def add(self, content: bytes | Array) -> int:
         """The number of a section that holds these bytes. Equal contents share one."""
         data = np.frombuffer(content, np.uint8)
-        if (key := hashlib.sha256(data.data).digest()) not in self._known:
+        if (key := blake2b(data.data).digest()) not in self._known:
             self._known[key] = self._append(data[piece] for piece in checksum.pieces(data.size))
         return self._known[key]
 
@@ -88,9 +89,7 @@ class Archive:
                 self.check(number)
 
     def read(self, number: int) -> bytes:
-        content = np.empty(self._sections[number].size, np.uint8)
-        self.read_into({number: content}.items())
-        return content.tobytes()
+        return b"".join(piece.data for _, piece in self.stream(number))
 
     def read_into(self, targets: Iterable[tuple[int, Array]]) -> None:
         """Fill each array with its section. Threads share the work, if there is much."""
@@ -100,7 +99,13 @@ class Archive:
             for section, target in wanted
             for piece in checksum.pieces(section.size)
         ]
-        sums = iter(_shared(self._read_piece, pieces, sum(each.size for each, _ in wanted)))
+
+        def read(offset: int, target: Array) -> int:
+            pager.populate(target)
+            return self._read_piece(offset, target)
+
+        with Pager() as pager:
+            sums = iter(_shared(read, pieces, sum(each.size for each, _ in wanted)))
         for section, _ in wanted:
             self._compare(section, [next(sums) for _ in checksum.pieces(section.size)])
 
@@ -176,7 +181,7 @@ class _Member:
 
 
 def _seal(header: bytes, index: bytes) -> bytes:
-    return hashlib.sha256(header + index).digest()
+    return blake2b(header + index, digest_size=32).digest()
 
 
 def _shared(

@@ -5,22 +5,26 @@ with their Python on much that no version number promises. So an *edition* is a 
 """
 
 import functools
-import hashlib
 import os
 import sys
 from collections.abc import Iterable, Iterator
+
+from moorage._hashing import blake2b
+
+_ASIDE = frozenset({"__pycache__", "cli", "testing"})
+"""Folders that have no say in a network."""
 
 
 def edition(kinds: Iterable[type]) -> str:
     """Of the packages that define these backends and their bases, the framework among them."""
     names = {base.__module__.partition(".")[0] for kind in kinds for base in kind.__mro__}
     digests = map(_digest, sorted(names - sys.stdlib_module_names))
-    return hashlib.sha256(b"".join(digests)).hexdigest()[:32]
+    return blake2b(b"".join(digests), digest_size=16).hexdigest()
 
 
 @functools.cache
 def _digest(package: str) -> bytes:
-    module, digest = sys.modules.get(package), hashlib.sha256()
+    module, digest = sys.modules.get(package), blake2b()
     lone = getattr(module, "__file__", None)
     for root in getattr(module, "__path__", None) or filter(None, [lone]):
         for path in _files(root):
@@ -39,7 +43,7 @@ def _files(path: str) -> Iterator[str]:
         return
     for entry in entries:
         if entry.is_dir():
-            if entry.name != "__pycache__":
+            if entry.name not in _ASIDE:
                 yield from _files(entry.path)
         elif entry.name.endswith((".py", ".pyc", ".cl", ".so")):
             yield entry.path

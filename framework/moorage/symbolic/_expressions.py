@@ -8,7 +8,6 @@ are always multiplied out and sorted, so that `2 * (n + 1)` and `n + 2 + n` are 
 from __future__ import annotations
 
 import functools
-import hashlib
 import itertools
 import math
 import struct
@@ -16,6 +15,8 @@ from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any, TypeAlias, cast
+
+from moorage._hashing import blake2b
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
@@ -32,7 +33,7 @@ class Expr:
     """It stands for the whole expression, so that comparing deep ones takes no time."""
 
     def __post_init__(self) -> None:
-        digest = hashlib.blake2b(f"{self.op}{self.args}".encode(), digest_size=12).hexdigest()
+        digest = blake2b(f"{self.op}{self.args}".encode(), digest_size=12).hexdigest()
         object.__setattr__(self, "digest", digest)
 
     def __eq__(self, other: object) -> bool:

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import hashlib
 import threading
 from collections import OrderedDict
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
@@ -23,16 +22,18 @@ _KEPT = 1024
 """How many kernels stay loaded though no bound program uses them. Most take one or two pages."""
 
 
+@cache
 def _generator_digest() -> str:
-    """Any change to the generator's source retires its cached code. Empty if there is no source."""
+    """Any change to the generator's source retires its cached code. Empty if there is no source.
+
+    It is taken once, so that a process which outlives an upgrade never files old code as new.
+    """
+    import hashlib
+
     package = Path(__file__).parents[1]
     sources = sorted((*package.glob("_jit/*.py"), *package.glob("_kernels/**/*.py")))
     digest = hashlib.blake2b(b"".join(source.read_bytes() for source in sources), digest_size=16)
     return digest.hexdigest() if sources else ""
-
-
-# Taken at import, so that a process which outlives an upgrade never files old code as new.
-_GENERATOR = _generator_digest()
 
 
 class Kernel(Protocol):
@@ -45,7 +46,7 @@ class Library:
     """The code of one target. A stored program has each kernel's object file in its place."""
 
     def __init__(self, target: Target, folder: str | None) -> None:
-        self._target, self._folder = target, folder if _GENERATOR else ""
+        self._target, self._folder = target, folder
         self._loaded: OrderedDict[Kernel | bytes, Code] = OrderedDict()
         self._images: dict[Kernel, bytes] = {}
         self._lock = threading.Lock()
@@ -84,8 +85,8 @@ class Library:
 
         from moorage.plugins.compiler import CodeCache
 
-        edition = f"{_GENERATOR} {llvmlite.__version__} {self._target.name}"
-        return CodeCache("cpu", edition, self._folder)
+        edition = f"{_generator_digest()} {llvmlite.__version__} {self._target.name}"
+        return CodeCache("cpu", edition, self._folder if _generator_digest() else "")
 
     def _made(self, kernels: Sequence[Kernel]) -> dict[Kernel, bytes]:
         images = {kernel: image for kernel in kernels if (image := self._disk.read(repr(kernel)))}
