@@ -6,17 +6,19 @@ import sys
 from dataclasses import replace
 from types import SimpleNamespace
 
+import numpy as np
 import pyopencl as cl
 import pytest
 
 import moorage
 from moorage.errors import BackendError
-from moorage_cl import _device
+from moorage_cl import _device, _sighting
 from moorage_cl._driver import Executable
 from moorage_cl._trial import check_compiler
 from tests.cl.cases import product
 from tests.cl.devices import agree, backend_of, cl_runtime
 from tests.support import ROOT
+from tests.support.models import single
 
 
 def fake(name, kind, platform):
@@ -147,3 +149,34 @@ def test_runtimes_share_a_context_but_not_a_queue_and_outlive_each_other():
             assert ours.context is theirs.context
             assert ours.queue != theirs.queue
         agree(first, product((2, 4), (4, 4)))
+
+
+@pytest.mark.parametrize(
+    ("files", "seen"),
+    [
+        (["dev/null", "dev/dri/card0", "etc/OpenCL/vendors/pocl.icd"], False),
+        (["etc/OpenCL/vendors/nvidia.icd"], False),
+        (["dev/dri/renderD128"], True),
+        (["dev/nvidiactl"], True),
+        (["dev/mali0"], True),
+        (["etc/OpenCL/vendors/xilinx.icd"], True),
+    ],
+)
+def test_a_gpu_is_seen_without_opencl(tmp_path, monkeypatch, files, seen):
+    monkeypatch.setattr(_sighting.os, "environ", {})
+    for file in files:
+        (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / file).touch()
+    assert _sighting.may_have_gpu(tmp_path) is seen
+
+
+def test_with_no_gpu_a_default_load_leaves_opencl_closed(monkeypatch):
+    with cl_runtime():  # or else it is skipped
+        monkeypatch.setattr(_sighting, "may_have_gpu", lambda: False)
+    monkeypatch.delenv("MOORAGE_CL_DEVICE", raising=False)
+    model, _ = single("Gelu", np.ones(3, np.float32), domain="com.microsoft")
+    with moorage.Runtime() as runtime:
+        assert runtime.load(model).backends == ("cpu",)
+        assert not hasattr(backend_of(runtime), "device")
+        monkeypatch.setattr(runtime.backends["cpu"].backend, "why_not", lambda node: "it is busy")
+        assert runtime.load(model).backends == ("cl",)

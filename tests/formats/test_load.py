@@ -315,3 +315,46 @@ def test_outputs_without_formulas_are_sized_only_where_that_is_certain():
     sized = {"x": Tensor("x", np.dtype("float32"), (5, 3, 3))}
     shapes = {node.op: infer_unknown(node.with_tensors(sized))[0].shape for node in nodes}
     assert shapes == {"Det": (5,), "NonZero": (3, None)}
+
+
+FUNCTIONS = """
+<ir_version: 10, opset_import: ["" : 18, "own" : 1]>
+main (float[2, 3] x, bool c) => (float[2, 3] y, float[2, 3] z, float[2, 3] w, float[2, 3] k) {
+    k = own.leak(x)
+    y, unused = own.either <slope = 0.5> (k, c)
+    z = own.clip(x, c)
+    pair = own.pair(y)
+    one = Constant <value_int = 1> ()
+    w = SequenceAt(pair, one)
+}
+<domain: "own", opset_import: ["" : 18]>
+leak <slope: float = 0.3> (x) => (y) { y = LeakyRelu <alpha: float = @slope> (x) }
+<domain: "own", opset_import: ["" : 18, "own" : 1]>
+either <slope> (x, c) => (y, k) {
+    k = Neg(x)
+    y = If(c) <
+        then_branch = a () => (float[2, 3] z) { z = own.leak <slope: float = @slope> (k) },
+        else_branch = b () => (float[2, 3] z) { z = Abs(x) }
+    >
+}
+<domain: "own", opset_import: ["" : 18]>
+clip (x, c, low) => (y) {
+    high = Constant <value_float = 0.1> ()
+    y = If(c) <
+        then_branch = a () => (float[2, 3] w) { w = Clip(x, low, high) },
+        else_branch = b () => (float[2, 3] w) { w = Neg(x) }
+    >
+}
+<domain: "own", opset_import: ["" : 18]>
+pair (x) => (y) { k = Neg(x) y = SequenceConstruct(x, k) }
+"""
+
+
+@pytest.mark.parametrize("inlined", [True, False], ids=["inlined", "expanded"])
+@pytest.mark.parametrize("condition", [True, False])
+def test_functions_may_nest_reuse_names_and_leave_things_out(monkeypatch, inlined, condition):
+    if not inlined:
+        monkeypatch.setattr("moorage.formats.load.inline", lambda model: model)
+    model = onnx.parser.parse_model(FUNCTIONS)
+    feeds = random_feeds(model) | {"c": np.array(condition)}
+    assert_close(oracle(load(model).to_onnx(), feeds), oracle(model, feeds))

@@ -15,7 +15,7 @@ class BackendClaims:
 
     @cached_property
     def _targets(self) -> list[Target]:
-        return [target for target in self._candidates() if target.available]
+        return [t for t in self._candidates() if t.dormant_priority is not None or t.available]
 
     def wanted(self) -> bool:
         return any(target.capabilities.composite_operators for target in self._targets)
@@ -25,7 +25,7 @@ class BackendClaims:
         by_plugin = node.definition is not None and node.definition.operator is not None
         if not (by_plugin or self.wanted()):
             return False
-        for target in self._targets:
+        for target in (target for target in self._targets if target.available):
             declared = target.capabilities.composite_operators
             asked = declared or (by_plugin and not target.capabilities.fallback)
             if asked and why_not(target, node) is None:

@@ -27,6 +27,10 @@ class Target(Protocol):
     @property
     def available(self) -> bool: ...
 
+    @property
+    def dormant_priority(self) -> int | None:
+        """Set while it is closed, and would rather stay so until a node needs it."""
+
     def blamed(self, action: str) -> AbstractContextManager[None]:
         """Turns the backend's stray exceptions into errors that name it."""
 

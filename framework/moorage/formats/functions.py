@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import copy
-import logging
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import onnx
 
 from moorage.errors import ModelError
-from moorage.formats import schemas, weights
+from moorage.formats import schemas
 from moorage.formats.export import node_proto, type_proto
-from moorage.formats.sources import SideFiles
 from moorage.graph.edit import bodies
 from moorage.graph.limits import MAX_NESTING, MAX_NODES, MAX_STRUCTURE_BYTES, too_deep
 from moorage.graph.values import Node
@@ -27,65 +25,9 @@ def bound(function: onnx.FunctionProto, call: onnx.NodeProto) -> onnx.FunctionPr
     """A copy of the function, with the call's attributes in it."""
     function = copy.deepcopy(function)
     given = {each.name: each for each in (*function.attribute_proto, *call.attribute)}
-    for inner in _nested(function.node):
+    for inner in nested(function.node):
         _bind_attributes(inner, given)
     return function
-
-
-def inline(model: onnx.ModelProto, files: SideFiles) -> onnx.ModelProto:
-    """A model in which each call is replaced by the function's body."""
-    model = _without_sparse_weights(model, files)
-    # onnx-ir brings sympy with it, which would double the start-up time of every other model.
-    import onnx_ir
-    from onnx_ir.passes.common import InlinePass
-
-    # It logs the faults that the reader is about to refuse, which Python would print as they are.
-    log, mute = logging.getLogger("onnx_ir"), logging.NullHandler()
-    log.addHandler(mute)
-    try:
-        editable = onnx_ir.from_proto(model)
-        InlinePass()(editable)
-        return onnx_ir.to_proto(editable)
-    except Exception as error:
-        cause = error.__cause__ or error
-        raise ModelError(f"The model's functions cannot be inlined: {cause!s:.300}") from None
-    finally:
-        log.removeHandler(mute)
-
-
-def _without_sparse_weights(model: onnx.ModelProto, files: SideFiles) -> onnx.ModelProto:
-    """The model with dense weights in place of sparse ones, which onnx-ir would lose."""
-
-    def dense(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
-        name = sparse.values.name
-        return onnx.numpy_helper.from_array(weights.sparse(name, sparse, files).value(), name)
-
-    if not any(_sparse_holders(model)):
-        return model
-    model = copy.deepcopy(model)
-    graphs, constants = _sparse_holders(model)
-    for graph in graphs:
-        graph.initializer.extend(map(dense, graph.sparse_initializer))
-        graph.ClearField("sparse_initializer")
-    for constant in constants:
-        constant.CopyFrom(onnx.helper.make_attribute("value", dense(constant.sparse_tensor)))
-    return model
-
-
-def _sparse_holders(
-    model: onnx.ModelProto,
-) -> tuple[list[onnx.GraphProto], list[onnx.AttributeProto]]:
-    nodes = [
-        node
-        for owner in (model.graph.node, *(f.node for f in model.functions))
-        for node in _nested(owner)
-    ]
-    attributes = [attribute for node in nodes for attribute in node.attribute]
-    graphs = [model.graph, *(attribute.g for attribute in attributes)]
-    return (
-        [graph for graph in graphs if graph.sparse_initializer],
-        [a for a in attributes if a.name == "sparse_value" and a.HasField("sparse_tensor")],
-    )
 
 
 def definition(node: Node) -> onnx.FunctionProto | None:
@@ -125,12 +67,12 @@ class _Expansion:
     """Works out how many nodes and bytes calls expand to, without expanding them."""
 
     def __init__(self, model: onnx.ModelProto) -> None:
-        self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}
+        self._functions = {(_domain(f), f.name, f.overload): f for f in model.functions}
         self._sizes: dict[tuple[str, str, str], tuple[int, int]] = {}
 
     def measure(self, nodes: Iterable[onnx.NodeProto], callers: tuple[str, ...]) -> tuple[int, int]:
         count = size = 0
-        for node in _nested(nodes):
+        for node in nested(nodes):
             called_count, called_size = self._called(node, callers)
             count += 1 + called_count
             size += called_size + (node.ByteSize() if callers else 0)
@@ -141,10 +83,11 @@ class _Expansion:
         return count, size
 
     def _called(self, node: onnx.NodeProto, callers: tuple[str, ...]) -> tuple[int, int]:
-        key = (node.domain, node.op_type, node.overload)
+        key = (_domain(node), node.op_type, node.overload)
         if key not in self._functions:
             return 0, 0
-        if any(a.type == onnx.AttributeProto.GRAPH for a in node.attribute):
+        given = (*node.attribute, *self._functions[key].attribute_proto)
+        if any(a.HasField("g") or a.graphs for a in given):
             raise ModelError(
                 f"Function {node.op_type!r} is passed a graph, which is not supported."
             )
@@ -157,11 +100,15 @@ class _Expansion:
         return self._sizes[key]
 
 
-def _nested(nodes: Iterable[onnx.NodeProto], depth: int = 0) -> Iterator[onnx.NodeProto]:
+def _domain(proto: onnx.FunctionProto | onnx.NodeProto) -> str:
+    return "" if proto.domain == "ai.onnx" else proto.domain
+
+
+def nested(nodes: Iterable[onnx.NodeProto], depth: int = 0) -> Iterator[onnx.NodeProto]:
     for node in nodes:
         if depth > MAX_NESTING:
             raise too_deep()
         yield node
         for attribute in node.attribute:
             for graph in (attribute.g, *attribute.graphs):
-                yield from _nested(graph.node, depth + 1)
+                yield from nested(graph.node, depth + 1)

@@ -17,8 +17,9 @@ from moorage.errors import InputError, ModelError, unknown
 from moorage.formats import weights
 from moorage.formats.composites import Extensions
 from moorage.formats.foreign import Formats
-from moorage.formats.functions import check_calls, inline
+from moorage.formats.functions import check_calls
 from moorage.formats.inference import Inference
+from moorage.formats.inlining import inline
 from moorage.formats.labels import numbered
 from moorage.formats.parse import check_complete, parse
 from moorage.formats.reader import Reader, text
@@ -56,7 +57,7 @@ def load(
     if proto.functions:
         check_calls(proto)
         if not (extensions.claims and extensions.claims.wanted()):
-            proto = inline(proto, files)
+            proto = inline(proto)
     stored = {tensor.name: tensor for tensor in proto.graph.initializer}
     for name in variables:
         if name not in stored:

@@ -19,7 +19,7 @@ from onnx import AttributeProto, GraphProto, NodeProto
 from moorage.errors import ModelError, UnsupportedError
 from moorage.formats import dialects, schemas, weights
 from moorage.formats.export import node_proto
-from moorage.formats.functions import bound
+from moorage.formats.functions import bound, nested
 from moorage.formats.sources import SideFiles
 from moorage.graph.definitions import Definition, Definitions, covers
 from moorage.graph.edit import Names, bodies, with_bodies
@@ -82,6 +82,7 @@ class Reader:
         body = GraphProto(node=function.node)
         for node in body.node:
             node.name = f"{caller.name}/{node.op_type}"
+        for node in nested(body.node):
             node.input[:] = [n if n in scope or n not in function.input else "" for n in node.input]
         wanted = zip(function.output, caller.outputs, strict=False)
         body.output.extend(onnx.ValueInfoProto(name=name) for name, tensor in wanted if tensor)

@@ -41,6 +41,14 @@ class Backend(ABC):
     def open(self, options: Mapping[str, Any]) -> None:  # noqa: B027
         """Open the device, before anything else is asked. `BackendError` says why it cannot be."""
 
+    def foreseen_priority(self, options: Mapping[str, Any]) -> int | None:
+        """The `priority` that `open` would find, if that is costly and this can tell without it.
+
+        A load then opens the backend only for a node that those before it refuse, and so never
+        shows it a composite operator whole.
+        """
+        return None
+
     def close(self) -> None:  # noqa: B027
         """Give back threads and devices. Regions may outlive this, and must keep working."""
 

@@ -75,8 +75,10 @@ class Backends:
         """The backends that a load may use, the preferred first. `covered` narrows them."""
         if wanted is None:
             considered = [b for name, b in self.all().items() if covered is None or name in covered]
-            chosen = [backend for backend in considered if backend.available]
-            chosen.sort(key=lambda backend: -backend.capabilities.priority)
+            ranks = {each: rank for each in considered if (rank := _priority(each)) is not None}
+            chosen = sorted(ranks, key=lambda backend: -ranks[backend])
+            while chosen and not chosen[0].available:
+                del chosen[0]
         elif not (names := items_of(wanted)):
             raise InputError(f"`backends` is a list of ids, such as ['cpu'], not {wanted!r:.60}.")
         else:
@@ -193,6 +195,13 @@ class Backends:
         for each in leaving:
             each.close()
         self.registry.deregister(plugin)
+
+
+def _priority(backend: OpenBackend) -> int | None:
+    """None if it is unavailable. One that can tell without being opened stays closed."""
+    if (foreseen := backend.dormant_priority) is not None:
+        return foreseen
+    return backend.capabilities.priority if backend.available else None
 
 
 def matches(found: Sequence[BackendInfo], wanted: Mapping[str, Any]) -> list[BackendInfo]:

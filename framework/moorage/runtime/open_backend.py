@@ -79,6 +79,16 @@ class OpenBackend:
         return self.reason is None
 
     @property
+    def dormant_priority(self) -> int | None:
+        """Its priority, if it is not yet open and can tell that without being opened."""
+        if self._closer is not None or self.reason is not None:
+            return None
+        with suppress(Exception):  # then `open` has its say
+            foreseen = self.backend.foreseen_priority(dict(self.options))
+            return foreseen if type(foreseen) is int else None
+        return None
+
+    @property
     def supply(self) -> Supply:
         """Where new networks and tensors take their memory."""
         if not self.available or (supply := self._supply) is None:

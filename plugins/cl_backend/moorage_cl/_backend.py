@@ -104,6 +104,12 @@ class OpenCLBackend(Compiler):
         self.memory = DeviceMemory(self.device)
         self.linker = KernelLinker(self.memory.buffers, options.get("cache_dir"))
 
+    def foreseen_priority(self, options: Mapping[str, Any]) -> int | None:
+        from moorage_cl._sighting import may_have_gpu
+
+        chosen = options.get("device") or os.environ.get("MOORAGE_CL_DEVICE")
+        return None if chosen or may_have_gpu() else _PRIORITIES["cpu"]
+
     def close(self) -> None:
         if hasattr(self, "linker"):
             self.linker.release()
