@@ -1,0 +1,1 @@
+"""Libraries that call onnxruntime, run as they are on it and on Moorage."""
