@@ -85,7 +85,13 @@ def launch(call, spans):
         run_nest(call.kernel, call.arguments, [flat(span, dtype) for span, dtype in pairs])
     else:
         function, task = call.kernel
-        function(task, *(flat(span, FLOAT32) for span in spans))
+        given = (line for line in task.epilogue.body if isinstance(line, c.Given))
+        extras = {line.operand: line.dtype for line in given if line.operand is not None}
+        if function is compute:
+            dtypes = [FLOAT32, *(view.dtype for view in views(task)[1:])]
+        else:
+            dtypes = [task.output.dtype, FLOAT32, *(extras[at] for at in sorted(extras))]
+        function(task, *itertools.starmap(flat, zip(spans, dtypes, strict=True)))
 
 
 def flat(span, dtype):
@@ -119,7 +125,7 @@ def strided(view, buffer):
         return buffer[: math.prod(view.shape)][::-1].reshape(view.shape)
     assert min(view.strides) >= 0 or (view.buffer, len(view.shape)) == ("weights", 4)
     assert np.dot(np.subtract(view.shape, 1), view.strides) < len(buffer)
-    return as_strided(buffer, view.shape, [4 * stride for stride in view.strides])
+    return as_strided(buffer, view.shape, [buffer.itemsize * stride for stride in view.strides])
 
 
 def dense(shape, layout="row_major"):
@@ -132,6 +138,8 @@ def dense(shape, layout="row_major"):
 def check_promises(task, claim):
     assert all(0 not in view.shape for view in views(task))
     assert claim.epilogue or len(task.epilogue.body) == 1
+    assert task.epilogue.dtype == task.output.dtype
+    assert claim.reads_float16 or all(view.dtype == FLOAT32 for view in views(task)[1:])
     output = task.output
     match task:
         case c.Convolution() | c.Pool():
@@ -156,7 +164,7 @@ def check_promises(task, claim):
 
 def compute(task, raw, *buffers):
     arrays = itertools.starmap(strided, zip(views(task)[1:], buffers, strict=True))
-    result = KERNELS[type(task)](task, *arrays)
+    result = KERNELS[type(task)](task, *(np.asarray(array, FLOAT32) for array in arrays))
     assert result.shape == task.output.shape
     raw[: result.size] = result.ravel()
 

@@ -132,3 +132,17 @@ def test_a_random_graph_agrees_with_onnxruntime(trial, seed):
         # Inputs are near 1, so a result that cancels to nothing keeps errors of that size.
         margin = 1e-4 * max(np.abs(expected).max(), 0.1)
         np.testing.assert_allclose(results[name], expected, 0, margin, strict=True)
+
+
+@pytest.mark.parametrize(
+    "seed", [*range(20), *(pytest.param(n, marks=pytest.mark.full) for n in range(20, 200))]
+)
+def test_a_random_graph_whose_results_are_rounded_stays_close(trial, seed):
+    grower = Grower(seed)
+    model = grower.model()
+    feeds = random_feeds(model, **{k: n for k, n in grower.sizes.items() if isinstance(k, str)})
+    terms = {"rounds_output": True, "reads_float16": seed % 3 > 0, "wide_output": seed % 2 > 0}
+    results = trial(model, epilogue_dtypes={"float16"}, **terms).network.run(feeds)
+    for name, expected in oracle(model, feeds).items():
+        margin = 0.02 * max(np.abs(expected).max(), 0.1)
+        np.testing.assert_allclose(results[name], expected, 0, margin, strict=True)
