@@ -38,6 +38,7 @@ from moorage_cpu._kernels.winograd import Filters
 from moorage_cpu._kernels.work import Machine
 from moorage_cpu._transforms import Layer, is_plain
 
+_HALVES = frozenset({"float16"})
 NODE_KERNELS = {
     "NonZero": selecting.non_zero,
     "RoiAlign": regions.roi_align,
@@ -53,7 +54,7 @@ def claim(anchor: Anchor, target: Target, transforms: Mapping[Layer, int]) -> Cl
         return _convolution(anchor, target, transforms)
     if anchor.kind is MatMul and anchor.constant:
         depth, columns = cast("tuple[int, ...]", anchor.weights[-2:])
-        return Claim(packing=_panels(anchor, columns, depth, target))
+        return Claim(packing=_panels(anchor, columns, depth, target), epilogue_dtypes=_HALVES)
     return Claim(wide_output=anchor.kind is Pool)
 
 
@@ -70,6 +71,7 @@ def _convolution(anchor: Anchor, target: Target, transforms: Mapping[Layer, int]
     return Claim(
         reads="any" if channels < linear.FEW_CHANNELS else "channels_last",
         packing=packing,
+        epilogue_dtypes=_HALVES,
         wide_output=True,
         strided_weights=True,
     )

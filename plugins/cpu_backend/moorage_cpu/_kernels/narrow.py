@@ -134,7 +134,19 @@ def _floats(start: Pointer, dtype: str, vector: int) -> Value:
     loaded = (start.view(stored) + vector * lanes).load(lanes)
     if dtype == "bfloat16":
         return (loaded.convert("zext", INT32) << 16).convert("bitcast", FLOAT)
-    return loaded if stored == FLOAT else loaded.convert("fpext", FLOAT)
+    if stored == FLOAT:
+        return loaded
+    return _from_half(loaded) if start.k.target.family == "sse4" else loaded.convert("fpext", FLOAT)
+
+
+def _from_half(halves: Value) -> Value:
+    """For a target with no instruction for it, where LLVM would call a function for each lane."""
+    k, bits = halves.k, halves.convert("bitcast", np.dtype(np.uint16)).convert("zext", INT32)
+    size = bits & 0x7FFF
+    normal = (size << 13) + k.select(size < 0x7C00, k.number(112 << 23, INT32), 224 << 23)
+    subnormal = (size.convert("sitofp", FLOAT) * 2.0**-24).convert("bitcast", INT32)
+    signed = k.select(size < 0x400, subnormal, normal) | (bits & 0x8000) << 16
+    return signed.convert("bitcast", FLOAT)
 
 
 class _Sizes(NamedTuple):
