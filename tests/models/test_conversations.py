@@ -16,7 +16,11 @@ pytestmark = [pytest.mark.full, pytest.mark.hub]
 STATE = {"present.*": "past_key_values.*"}
 
 
-@pytest.mark.parametrize("path", [lambda: models.path("smollm2"), lambda: builder.smollm2("fp32")], ids=["exported", "built"])
+@pytest.mark.parametrize(
+    "path",
+    [lambda: models.path("smollm2"), lambda: builder.smollm2("fp32")],
+    ids=["exported", "built"],
+)
 def test_smollm2_gives_onnxruntimes_scores_turn_after_turn(path):
     peer, names = session(path()), decoding.cache_names(30)
     cache = {name: np.zeros((1, 3, 0, 64), np.float32) for name in names}

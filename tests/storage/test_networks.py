@@ -1,5 +1,6 @@
 """What `load_compiled` gives is the network that `load` would have given."""
 
+import itertools
 import os
 
 import numpy as np
@@ -135,11 +136,15 @@ def test_an_index_out_of_range_is_still_an_error(runtime, backend, file):
 
 def test_a_shape_that_it_could_not_foresee_is_compiled_with_a_warning(runtime, file):
     graph = Builder()
-    x, axes = graph.input("x", (2, 3)), graph.input("axes", (1,), np.int64)
-    model = graph.model(y=graph.ReduceSum(graph.Mul(x, graph.weight(2, 3)), axes))
-    feeds = {"x": np.ones((2, 3), np.float32), "axes": np.int64([1])}
-    with pytest.raises(UnsupportedError, match=r"x \[2, 3\].*strict=True"):
-        compiled(runtime, model, file).run(feeds)
+    x, scales = graph.input("x", (1, 1, 2, 3)), graph.input("scales", (4,))
+    model = graph.model(y=graph.Resize(graph.Mul(x, graph.weight(2, 3)), None, scales))
+    feeds = {"x": np.ones((1, 1, 2, 3), np.float32), "scales": np.float32([1, 1, 2, 2])}
+    with pytest.raises(UnsupportedError, match=r"value of 'scales'.*strict=True"):
+        compiled(runtime, model, file, strict=True)
+    with pytest.warns(RecompileWarning, match="will need the compilers"):
+        network = compiled(runtime, model, file)
+    with pytest.raises(UnsupportedError, match=r"x \[1, 1, 2, 3\].*strict=True"):
+        network.run(feeds)
     network = runtime.load_compiled(file)
     file.unlink()
     with pytest.warns(RecompileWarning, match="compiled further"):
@@ -196,3 +201,31 @@ def test_allocators_must_cover_its_backends(runtime, host, file):
     runtime.compile(mlp().model, file, backends=["cpu"], options=ONE_BUILD)
     with pytest.raises(InputError, match="must cover"):
         runtime.load_compiled(file, allocators={"host": HostAllocator()})
+
+
+BRANCHING = """
+<ir_version: 8, opset_import: ["" : 17]>
+main (float[n] x, int64 rate) => (float[m] y, float[k] z) <int64 high = {16000}, float zero = {0}> {
+    quick = Equal(rate, high)
+    y = If(quick) <
+        then_branch = a () => (float[n] p) { p = Neg(x) },
+        else_branch = b () => (float[m] q) { q = Concat <axis = 0> (x, x) }
+    >
+    sum = ReduceSum <keepdims = 0> (y)
+    positive = Greater(sum, zero)
+    z = If(positive) <
+        then_branch = c () => (float[k] r) { r = Concat <axis = 0> (y, x) },
+        else_branch = d () => (float[m] s) { s = Abs(y) }
+    >
+}
+"""
+
+
+@pytest.mark.filterwarnings("error")
+def test_branches_on_inputs_and_on_data_are_foreseen(runtime, file):
+    model = onnx.parser.parse_model(BRANCHING)
+    runtime.compile(model, file, backends=["cpu"], options=ONE_BUILD)
+    network = runtime.load_compiled(file)
+    for rate, sign, size in itertools.product((8000, 16000), (1, -1), (1, 7, 5000)):
+        Case(model, {"x": np.full(size, sign, np.float32), "rate": np.array(rate)}).check(network)
+    assert network.report().delayed_runs == 0

@@ -5,8 +5,8 @@ Wherever a size stands in it, that may be a `SymInt`: an expression of the varia
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Any, NamedTuple, TypeAlias
 
@@ -16,7 +16,7 @@ from moorage.compilation.signature import Signature
 from moorage.graph.values import Array, Dim, Tensor
 from moorage.memory._sizes import format_size
 from moorage.plugins import Program
-from moorage.symbolic import Domain
+from moorage.symbolic import Domain, Evaluator
 
 MOST_SYMBOLIC_ELEMENTS = 64
 """Up to this size, the elements of an integer tensor that decides shapes are symbols too."""
@@ -81,6 +81,14 @@ class Stage:
                 form.append((value.shape, value.tobytes()))
         return tuple(form), tuple(symbols)
 
+    def sized(self, sizes: Iterable[int]) -> dict[str, Tensor]:
+        """Its inputs, with these sizes for their open axes."""
+        given = iter(sizes)
+        return {
+            t.name: replace(t, shape=tuple(n if type(n) is int else next(given) for n in t.dims))
+            for t in self.inputs
+        }
+
 
 def has_symbolic_elements(value: Array) -> bool:
     return value.dtype.kind == "i" and value.size <= MOST_SYMBOLIC_ELEMENTS
@@ -123,6 +131,10 @@ class Variant:
 
     def origin(self, name: str) -> str:
         return self.origins.get(name, name)
+
+    def test(self) -> Callable[[Sequence[int]], bool]:
+        """A new function that says whether it holds for some values of its symbols."""
+        return Evaluator.of_domain(self.domain) if self.symbolic else self.domain.example.__eq__
 
 
 class Match(NamedTuple):

@@ -10,7 +10,6 @@ import itertools
 import math
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import TypeAlias
 
 import numpy as np
@@ -70,8 +69,12 @@ def either_side(specialiser: Specialiser, start: Stage, signature: Signature) ->
     if not axes or not 0 < len(switches) <= _MOST_SWITCHES or not all(map(_is_switch, switches)):
         return []
     numbers: dict[str | None, int] = {}
-    guess = [sizes[numbers.setdefault(name, len(numbers)) % len(sizes) :][:1] for name, sizes in axes]
-    found = (v for each in _settings(switches) for v in _Search(specialiser, start, guess, each).variants)
+    guess = [
+        sizes[numbers.setdefault(name, len(numbers)) % len(sizes) :][:1] for name, sizes in axes
+    ]
+    found = (
+        v for each in _settings(switches) for v in _Search(specialiser, start, guess, each).variants
+    )
     return [variant for variant in found if variant.symbolic and not variant.domain.pinned]
 
 
@@ -89,7 +92,7 @@ def following_counts(
         found = next((v for v, holds in made.items() if v.form == form and holds(symbols)), None)
         if found is None:
             found = specialiser.variant(stage, given)
-            made[found] = Evaluator.of_domain(found.domain) if found.symbolic else symbols.__eq__
+            made[found] = found.test()
         return Match(found, symbols)
 
     starts = [Match(variant, variant.domain.example) for variant in first]
@@ -176,11 +179,7 @@ class _Search:
         return True
 
     def _inputs(self, point: Point) -> dict[str, Tensor]:
-        sizes = iter(point)
-        return {
-            t.name: replace(t, shape=tuple(n if type(n) is int else next(sizes) for n in t.dims))
-            for t in self._start.inputs
-        } | dict(self._settings)
+        return self._start.sized(point) | dict(self._settings)
 
 
 def _thinned(sizes: range) -> Sequence[int]:

@@ -10,13 +10,12 @@ import contextvars
 import copy
 import itertools
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any, cast
 
 from moorage._arguments import items_of, mapping_of
-from moorage.compilation.compiled import CompiledNetwork, Variant
-from moorage.compilation.coverage import covering, following_counts
+from moorage.compilation.compiled import CompiledNetwork
+from moorage.compilation.foresight import foreseen
 from moorage.compilation.layout import lay_out
 from moorage.errors import InputError, PluginError, UnsupportedError
 from moorage.formats.load import Model
@@ -31,8 +30,6 @@ from moorage.runtime.open_backend import OpenBackend
 from moorage.runtime.recipe import Recipe
 
 _MOST_BUILDS = 64
-_LIKELY_SIZES = range(1025)
-"""Where a size has no bound, these are searched for variants. Most hold for all larger ones."""
 _LISTED = 5
 
 
@@ -74,18 +71,9 @@ class Build:
     def network(self, memory: Mapping[str, ArenaSupply]) -> CompiledNetwork:
         """With every variant that can be foreseen, laid out in these kinds of memory."""
         network = self.compilation.reserved(memory)
-        likely = self._spares(network)
-        likely += following_counts(self.compilation.specialiser, likely)[0]
+        likely = foreseen(self.compilation.specialiser, network)
         spares = {each: lay_out(each, network, memory) for each in likely}
         return replace(network, spares={**network.spares, **spares})
-
-    def _spares(self, network: CompiledNetwork) -> list[Variant]:
-        signature = network.signature
-        if signature.open_axes() is None:
-            with suppress(InputError):  # the model may take only larger sizes
-                likely = signature.bounded(_LIKELY_SIZES)
-                return covering(self.compilation.specialiser, network.start, likely)
-        return []
 
     def _refuse_unstorable(self) -> None:
         for name, backend in self.backends.items():

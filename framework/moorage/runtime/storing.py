@@ -12,9 +12,9 @@ import numpy as np
 import onnx
 
 from moorage._files import atomic_write
-from moorage._progress import progress
+from moorage._progress import progress, warn
 from moorage.compilation.compiled import CompiledNetwork, WeightLayout
-from moorage.errors import InputError, PluginError
+from moorage.errors import InputError, PluginError, RecompileWarning, UnsupportedError
 from moorage.formats.load import Model, opened
 from moorage.formats.sources import SideFiles
 from moorage.graph.values import Tensor
@@ -54,7 +54,23 @@ def write(
                 answer_for_fallbacks(request, build.compilation.network, build.backends)
                 contents.add(build, machines)
             progress("Compiling builds", done, len(wanted))
+        if contents.gap:
+            message = f"Runs of {os.fspath(path)!r} will need the compilers: {contents.gap}."
+            if strict:
+                raise UnsupportedError(f"{message} strict=True forbids that.")
+            warn(message, RecompileWarning)
         contents.finish(files, recipe, defaults)
+
+
+def _gap(network: CompiledNetwork) -> str | None:
+    variants = [*network.variants, *network.spares]
+    reached = {variant.form[0] for variant in variants if isinstance(variant.form, tuple)}
+    for stage in (network.start, *(each.following for each in variants if each.following)):
+        if stage.position not in reached:
+            if stage.valued:
+                return f"its shapes depend on the value of {', '.join(map(repr, stage.valued))}"
+            return "no shape of its tensors could be foreseen. Give `shapes` or `dims`"
+    return None
 
 
 def _opened(model: Model, path: str | os.PathLike[str]) -> SideFiles:
@@ -76,6 +92,8 @@ class _Contents:
     def __init__(self, writer: Writer, backends: Backends) -> None:
         self._writer, self._backends = writer, backends
         self._builds: list[dict[str, Any]] = []
+        self.gap: str | None = None
+        """Why some runs are sure to find no variant."""
         self._options: dict[str, Mapping[str, Any]] = {}
         self._packed: dict[str, tuple[list[Constant], list[int]]] = {}
         """By backend, the latest constants and their sections. The next build's may be alike."""
@@ -88,6 +106,7 @@ class _Contents:
     def add(self, build: Build, machines: Mapping[str, Machine]) -> None:
         memory = build.memory()
         network = build.network(memory)
+        self.gap = self.gap or _gap(network)
         self._builds.append(
             {
                 "edition": edition(type(self._backends[k].backend) for k in build.backends),

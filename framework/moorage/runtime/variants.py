@@ -12,7 +12,6 @@ from moorage._interrupts import interruptibly, uninterrupted, waiting_for
 from moorage.compilation.compiled import CompiledNetwork, Match, Stage, Variant
 from moorage.errors import InputError
 from moorage.graph.values import Tensor
-from moorage.symbolic import Evaluator
 
 CACHED_VARIANTS = 32
 """How many variants a network keeps besides those of its load. The least recently used one goes."""
@@ -31,7 +30,7 @@ class Variants:
         self.recent: dict[Hashable, Match] = {}
         """By the exact shapes and values that were asked about."""
         self._specialiser = specialiser
-        self._reserved = [(each, _test(each)) for each in (*compiled.variants, *compiled.spares)]
+        self._reserved = [(each, each.test()) for each in (*compiled.variants, *compiled.spares)]
         self._made: OrderedDict[Variant, Callable[[Sequence[int]], bool]] = OrderedDict()
         self._room = CACHED_VARIANTS + 2 * len(compiled.read_backs)  # a run may need one for each
         self._after_fork()
@@ -68,7 +67,7 @@ class Variants:
                 variant = interruptibly(self._specialiser.variant, stage, given)
             except InputError as error:  # without what only the compiler needs of it
                 raise InputError(str(error)) from None
-            self._made[variant] = _test(variant)
+            self._made[variant] = variant.test()
             if len(self._made) > self._room:
                 self._made.popitem(last=False)
                 self.recent.clear()
@@ -76,8 +75,3 @@ class Variants:
 
     def _after_fork(self) -> None:
         self._lock = threading.RLock()
-
-
-def _test(variant: Variant) -> Callable[[Sequence[int]], bool]:
-    domain = variant.domain
-    return Evaluator.of_domain(domain) if variant.symbolic else domain.example.__eq__
