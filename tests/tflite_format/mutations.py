@@ -1,15 +1,20 @@
 """Damages TensorFlow Lite files in seeded ways, and loads and runs each under caps.
 
-`python -m tests.tflite_format.mutations FIRST LAST BACKEND,...` prints a line for each seed.
+`python -m tests.tflite_format.mutations FIRST LAST BACKEND,... [FILE]` prints a line for each seed.
 """
 
 import copy
 import random
 import struct
 import sys
+from functools import partial
+from pathlib import Path
 
 import numpy as np
+from ai_edge_litert import schema_py_generated as schema
+from ai_edge_litert.interpreter import Interpreter
 
+from benchmarks.tflite import random_feeds
 from tests.models import mutations
 from tests.tflite_format.cases import CASES, build
 from tests.tflite_format.files import packed
@@ -23,7 +28,8 @@ def mutant(seed):
     dice = random.Random(seed)
     file = build(dice.choice(sorted(CASES)), seed)
     if dice.random() < 0.4:
-        return _scramble(bytearray(file.content()), dice), file.feeds
+        content = bytearray(file.content())
+        return _scramble(content, dice, range(len(content) - 4)), file.feeds
     while True:
         model = copy.deepcopy(file.model)
         for _ in range(dice.choice([1, 1, 2, 3])):
@@ -34,12 +40,29 @@ def mutant(seed):
             continue  # The new value does not fit its field.
 
 
-def _scramble(content, dice):
+def real_mutant(path, seed):
+    """The same for a published model. Its weights are spared: they would take most of the damage."""
+    dice, content = random.Random(seed), bytearray(Path(path).read_bytes())
+    model = schema.Model.GetRootAs(content)
+    structure = np.ones(len(content), bool)
+    for index in range(model.BuffersLength()):
+        if (length := model.Buffers(index).DataLength()) > 64:
+            start = model.Buffers(index).DataAsNumpy().ctypes.data - _address(content)
+            structure[start : start + length] = False
+    feeds = random_feeds(Interpreter(path))
+    return _scramble(content, dice, np.flatnonzero(structure[:-4])), feeds
+
+
+def _address(content):
+    return np.frombuffer(content, np.uint8).ctypes.data
+
+
+def _scramble(content, dice, places):
     """Offsets, lengths and vtables are all small words, so whole words are written too."""
     if dice.random() < 0.15:
         return bytes(content[: dice.randrange(8, len(content))])
     for _ in range(dice.randint(1, 3)):
-        place = dice.randrange(len(content) - 4)
+        place = int(places[dice.randrange(len(places))])
         if dice.random() < 0.5:
             content[place] = dice.randrange(256)
         else:
@@ -86,4 +109,4 @@ def _other(value, dice):
 
 
 if __name__ == "__main__":
-    mutations.main(*sys.argv[1:], mutant)
+    mutations.main(*sys.argv[1:4], partial(real_mutant, sys.argv[4]) if sys.argv[4:] else mutant)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from moorage.errors import ModelError
-from tests.support import ROOT
+from tests.support import ROOT, shared_file
 from tests.tflite_format.cases import build
 from tests.tflite_format.files import File
 
@@ -17,7 +17,17 @@ from tests.tflite_format.files import File
     "seeds", [range(150), pytest.param(range(150, 1500), marks=pytest.mark.full)]
 )
 def test_mutants_run_or_are_refused(seeds):
-    arguments = [str(seeds.start), str(seeds.stop), "cpu,reference"]
+    assert_survives(seeds)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["kws_int8", "resnet8_float", "blazeface_fp16", "selfie_fp16"])
+def test_so_do_those_of_published_models(name):
+    assert_survives(range(250), shared_file(f"tflite/{name}.tflite"))
+
+
+def assert_survives(seeds, *path):
+    arguments = [str(seeds.start), str(seeds.stop), "cpu,reference", *path]
     command = [sys.executable, "-m", "tests.tflite_format.mutations", *arguments]
     child = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     lines = child.stdout.splitlines()
