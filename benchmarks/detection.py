@@ -3,7 +3,8 @@
     python -m benchmarks.detection [CASE...] [--count N] [--backend ID] [--json]
 
 Each case is one node with sizes that a published detector has. Every run gets other data, so a
-result's size changes from run to run. The exit status is 1 if a figure is over its limit.
+result's size changes from run to run. The first run, which compiles, is shown apart.
+The exit status is 1 if a figure is over its limit.
 """
 
 import functools
@@ -121,9 +122,9 @@ def timed(name, runtime, given):
         ours, theirs = streams.Side(network.run), streams.peer(model)
         pairs = streams.in_turns((ours, theirs), work)
         error = max(difference(a.values(), b.values()) for a, b in pairs)
-    found = streams.compared(ours.times, theirs.times, LIMIT) | {"error": float(error)}
-    missed = found["ratio_after_first"] > LIMIT or not error < streams.TOLERANCE
-    return {"kind": "time", "model": name, **found, "missed": missed}
+    shapes = " and ".join("×".join(map(str, array.shape)) for array in samples[0][0][:2])
+    title = f"{op} of {shapes} ({name.partition('/')[2]})"
+    return streams.row(title, ours.times, theirs.times, LIMIT, error)
 
 
 CASES = {name: functools.partial(timed, name) for name in NODES}

@@ -2,9 +2,9 @@
 
     python -m benchmarks.loops [CASE...] [--count N] [--backend ID] [--json]
 
-    LAYER/STEPS   one LSTM or GRU, named with its units, on clips of a little over STEPS steps
-    loop/STEPS    a Loop of small turns; `while` is one whose body decides when it ends
-    prepare       the load and first run of an LSTM, less a warm run, for each length
+    LAYER/LENGTH  one LSTM or GRU, named with its units, on `short` or `long` clips
+    loop/LENGTH   a Loop of small turns; `while` is one whose body decides when it ends
+    prepare       an LSTM's load and first run, less a warm run, for a long clip and a short one
     voice         faster-whisper's voice detector, on recordings of about five minutes
 
 The first run after a load compiles. It is shown, but is not part of the ratio that is held to the
@@ -24,8 +24,10 @@ from benchmarks import cases, models, streams
 from benchmarks.cpu import difference
 
 LIMIT = 1.0
-LENGTHS = (100, 1000, 10_000)
-COUNT = 20
+PREPARE_LIMIT = 1.5
+"""A longer clip's first run also touches more fresh memory."""
+LENGTHS = {"short": (range(100, 200), 60), "long": (range(9000, 10_000), 10)}
+"""The lengths to draw from, and how many."""
 FEATURES = 80
 LAYERS = {
     "lstm32": ("LSTM", 32, 1, "forward"),
@@ -72,46 +74,55 @@ def layer(op, units, direction):
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
 
 
-def measured(kind, model, feeds, length, runtime, given):
-    """`feeds` gives the inputs for a length. No length comes twice."""
-    count = given.count or COUNT
-    lengths = (length + np.random.default_rng(0).permutation(count)).tolist()
-    source = model if isinstance(model, str) else model.SerializeToString()
-    with runtime.load(
-        models.path(model) if model is source else source, backends=[given.backend]
-    ) as network:
+def drawn(lengths, count):
+    """No length comes twice."""
+    return np.random.default_rng(0).permutation(lengths)[:count].tolist()
+
+
+def measured(title, source, feeds, lengths, runtime, given):
+    """`feeds` gives the inputs for a length."""
+    path = source if isinstance(source, bytes) else models.path(source)
+    with runtime.load(path, backends=[given.backend]) as network:
         ours, theirs = streams.Side(network.run), streams.peer(source)
         pairs = streams.in_turns((ours, theirs), lambda run: (run(feeds(n)) for n in lengths))
         error = max(difference(a.values(), b.values()) for a, b in pairs)
-    found = streams.compared(ours.times, theirs.times, LIMIT) | {"error": float(error)}
-    missed = found["ratio_after_first"] > LIMIT or not error < streams.TOLERANCE
-    return {"kind": "time", "model": kind, "steps": length, **found, "missed": missed}
+    return streams.row(title, ours.times, theirs.times, LIMIT, error)
 
 
 def recurrent(name, length, runtime, given):
-    op, units, batch, direction = LAYERS[name]
-    clip = normal(length + (given.count or COUNT), batch, FEATURES)
-    model = layer(op, units, direction)
-    return measured(name, model, lambda steps: {"x": clip[:steps]}, length, runtime, given)
+    (op, units, batch, direction), (lengths, count) = LAYERS[name], LENGTHS[length]
+    clip, model = normal(lengths.stop, batch, FEATURES), layer(op, units, direction)
+    kind = f"{op} of {units} units" + ", both ways" * (direction != "forward")
+    title = kind + f", batch of {batch}" * (batch > 1) + f", {span(lengths)} steps"
+    chosen, source = drawn(lengths, given.count or count), model.SerializeToString()
+    return measured(title, source, lambda steps: {"x": clip[:steps]}, chosen, runtime, given)
 
 
 def loop(name, length, runtime, given):
-    model = onnx.parser.parse_model(_LOOP.format(condition=CONDITIONS[name]))
-    fixed = {"x": normal(1, 32), "w": normal(32, 32, scale=0.1)}
-    return measured(name, model, lambda n: fixed | {"trips": np.array(n)}, length, runtime, given)
+    source = onnx.parser.parse_model(_LOOP.format(condition=CONDITIONS[name])).SerializeToString()
+    fixed, (lengths, count) = {"x": normal(1, 32), "w": normal(32, 32, scale=0.1)}, LENGTHS[length]
+    title = f"Loop{' with a condition' * (name == 'while')}, {span(lengths)} small turns"
+    chosen = drawn(lengths, given.count or count)
+    return measured(title, source, lambda n: fixed | {"trips": np.array(n)}, chosen, runtime, given)
+
+
+def span(lengths):
+    return f"{lengths.start:,} to {lengths.stop:,}"
 
 
 def voice(runtime, given):
     """Five minutes at 16 kHz are 9,375 windows, which faster-whisper gives in one run."""
-    windows, state = (
-        normal(9375 + (given.count or COUNT), 576, scale=0.1),
-        np.zeros((1, 1, 128), np.float32),
+    lengths, state = range(9300, 9450), np.zeros((1, 1, 128), np.float32)
+    windows, title = (
+        normal(lengths.stop, 576, scale=0.1),
+        "faster-whisper's voice detector, 5 minutes",
     )
 
     def feeds(count):
         return {"input": windows[:count], "h": state, "c": state}
 
-    return measured("voice", "whisper-voice-detector", feeds, 9375, runtime, given)
+    chosen = drawn(lengths, given.count or 10)
+    return measured(title, "whisper-voice-detector", feeds, chosen, runtime, given)
 
 
 def prepare(runtime, given):
@@ -125,15 +136,23 @@ def prepare(runtime, given):
             network.run(feeds)
             return 1e3 * (2 * middle - start - time.perf_counter())
 
-    times = {steps: statistics.median(once(steps) for _ in range(5)) for steps in LENGTHS}
-    figures = {f"ms_for_{steps}_steps": each for steps, each in times.items()}
-    missed = times[LENGTHS[-1]] > 1.5 * times[LENGTHS[0]]
-    return {"kind": "prepare", "model": "lstm128", **figures, "missed": missed}
+    short, long = (statistics.median(once(steps) for _ in range(7)) for steps in (100, 10_000))
+    figures = {"moorage": long, "peer": short, "peer_name": "Moorage, for 100 steps"}
+    found = {"work": "Preparing an LSTM for 10,000 steps", "unit": "ms", **figures}
+    return found | {"limit": PREPARE_LIMIT, "missed": long > PREPARE_LIMIT * short}
 
 
 CASES = {
-    **{f"{n}/{steps}": functools.partial(recurrent, n, steps) for n in LAYERS for steps in LENGTHS},
-    **{f"{n}/{steps}": functools.partial(loop, n, steps) for n in CONDITIONS for steps in LENGTHS},
+    **{
+        f"{n}/{length}": functools.partial(recurrent, n, length)
+        for n in LAYERS
+        for length in LENGTHS
+    },
+    **{
+        f"{n}/{length}": functools.partial(loop, n, length)
+        for n in CONDITIONS
+        for length in LENGTHS
+    },
     "prepare": prepare,
     "voice": voice,
 }

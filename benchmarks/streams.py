@@ -89,6 +89,23 @@ def compared(ours, theirs, limit):
     }
 
 
+def row(work, ours, theirs, limit, error):
+    """For the report: the mean milliseconds of the runs after the first, which compiles."""
+    mean, peer_mean = (statistics.mean(times[1:]) for times in (ours, theirs))
+    return {
+        "work": work,
+        "unit": "ms",
+        "moorage": mean,
+        "peer": peer_mean,
+        "peer_name": "onnxruntime",
+        "ratio": mean / peer_mean,
+        "limit": limit,
+        "first_run": ours[0],
+        "error": float(error),
+        "missed": bool(mean > limit * peer_mean or not error < TOLERANCE),
+    }
+
+
 def added(load, model, feeds, shapes, limit):
     """What a new shape adds to a run, in milliseconds.
 

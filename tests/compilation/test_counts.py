@@ -53,7 +53,7 @@ def test_non_zero_and_compress_agree_with_numpy(runtime, backend):
     model = graph.model(at=graph.NonZero(x), rows=graph.Compress(x, keep, axis=-2))
     network = runtime.load(model, backends=[backend], strict=True)
     for share in (0.5, 0.05, 1, 0.9, 0) if backend == "cpu" else (0.5, 0.3):
-        shape = random.integers(5, 14, 3)
+        shape = random.integers(5, 30, 3)
         values = np.where(random.random(shape) < share, random.choice([np.nan, -2.0], shape), -0.0)
         feeds = {"x": values.astype(np.float32), "keep": random.random(shape[1] - 1) < share}
         rows = np.compress(feeds["keep"], feeds["x"], axis=1)
@@ -108,6 +108,16 @@ def test_a_strict_detector_runs_bound_and_takes_no_memory(runtime, stored, tmp_p
     assert {0, 20} < counts
     assert (tracked.stats.allocations, network.report().unplanned) == (before, ())
     assert network.report().delayed_runs == 0
+
+
+def test_under_strict_a_new_shape_gets_room_for_any_data(runtime):
+    graph, tracked = Builder(), Track(HostAllocator())
+    model = graph.model(y=graph.NonZero(graph.input("x", ("n",), bool)))
+    network = runtime.load(model, backends=["cpu"], allocators={"cpu": tracked}, strict=True)
+    network.run({"x": np.arange(50_000) == 7})
+    before = tracked.stats.allocations
+    assert network.run({"x": np.ones(50_000, bool)})["y"].shape == (1, 50_000)
+    assert tracked.stats.allocations == before
 
 
 def test_too_little_room_is_an_error_that_overruns_nothing(runtime):

@@ -199,6 +199,34 @@ SCAN = """
         >
     }
 """
+LISTED = """
+    listed (int64 trips, float[n, 3] x) => (float[n, t, 3] ys, float[n, 3, t] zs) <bool go = {1}> {
+        none = SequenceEmpty()
+        hs, last, gs = Loop(trips, go, none, x, none) <body = turn (
+            int64 i, bool c, seq(float[n, 3]) a, float[n, 3] h, seq(float[n, 3]) b
+        ) => (bool d, seq(float[n, 3]) a2, float[n, 3] g, seq(float[n, 3]) b2) {
+            d = Identity(c)
+            g = Cos(h)
+            a2 = SequenceInsert(a, h)
+            b2 = SequenceInsert(b, g)
+        }>
+        ys = ConcatFromSequence <axis = 1, new_axis = 1> (hs)
+        zs = ConcatFromSequence <axis = -1, new_axis = 1> (gs)
+    }
+"""
+BRANCHING = """
+    branching (int64 trips, float[2] x, float[4, 2] rows) => (float[2] y)
+        <bool go = {1}, int64 four = {4}> {
+        y = Loop(trips, go, x) <body = turn (int64 i, bool c, float[2] h) => (bool d, float[2] g) {
+            d = Identity(c)
+            within = Less(i, four)
+            g = If(within) <
+                then_branch = early () => (float[2] a) { row = Gather(rows, i)  a = Add(h, row) },
+                else_branch = late () => (float[2] b) { b = Cos(h) }
+            >
+        }>
+    }
+"""
 
 
 def doubling(most, stacks=False):
@@ -221,6 +249,8 @@ LOOPS = {
     "while, counted first": lambda: doubling(2**63 - 1, stacks=True),
     "swapping": lambda: parsed(SWAPPING),
     "nested": lambda: parsed(NESTED),
+    "appending to lists": lambda: parsed(LISTED),
+    "branching": lambda: parsed(BRANCHING),
     "scan": lambda: parsed(SCAN),
 }
 
@@ -243,6 +273,13 @@ def test_a_loop_of_no_turns_gives_what_it_started_with(runtime, size):
     feeds = loop_feeds(model := parsed(COUNTED), size)
     outputs = runtime.load(model, backends=["cpu"]).run(feeds)
     assert_close(outputs, {"y": feeds["x"], "ys": np.zeros((0, size + 1, 4), np.float32)})
+
+
+def test_weights_that_are_fed_are_packed_once_for_all_turns(runtime):
+    model = layer("RNN", "w")
+    steps = runtime.load(model, backends=["cpu"]).profile(layer_feeds(model, 4, 9)).steps
+    labels = [step.label for step in steps]
+    assert sum("Pack" in label for label in labels[: labels.index("Loop repeat")]) == 2
 
 
 def test_a_warm_loop_takes_nothing_from_the_allocator(runtime):

@@ -3,15 +3,13 @@
 import numpy as np
 import pytest
 
-import moorage
 from moorage.errors import InputError
 from tests.support.models import Builder, assert_close, oracle, single
 
 
-@pytest.fixture(scope="module")
-def cpu():
-    with moorage.Runtime(options={"cpu": {"threads": 2}}) as runtime:
-        yield lambda model: runtime.load(model, backends=["cpu"])
+@pytest.fixture
+def cpu(runtime):
+    return lambda model: runtime.load(model, backends=["cpu"])
 
 
 @pytest.mark.parametrize(("axis", "largest"), [(1, 1), (1, 0), (-1, 1), (-1, 0)])

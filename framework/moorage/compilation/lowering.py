@@ -33,6 +33,7 @@ _RULES: Mapping[str, _Rule] = {
     **dict.fromkeys(("RNN", "GRU", "LSTM"), _Rule(_LOOPS, recurrences.looped_layer)),
     "Loop": _Rule(_LOOPS, repetition.planned_loop),
     "Scan": _Rule(_LOOPS, repetition.planned_scan),
+    "If": _Rule(_LOOPS, repetition.planned_branches),  # only in a loop: the runtime does the others
     "NonZero": _Rule(_COUNTS, counting.non_zero),
     "Compress": _Rule(_COUNTS, counting.compress),
     "NonMaxSuppression": _Rule(_COUNTS, counting.suppression),
@@ -48,7 +49,7 @@ def lowered(graph: Subgraph, targets: Sequence[Target]) -> tuple[Subgraph, dict[
     for node in nodes:
         if node.domain == LOWERED_DOMAIN:
             raise ModelError(f"{node} has the domain {LOWERED_DOMAIN!r}, which no file may use.")
-    if not any(map(_rule, nodes)):
+    if not any(_rule(node) and not is_if(node) for node in nodes):
         return graph, {}
     graphs = [graph, *(body for node in nodes for body in bodies(node).values())]
     tensors = [

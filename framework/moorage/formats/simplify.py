@@ -25,6 +25,7 @@ from moorage.graph.passes.absorb import absorb
 from moorage.graph.passes.folding import Folder
 from moorage.graph.passes.order import lower_peak
 from moorage.graph.passes.stabilise import stabilised
+from moorage.graph.passes.stacking import without_lists
 from moorage.graph.values import Data, Node, Subgraph, Tensor
 
 _RANDOM = frozenset({"Bernoulli", "Dropout", "Multinomial"})
@@ -36,6 +37,7 @@ def simplified(
     graph: Subgraph, inputs: Sequence[Tensor], reader: Reader, extensions: Extensions
 ) -> Subgraph:
     """The graph that `reader` gave, typed, simplified, and in an order that needs little memory."""
+    graph = without_lists(graph)
     return _finished(_Simplifier(graph, reader, extensions).model(graph, inputs), reader)
 
 

@@ -183,7 +183,11 @@ class Connector:
             matches = [match, *executor.at_bounds(match)]
             self._later = signature.outputs.keys() - match.variant.tensors.keys()
             targets = {
-                name: self._output(_largest(declared, matches), outputs.get(name), sources)
+                name: self._output(
+                    _largest(declared, matches if outputs.get(name) is None else matches[:1]),
+                    outputs.get(name),
+                    sources,
+                )
                 for name, declared in signature.outputs.items()
             }
             self._check_overlaps(sources, targets)

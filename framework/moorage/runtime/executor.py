@@ -108,6 +108,11 @@ class Executor:
             for match in matches[1:]:
                 self.prepare(workspace, match, RunState({}, {}), self.unbound)
 
+    def _reserve_bounds(self, match: Match, state: RunState) -> None:
+        """For a shape that the load could not foresee, so that no later data finds less room."""
+        if not self.compiled.at_bounds:
+            state.reserved = self.loaded().with_room(state.reserved, self.at_bounds(match))
+
     def advance(
         self,
         workspace: Workspace,
@@ -161,6 +166,8 @@ class Executor:
                 variant, symbols = match
                 bound = workspace.bound.get(ports.keys.get(variant, _NO_KEY))
                 if profiler is not None or bound is None or not bound.suits(symbols, state.values):
+                    if variant.counts and self.strict and len(matches) == 1:
+                        self._reserve_bounds(match, state)
                     bound = self.prepare(workspace, match, state, ports, profiler)
                 if state.wanted is not None and variant.following is None:
                     every = set(map(variant.origin, self.compiled.signature.outputs))

@@ -10,12 +10,23 @@ import math
 
 from moorage import symbolic
 from moorage.graph.formula import INDEX
-from moorage.graph.operators.builder import Builder, Operand
+from moorage.graph.operators.builder import Builder, Operand, Reader
 from moorage.graph.operators.definition import operator
-from moorage.graph.operators.terms import INT32, Index, Term, clamp, nearest, size, unravel, where
+from moorage.graph.operators.terms import (
+    BOOL,
+    INT32,
+    Index,
+    Term,
+    clamp,
+    nearest,
+    size,
+    unravel,
+    where,
+)
 from moorage.graph.values import LOWERED_DOMAIN, Node
 
 MOST_CANDIDATES = 2**31 - 1
+_BLOCK, _LEVELS = 16, 3
 
 
 def _needs_kernel(node: Node) -> str:
@@ -39,24 +50,42 @@ def non_zero(op: Builder) -> None:
     mask, total = op.input(0), op.static_scalar(1)
     op.require(mask.count <= MOST_CANDIDATES, f"it has over {MOST_CANDIDATES} elements")
 
-    def truth(offset: Term) -> Term:
-        return mask[unravel(offset, mask.shape)]
-
-    def running(index: Index) -> tuple[Index, Term]:
-        return (index[0] + 1,), before[index] + truth(index[0]).to(INT32)
-
     def noted(index: Index) -> tuple[Index, Term]:
-        """What is false goes to a spare place at the end."""
-        place = where(truth(index[0]), nearest(before[index].to(INDEX), total + 1), size(total))
-        return (place,), index[0]
+        """What is false goes to a spare place at the end, which nothing reads."""
+        return (where(truths[index], nearest(before(index), total + 1), size(total)),), index[0]
 
-    before = op.temporary("before", INT32, (mask.count + 1,), lambda _: 0)
-    op.write(before, (mask.count,), running, serial=True)
+    truths = op.temporary("truths", BOOL, (mask.count,), lambda i: mask[unravel(i[0], mask.shape)])
+    before = _earlier_sum(op, truths, _LEVELS)
     offsets = op.temporary("offsets", INT32, (total + 1,), lambda _: 0)
-    op.write(offsets, (mask.count,), noted, serial=True)
+    op.write(offsets, truths.shape, noted)
     result = op.output(INDEX, (mask.rank, total))
     for axis in range(mask.rank):
         _write_axis(op, result, axis, offsets, mask.shape)
+
+
+def _earlier_sum(op: Builder, terms: Operand, levels: int) -> Reader:
+    """The sum of the terms before each. It goes by blocks, so that little of the work is serial."""
+    (length,) = terms.shape
+    if not levels:
+
+        def running(index: Index) -> tuple[Index, Term]:
+            return (index[0] + 1,), sums[index] + terms[index].to(INDEX)
+
+        sums = op.temporary("sums", INDEX, (length + 1,), lambda _: 0)
+        op.write(sums, terms.shape, running, serial=True)
+        return sums.__getitem__
+
+    def within(block: Term, stop: Term) -> Term:
+        def term(step: Index) -> Term:
+            place = block * _BLOCK + step[0]
+            return where(place < stop, terms[nearest(place, length)].to(INDEX), 0)
+
+        return op.sum((_BLOCK,), term)
+
+    shape = (-(-length // _BLOCK),)
+    blocks = op.temporary(f"blocks{levels}", INT32, shape, lambda i: within(i[0], size(length)))
+    starts = op.temporary(f"starts{levels}", INT32, shape, _earlier_sum(op, blocks, levels - 1))
+    return lambda index: starts[index[0] // _BLOCK].to(INDEX) + within(index[0] // _BLOCK, index[0])
 
 
 def _write_axis(

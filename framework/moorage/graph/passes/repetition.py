@@ -70,6 +70,33 @@ def planned_loop(sketch: Sketch) -> bool:
     return True
 
 
+def planned_branches(sketch: Sketch) -> bool:
+    """An `If` in a loop, whose sides give the same shapes. Each is a loop of one turn or none."""
+    node = sketch.origin
+    if any(tensor.shape is None or None in tensor.shape for tensor in node.writes):
+        return False
+    truth, sides = sketch.flat(next(node.reads)), []
+    for side, going in (("then_branch", truth), ("else_branch", sketch.add("Not", truth))):
+        branch: Subgraph = node.attributes[side]
+        turn, flag = sketch.tensor("turn", np.int64, ()), sketch.tensor("taken", np.bool_, ())
+        loop = Loop(
+            body=Subgraph(branch.nodes, (turn, flag), (flag, *branch.outputs)),
+            initial=(going,),
+            trips=sketch.constant(1),
+            stacks=(Way(),) * len(branch.outputs),
+            conditional=True,
+        )
+        sides.append(
+            [t and sketch.tensor(side, t.dtype, (1, *(t.shape or ()))) for t in node.outputs]
+        )
+        sketch.nodes.append(loop.node(sketch.name(side), (None, *sides[-1])))
+    for output, yes, no in zip(node.outputs, *sides, strict=True):
+        if output and yes:
+            chosen = sketch.add("Where", truth, yes, no, shape=yes.shape, dtype=output.dtype)
+            sketch.give(sketch.add("Squeeze", chosen, [0], shape=output.shape), output)
+    return True
+
+
 def _cut_to_length(sketch: Sketch, loop: Loop, outputs: tuple[Tensor | None, ...]) -> None:
     """Run with room for the most turns, and keep what those that were taken have stacked."""
     count, split = sketch.tensor("turns", np.int64, (1,)), len(loop.initial) - 1

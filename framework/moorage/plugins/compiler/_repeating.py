@@ -7,6 +7,7 @@ take a slice, or stack a result, are ordinary ones with a computed index.
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -100,6 +101,9 @@ class LoopWriter:
         """The plan knows nothing of repeats, so both ends name all that must outlive a turn."""
         places = filter(None, (self._turn, *self._carried, *self._stacks))
         own = tuple(place.buffer for place in places)
+        if not known(self._loop.count <= 1):
+            once, steps = _hoisted(steps, own)
+            self._builder.extend(once)
         kept = tuple(place.buffer for place in (self._turn, *self._carried))
         made = {name for step in steps for name in (*step.writes, *step.scratch)}
         outer = tuple(name for step in steps for name in step.reads if name not in made)
@@ -120,6 +124,25 @@ def _along(place: StridedView, way: Way) -> StridedView:
         return place
     step, *rest = place.strides
     return place._replace(strides=(-step, *rest), offset=place.offset + (place.shape[0] - 1) * step)
+
+
+def _hoisted(steps: Sequence[Step], own: Sequence[str]) -> tuple[list[Step], list[Step]]:
+    """The steps that do the same in every turn, such as packing weights, and the others.
+
+    A step with a guard stays, since it shares the status word, and must not fail if no turn runs.
+    """
+    writers = Counter([*own, *(name for step in steps for name in step.writes)])
+    once, others, depth = list[Step](), list[Step](), 0
+    for step in steps:
+        depth += isinstance(step.data, Repeat)
+        steady = not depth and not any(writers[name] for name in step.reads)
+        if steady and all(writers[name] == 1 for name in step.writes):
+            writers.subtract(step.writes)
+            once.append(step)
+        else:
+            others.append(step)
+        depth -= isinstance(step.data, Again)
+    return once, others
 
 
 def _in_place(

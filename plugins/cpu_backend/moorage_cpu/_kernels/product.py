@@ -143,7 +143,9 @@ def multiply(
     machine: Machine,
 ) -> Launch:
     """`factors` names the two buffers, and `record` describes the left one to the kernel."""
-    cycles = problem.groups * kernel.tile.cycles(problem.rows, problem.columns, problem.depth)
+    # Few rows wait for their weights, which two threads fetch twice as fast from their own caches.
+    rows = maximum(problem.rows, kernel.tile.lanes // 2)
+    cycles = problem.groups * kernel.tile.cycles(rows, problem.columns, problem.depth)
     cut = _cut(problem, kernel.tile, cycles, machine)
     work = machine.work(problem.groups * cut.blocks * cut.bundles, cycles)
     buffers = (*factors, *output_buffers(task))
