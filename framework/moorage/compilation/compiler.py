@@ -19,7 +19,7 @@ from moorage.compilation.layout import lay_out
 from moorage.compilation.lowering import lowered
 from moorage.compilation.partition import Branch, Schedule, partition, parts
 from moorage.compilation.placement import Placer, Target
-from moorage.compilation.randomness import drawn_keys, with_keys
+from moorage.compilation.randomness import with_keys
 from moorage.compilation.routes import MemoryTarget
 from moorage.compilation.shape_values import SMALL_BYTES, branches, shape_values
 from moorage.compilation.signature import Signature
@@ -67,7 +67,7 @@ class Compilation:
             read_backs=self._shapes.read_backs,
             unbounded=self._shapes.unbounded,
             start=Stage(tuple(signature.inputs.values()), self._shapes.inputs),
-            random_keys=drawn_keys(graph),
+            random_keys=self._shapes.random_keys,
         )
         self.specialiser = Specialiser(
             schedule, self._shapes, signature.ranges, tuple(signature.outputs)

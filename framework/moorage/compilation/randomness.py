@@ -11,7 +11,7 @@ from dataclasses import replace
 import numpy as np
 
 from moorage.compilation.placement import Target, why_not
-from moorage.compilation.shape_values import is_entropy, is_if
+from moorage.compilation.shape_values import is_if
 from moorage.graph.edit import Names, map_bodies, walk
 from moorage.graph.formula import INDEX
 from moorage.graph.values import PRIVATE_DOMAIN, Node, Subgraph, Tensor
@@ -42,11 +42,6 @@ def with_keys(graph: Subgraph, targets: Sequence[Target]) -> Subgraph:
         return [map_bodies(node, rewritten) if is_if(node) else node]
 
     return rewritten(graph)
-
-
-def drawn_keys(graph: Subgraph) -> frozenset[str]:
-    """The tensors that each run must fill with random bits."""
-    return frozenset(t.name for node in walk(graph) if is_entropy(node) for t in node.writes)
 
 
 def _is_random(node: Node) -> bool:

@@ -65,6 +65,12 @@ class ShapeValues:
     """The graph's inputs whose values decide shapes or branches."""
     read_backs: tuple[str, ...]
     """Why a run may have to stop and look at its data before it can go on."""
+
+    @property
+    def random_keys(self) -> frozenset[str]:
+        """The tensors that each run fills with random bits."""
+        return frozenset(t.name for node in filter(is_entropy, self.evaluated) for t in node.writes)
+
     unbounded: tuple[str, ...]
     """Those of `read_backs` that are no counts, and so cannot be planned."""
 

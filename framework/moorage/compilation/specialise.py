@@ -166,7 +166,7 @@ class _Walk:
         for call in self._calls:
             read = {name for step in call.program.steps for name in step.reads}
             wanted.update(name for local, name in call.inputs.items() if local in read)
-        wanted.update(following.valued if following else ())
+        wanted.update(tensor.name for tensor in (following.inputs if following else ()))
         wanted.difference_update(tensor.name for tensor in self._stage.inputs)
         return Variant(
             form=form,
@@ -187,6 +187,7 @@ class _Walk:
         inputs = tuple(self._declared[name] for name in names if name in self._declared)
         awaited = {self._origins.get(name, name) for name in self._rest[-1].awaits}
         awaited.update(name for name, tensor in self._tensors.items() if tensor.constant)
+        awaited -= self._shapes.random_keys  # new in each run, so no variant may depend on one
         valued = tuple(tensor.name for tensor in inputs if tensor.name in awaited)
         counted = not self._shapes.unbounded
         return Stage(inputs, valued, (self._done, tuple(self._choices)), counted)

@@ -107,6 +107,18 @@ def test_a_random_number_may_decide_a_size_and_a_branch(runtime):
 
 
 @pytest.mark.filterwarnings("ignore::moorage.errors.FallbackWarning")
+def test_a_key_that_passes_a_stage_of_plain_sizes_makes_no_new_variant(runtime):
+    staged = model(
+        "(float[n] x) => (float[?] y)",
+        """a = Unique(x) b = Neg(a) c = Unique(b) d = Neg(c) e = Unique(d)
+        y = RandomNormalLike(e)""",
+    )
+    network = runtime.load(staged, backends=["cpu", "reference"])
+    drawn = {network.run({"x": np.float32([1, 2, 2])})["y"].tobytes() for _ in range(4)}
+    assert (len(drawn), network.report().delayed_runs) == (4, 1)
+
+
+@pytest.mark.filterwarnings("ignore::moorage.errors.FallbackWarning")
 def test_each_turn_of_a_loop_has_new_numbers(runtime):
     looping = model(
         "(int64 n, bool go) => (float[?, 8] y)",
