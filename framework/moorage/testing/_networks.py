@@ -6,6 +6,8 @@ Their sizes are `n`, `h` and `w`, which may be left open.
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 
+import numpy as np
+
 from moorage.testing._case import Case
 from moorage.testing._sketch import Sketch
 
@@ -67,6 +69,25 @@ def _transformer(net: Sketch) -> Sequence[str]:
     return [net.node("Add", linear(net.node("Tanh", linear(x, 30, 37)), 37, 30), x)]
 
 
+def _decoder(net: Sketch) -> Sequence[str]:
+    """An RMS norm, and four heads that share two keys. One query sees no key, and gives zeros."""
+    x = net.input("n", 4, 3, 10)
+    square = net.node("ReduceMean", net.node("Pow", x, net.stored(2.0)), axes=[-1])
+    spread = net.node("Sqrt", net.node("Add", square, net.stored(0.1)))
+    query = net.node("Mul", net.node("Div", x, spread), net.weight(10))
+
+    def shared() -> str:
+        apart = net.node("Unsqueeze", net.input("n", 2, 5, 10), net.stored([2]))
+        repeated = net.node("Expand", apart, net.stored([1, 1, 2, 1, 1]))
+        return net.node("Reshape", repeated, net.stored([0, 4, 5, 10]))
+
+    scores = net.node("MatMul", query, net.node("Transpose", shared(), perm=[0, 1, 3, 2]))
+    mask = np.where(np.arange(5) < np.array([[0], [2], [5]]), 0, -np.inf).astype(np.float32)
+    shares = net.node("Softmax", net.node("Add", scores, net.stored(mask)))
+    shares = net.node("Where", net.node("IsNaN", shares), net.stored(0.0), shares)
+    return [net.node("MatMul", shares, shared())]
+
+
 def _views(net: Sketch) -> Sequence[str]:
     """Strides of every sign, with an offset, and a tensor that is read in two orders."""
     x = net.input("n", 3, "h", 4, "w")
@@ -91,6 +112,7 @@ _NETWORKS: Mapping[str, Callable[[Sketch], Sequence[str]]] = {
     "a residual network": _residual,
     "a network with branches": _branching,
     "a transformer's layer": _transformer,
+    "a decoder's attention": _decoder,
     "slices and transposes": _views,
     "layers that differ in a scalar": _layers,
 }

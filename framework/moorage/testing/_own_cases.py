@@ -45,6 +45,7 @@ def awkward() -> tuple[Case, ...]:
 _AWKWARD: Sequence[tuple[str, str, Sequence[tuple[int, ...]], dict[str, Any]]] = (
     ("broadcast both ways", "Add", [(3, 1, 17), (5, 1)], {}),
     ("of no elements", "Relu", [(0, 5)], {}),
+    ("of more elements than 16 bits count", "Abs", [(70_001,)], {}),
     ("batched", "MatMul", [(3, 7, 33), (33, 19)], {}),
     ("transposed", "Gemm", [(5, 37), (11, 37), (11,)], {"transB": 1, "alpha": 0.5}),
     ("strided", "Conv", [(2, 3, 13, 9), (7, 3, 3, 3)], {"strides": [2, 1], "pads": [1, 0, 0, 2]}),
