@@ -85,3 +85,25 @@ def test_a_mistake_in_check_gets_one_message(moorage, arguments, message):
     code, out, err = moorage("check", *arguments)
     assert (code, out) == (1, "")
     assert message in err
+
+
+def test_check_reports_a_crash_as_the_failure_of_its_case(site, moorage):
+    crash = "lambda a, b, out: __import__('ctypes').string_at(0)"
+    backend = f"type('C', (NumPyBackend,), {{'id': 'crashing', 'operators': {{'Add': {crash}}}}})()"
+    install(site, "crashing", listing(f"[{backend}]"))
+    code, out, _ = moorage("check", "crashing", "--only", "imports,allocators", "--json")
+    verdict = json.loads(out)
+    assert (code, verdict["passed"], verdict["complete"]) == (1, False, False)
+    failures = verdict["results"][0]["failures"]
+    assert [each["case"] for each in failures] == ["a chain of Add", "Add, broadcast both ways"]
+    assert all("crashed with SIGSEGV" in each["detail"] for each in failures)
+    assert verdict["results"][1]["state"] == "passed"
+
+
+def test_check_takes_a_model_with_its_inputs(moorage, tmp_path):
+    np.savez(tmp_path / "inputs.npz", input=np.ones((2, 1, 8, 8), np.float32))
+    given = f"{MODEL}={tmp_path / 'inputs.npz'}"
+    code, out, _ = moorage("check", "cpu", "--only", "models", "--model", given)
+    assert code == 0
+    assert "passed   models  model 1, digits.onnx" in out
+    assert "INCOMPLETE: These checks did not run" in out
