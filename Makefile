@@ -6,7 +6,7 @@ PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
 # The tests run in shuffled order, and print its seed. `make test SEED=123` repeats that order.
 PYTEST += $(if $(SEED),--randomly-seed=$(SEED))
 
-.PHONY: demo test test-hub test-full lint
+.PHONY: demo test test-hub test-full lint docs
 
 demo: $(VENV)/has-base
 	$(BIN)/moorage demo
@@ -25,6 +25,9 @@ lint: $(VENV)/has-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(VENV)/has-docs
+	$(BIN)/python scripts/site/build.py
 
 $(VENV)/has-base: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)

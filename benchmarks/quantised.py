@@ -3,7 +3,8 @@
     python -m benchmarks.quantised [--json] [--threads N] [--target NAME] [WORK...]
 
 WORK is a model and a form, such as resnet50-QDQ. The files come from onnxruntime's quantiser, with
-weights over the whole range of int8, or of 7 bits if WORK ends in -7. The exit status is 1 if a figure is over its limit.
+weights over the whole range of int8, or of 7 bits if WORK ends in -7.
+The exit status is 1 if a figure is over its limit.
 """
 
 import argparse
@@ -94,6 +95,7 @@ def path(work):
 
 
 def peers(model, feeds, threads):
+    sys.modules["openvino_telemetry"] = None  # It then sends nothing.
     import openvino
 
     options = onnxruntime.SessionOptions()

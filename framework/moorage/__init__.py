@@ -1,5 +1,6 @@
 """Run ONNX models on backends that are plugins, in memory that the caller owns."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import pluggy
@@ -15,9 +16,23 @@ if TYPE_CHECKING:
     from moorage.runtime.runtime import Runtime
     from moorage.runtime.state import State
 
-__all__ = ["Binding", "Frame", "MoorageError", "Network", "Report", "Runtime", "State", "hookimpl"]
+__all__ = [
+    "DEMO_MODEL",
+    "Binding",
+    "Frame",
+    "MoorageError",
+    "Network",
+    "Report",
+    "Runtime",
+    "State",
+    "hookimpl",
+]
 
 hookimpl = pluggy.HookimplMarker("moorage")
+"""The decorator that marks a function as a plugin's hook."""
+
+DEMO_MODEL = Path(__file__).parent / "cli" / "assets" / "digits.onnx"
+"""A small classifier of handwritten digits: float32 `input` [batch, 1, 8, 8] gives `logits`."""
 
 # Imported on first use, so that the planner or `moorage --help` does not pay for the runtime.
 _HOMES = {

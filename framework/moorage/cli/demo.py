@@ -9,11 +9,11 @@ import sys
 import time
 import warnings
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import typer
 
+import moorage
 from moorage._progress import progress
 from moorage.cli import flags
 from moorage.cli.console import print_json, say, table
@@ -22,7 +22,6 @@ from moorage.errors import FallbackWarning, MoorageError
 if TYPE_CHECKING:
     from moorage.graph.values import Array
 
-ASSETS = Path(__file__).parent / "assets"
 _SHOWN = 8
 _SHADES = " .:+#@"
 
@@ -47,7 +46,7 @@ def demo(as_json: flags.Json = False) -> None:
 def _samples() -> tuple[Array, Array]:
     import numpy as np
 
-    with np.load(ASSETS / "digits.npz") as samples:
+    with np.load(moorage.DEMO_MODEL.with_suffix(".npz")) as samples:
         return samples["images"], samples["labels"]
 
 
@@ -75,7 +74,7 @@ def _classify(backend: str) -> None:
             warnings.catch_warnings(action="ignore", category=FallbackWarning),
         ):
             shapes = {"input": feeds["input"].shape}
-            network = runtime.load(ASSETS / "digits.onnx", backends=[backend], shapes=shapes)
+            network = runtime.load(moorage.DEMO_MODEL, backends=[backend], shapes=shapes)
             network.run(feeds)
             start = time.perf_counter()
             logits = network.run(feeds)["logits"]
