@@ -23,20 +23,20 @@ from moorage.compilation.compiled import (
     has_symbolic_elements,
 )
 from moorage.compilation.coverage import MOST_VARIANTS, covering
-from moorage.compilation.specialise import Specialiser
+from moorage.compilation.specialise import MisfitError, Specialiser
 from moorage.errors import InputError, ModelError
 from moorage.graph.values import Array, Tensor
-from moorage.symbolic import evaluated
+from moorage.symbolic import Domain, evaluated
 from moorage.symbolic._expressions import operands_first
 
 LIKELY_SIZES = range(1025)
 """Where a size has no bound, these are searched."""
-_SAMPLED_SIZES = (64, 1, 2, 0, 3, 17, 512)
+_SAMPLED_SIZES = (64, 512, 256, 1, 2, 0, 3, 17)
 _SMALL_NUMBERS = (1, 2, 0, 5, 64)
 _LARGEST_GUESS = 1 << 20
 _MOST_GUESSES = 16
 """For the values of one stage, after one path to it."""
-_MOST_VISITS, _MOST_FAILURES, _MOST_NARROW = 2000, 64, 8
+_MOST_VISITS, _MOST_FAILURES, _MOST_NARROW = 2000, 128, 8
 
 Given = Mapping[str, Tensor]
 
@@ -84,27 +84,29 @@ class _Walk:
                     return
                 guessed = (Tensor.of(t.name, v) for t, v in zip(unknown, values, strict=True))
                 given = {**known, **{tensor.name: tensor for tensor in guessed}}
-                if match := self._find(stage, given):
-                    numbers += (n for n in _compared(match.variant) if n not in numbers)
+                match, domain = self._find(stage, given)
+                numbers += (n for n in _compared(domain, stage, given) if n not in numbers)
+                if match:
                     yield match, given
             if not any(each.dtype and each.dtype.kind == "i" for each in unknown):
                 return
 
-    def _find(self, stage: Stage, given: Given) -> Match | None:
+    def _find(self, stage: Stage, given: Given) -> tuple[Match | None, Domain | None]:
+        """A match, if there can be one, and the domain in which the outcome is the same."""
         form, symbols = stage.symbols(given)
         for variant in (*self._network.variants, *self._network.spares, *self.made):
             if variant.form == form and self._test(variant)(symbols):
-                return Match(variant, symbols)
+                return Match(variant, symbols), variant.domain
         narrow = sum(v.form == form and (v.domain.pinned or not v.symbolic) for v in self.made)
         spent = len(self.made) >= MOST_VARIANTS or self._failures >= _MOST_FAILURES
         if spent or narrow >= _MOST_NARROW:
-            return None
+            return None, None
         try:
             self.made.append(self._specialiser.variant(stage, given))
-        except (InputError, ModelError):
+        except (InputError, ModelError) as error:
             self._failures += 1
-            return None
-        return Match(self.made[-1], symbols)
+            return None, error.domain if isinstance(error, MisfitError) else None
+        return Match(self.made[-1], symbols), self.made[-1].domain
 
     def _test(self, variant: Variant) -> Callable[[Sequence[int]], bool]:
         if variant not in self._tests:
@@ -140,10 +142,12 @@ def _guesses(tensor: Tensor, number: int) -> list[Array]:
     return [value] if has_symbolic_elements(value) else []
 
 
-def _compared(variant: Variant) -> Iterator[int]:
-    """The numbers that its conditions compare a lone symbol with, and their neighbours."""
-    for truth in operands_first(truth for truth, _ in variant.domain.conditions):
-        if truth.op == "sum" and len(truth.args) == 3 and truth.args[2].op == "symbol":
+def _compared(domain: Domain | None, stage: Stage, given: Given) -> Iterator[int]:
+    """The numbers that conditions compare one of the stage's values with, and their neighbours."""
+    first = len(replace(stage, valued=()).symbols(given)[1])
+    for truth in operands_first(truth for truth, _ in (domain.conditions if domain else ())):
+        lone = truth.op == "sum" and len(truth.args) == 3 and truth.args[2].op == "symbol"
+        if lone and truth.args[2].args[0] >= first:
             constant, factor, _ = truth.args
             if abs(number := -constant // factor) < _LARGEST_GUESS:
                 yield from (number, number + 1)
