@@ -2,11 +2,13 @@
 
     pip install "tokenizers<1" onnxruntime-genai onnx-ir torch transformers
     python -m onnxruntime_genai.models.builder -m HuggingFaceTB/SmolLM2-135M-Instruct \\
-        -o smollm2 -p int4 -e cpu --extra_options hf_token=false
+        -o smollm2 -p fp32 -e cpu --extra_options hf_token=false
     python examples/chat.py smollm2
 
-The folder holds `model.onnx` and `tokenizer.json`; only making it needs the other packages. Each
-line that you type is a message. `/undo` takes the last exchange back, and `/new` all of them.
+The folder holds `model.onnx` and `tokenizer.json`; only making it needs the other packages. With
+`-p int4` it is several times quicker, but so small a model then answers much worse.
+
+Each line that you type is a message. `/undo` takes the last exchange back, and `/new` all of them.
 """
 
 import argparse

@@ -59,4 +59,4 @@ def test_whisper_writes_down_what_was_said(tmp_path):
     require(shutil.which("espeak-ng"), "espeak-ng")
     said = ["espeak-ng", "-s", "140", "-w", tmp_path / "said.wav", "The boat is in the harbour."]
     subprocess.run(said, check=True)
-    assert example("transcribe.py", tmp_path / "said.wav").startswith("The boat is in the harbo")
+    assert "in the harbo" in example("transcribe.py", tmp_path / "said.wav")

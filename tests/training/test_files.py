@@ -147,4 +147,21 @@ def test_the_export_may_replace_the_source_but_another_model_may_not(runtime, tm
         trainer.step(*batch(size=3))
         onnx.save(classifier(activation="Tanh"), path)
         with pytest.raises(StateError, match="another model"):
-            trainer.step(*batch(size=2))
+            trainer.export(tmp_path / "other.onnx")
+
+
+@pytest.mark.parametrize("side_file", [False, True])
+def test_only_the_export_needs_the_file(runtime, tmp_path, side_file):
+    (folder := tmp_path / "model").mkdir()
+    onnx.save(classifier(), folder / "m.onnx", save_as_external_data=side_file, size_threshold=0)
+    settings = {"trainable": ["block.*", "head.*"]}
+    with (
+        trainer_of(runtime, folder / "m.onnx", **settings) as trainer,
+        trainer_of(runtime, **settings) as other,
+    ):
+        for file in folder.iterdir():
+            file.write_bytes(b"")
+        for size in (4, 3):
+            assert trainer.step(*batch(size=size)) == other.step(*batch(size=size))
+        trainer.save(tmp_path / "run")
+        trainer.restore(tmp_path / "run")

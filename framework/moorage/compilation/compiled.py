@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
+from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -258,6 +259,8 @@ class StateKind(Enum):
 
     FIXED = "fixed"
     """It is replaced by one of the same shape."""
+    OVERWRITTEN = "overwritten"
+    """The same, but where it lies, as a trained weight is. A run that fails may have changed it."""
     CACHE = "cache"
     """Tokens are added at its end. It is stored with their axis first, so that none has to move."""
     GROWING = "growing"
@@ -281,7 +284,7 @@ class StateTensor:
     """In the model's layout."""
     kind: StateKind
     axis: int | None
-    """The one along which it starts empty, unless it is fixed."""
+    """The one along which it starts empty, if its size changes."""
 
     @property
     def stored_axis(self) -> int:
@@ -305,16 +308,17 @@ class StateTensor:
 class Arrangement:
     """What the author of a graph, such as a training step, asks of its memory."""
 
-    ties: Mapping[str, str] = field(default_factory=dict)
-    """Outputs that are written into an input's memory. The nodes then run in their given order."""
-    variables: frozenset[str] = frozenset()
-    """Inputs and outputs that are always bound in place, so that no arena holds room for them."""
     pools: Mapping[str, str] = field(default_factory=dict)
     """Tensors that live in an arena of their own, by its name."""
     scratch_pool: str = ""
     """The arena of the buffers that are no tensor's: a backend's scratch and its own copies."""
     state: tuple[StateTensor, ...] = ()
     """The inputs and outputs that a `State` holds. The signature has them as they are stored."""
+
+    @cached_property
+    def ties(self) -> Mapping[str, str]:
+        """Outputs that overwrite an input. With any, the nodes run in their given order."""
+        return {each.output: each.name for each in self.state if each.kind is StateKind.OVERWRITTEN}
 
 
 @dataclass(frozen=True)

@@ -53,13 +53,11 @@ def _lay_out(
     aliases = alias(needs, lambda sizes: Evaluator(sizes)(example))
     pools: dict[ArenaKey, list[Lifetime]] = defaultdict(list)
     for root in aliases.roots():
-        backend, name, call = root.id
+        backend, name, _ = root.id
         if root.id in routes.lasting:
             pool = f"carried to {variant.following and variant.following.position[0]}"
             pools[ArenaKey(backend, pool)].append(root._replace(upper=len(needs.uses) + 1))
-        elif root.id not in routes.in_state and (
-            call is not None or name not in arrangement.variables
-        ):
+        elif root.id not in routes.in_state:
             other = "" if name in variant.tensors else arrangement.scratch_pool
             pools[ArenaKey(backend, arrangement.pools.get(name, other))].append(root)
     arenas = {}

@@ -136,7 +136,7 @@ class Routes:
 
         A cache is safe if its program begins it with a copy of the past. That copy is dropped.
         """
-        if tensor.kind is StateKind.FIXED:
+        if tensor.kind in (StateKind.FIXED, StateKind.OVERWRITTEN):
             return None
         sized, past = self._variant.tensors.get(tensor.name), BufferId(present.backend, tensor.name)
         if tensor.kind is StateKind.CACHE and sized:

@@ -21,7 +21,7 @@ from moorage.formats.functions import check_calls
 from moorage.formats.inference import Inference
 from moorage.formats.inlining import inline
 from moorage.formats.labels import numbered
-from moorage.formats.parse import check_complete, parse
+from moorage.formats.parse import check_complete, parse, tensors_of
 from moorage.formats.reader import Reader, text
 from moorage.formats.shapes import described
 from moorage.formats.simplify import simplified
@@ -106,6 +106,26 @@ def as_onnx(model: Model, formats: Formats) -> Model:
     for entry in proto.graph.initializer:
         value = weights.dense(entry.name, entry, files).value()
         entry.CopyFrom(onnx.numpy_helper.from_array(value, entry.name))
+    return proto
+
+
+def in_memory(model: Model, variables: Collection[str]) -> onnx.ModelProto:
+    """A model that needs no file. The initializers in `variables` become inputs, after its own."""
+    proto, files = _open(model)
+    graph = proto.graph
+    for field in (graph.input, graph.value_info):
+        for at in reversed([at for at, each in enumerate(field) if each.name in variables]):
+            del field[at]
+    for at, entry in reversed(list(enumerate(graph.initializer))):
+        if entry.name in variables:
+            graph.input.append(
+                onnx.helper.make_tensor_value_info(entry.name, entry.data_type, entry.dims)
+            )
+            del graph.initializer[at]
+    for entry in tensors_of(graph):
+        if entry.data_location == entry.EXTERNAL:
+            value = weights.dense(entry.name, entry, files).value()
+            entry.CopyFrom(onnx.numpy_helper.from_array(value, entry.name))
     return proto
 
 

@@ -98,19 +98,19 @@ def _parse(source: Source) -> onnx.ModelProto:
             f"{source.name} is not an ONNX model, or is truncated or damaged. "
             "Export or download it again."
         ) from None
-    for tensor in _tensors(model.graph):
+    for tensor in tensors_of(model.graph):
         stubs.resolve(tensor)
     return model
 
 
-def _tensors(graph: onnx.GraphProto) -> Iterator[TensorProto]:
+def tensors_of(graph: onnx.GraphProto) -> Iterator[TensorProto]:
     """Every tensor that `_LEADS` leads to."""
     yield from graph.initializer
     for attribute in (attribute for node in graph.node for attribute in node.attribute):
         if attribute.HasField("t"):
             yield attribute.t
         if attribute.HasField("g"):
-            yield from _tensors(attribute.g)
+            yield from tensors_of(attribute.g)
 
 
 class _Stubs:

@@ -222,8 +222,6 @@ class Connector:
         self, expected: Tensor, value: Any, sources: Mapping[str, TensorHandle]
     ) -> TensorHandle:
         name = expected.name
-        if (source := self._executor.compiled.arrangement.ties.get(name)) is not None:
-            value = sources[source]
         if name in sources:
             if value is not None and value is not sources[name]:
                 raise InputError(f"Output {name!r} is the input of that name. Leave it out.")
@@ -313,8 +311,7 @@ class Connector:
     def _check_overlaps(
         self, sources: Mapping[str, TensorHandle], targets: Mapping[str, TensorHandle]
     ) -> None:
-        ties = self._executor.compiled.arrangement.ties
-        written = {name for name in targets if name not in sources and name not in ties}
+        written = {name for name in targets if name not in sources}
         handles = {**sources, **{name: targets[name] for name in written}}
         extents = {name: handle._extent() for name, handle in handles.items()}
         for output, other in _clashes(extents, written):

@@ -134,7 +134,7 @@ class Executor:
         self, match: Match, memory: StateMemory, state: RunState
     ) -> dict[ArenaKey, int] | None:
         """What this run would need at the state's capacity; None if its variant cannot tell."""
-        if (tensors := memory.when_full(state.inputs)) is None:
+        if (tensors := memory.when_full(state.inputs, self.compiled.signature.inputs)) is None:
             return None
         start = self.compiled.start
         _, symbols = start.symbols(_with_values(start, tensors, state.values))
@@ -170,7 +170,7 @@ class Executor:
                         self._reserve_bounds(match, state)
                     bound = self.prepare(workspace, match, state, ports, profiler)
                 if state.wanted is not None and variant.following is None:
-                    every = set(map(variant.origin, self.compiled.signature.outputs))
+                    every = set(map(variant.origin, self.signature.outputs))
                     state.unwanted = every.difference(map(variant.origin, state.wanted))
                 for task in bound.tasks:
                     task(state)

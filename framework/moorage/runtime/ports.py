@@ -72,4 +72,6 @@ class Ports:
         self, ports: Mapping[str, Port], state: Mapping[str, StatePort] = MappingProxyType({})
     ) -> None:
         self.by_name, self.state = ports, state
+        self.spans = {name: port.span for name, port in state.items() if name == port.tensor.name}
+        """Where a run finds the state's inputs."""
         self.keys: weakref.WeakKeyDictionary[Variant, Key] = weakref.WeakKeyDictionary()

@@ -29,10 +29,12 @@ from moorage.runtime.recipe import Recipe
 if TYPE_CHECKING:
     import onnx
 
+    from moorage.compilation.templates import Note, Template
     from moorage.formats.composites import Extensions
     from moorage.formats.foreign import Formats
     from moorage.graph.frames import Frame
     from moorage.planning import Strategy
+    from moorage.runtime.family import Family
 
 Model: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto"
 
@@ -318,6 +320,18 @@ class Runtime:
         from moorage.runtime import reading
 
         return reading.extensions(self._backends, backends)
+
+    def _family(
+        self,
+        template: Template[Note],
+        backends: Sequence[str] | None,
+        planners: Mapping[str, str | Strategy],
+        options: Options | None,
+    ) -> Family[Note]:
+        """Load a model whose graph depends on its inputs' shapes."""
+        from moorage.runtime.family import Family
+
+        return Family(template, self._backends, self._networks, backends, planners, options)
 
     def _formats(self) -> Formats:
         from moorage.runtime import reading

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, wait
 from functools import partial
 from typing import Any, NoReturn, Protocol, Self, TypeVar, overload
@@ -26,7 +26,8 @@ from moorage.runtime.executor import Executor
 from moorage.runtime.ports import Ports
 from moorage.runtime.profile import Profile, Profiler
 from moorage.runtime.queue import on_worker
-from moorage.runtime.state_memory import Shapes, StateMemory
+from moorage.runtime.rooms import Shapes, end_to_end
+from moorage.runtime.state_memory import StateMemory
 from moorage.runtime.tasks import RunState
 
 _Result = TypeVar("_Result")
@@ -68,15 +69,20 @@ class State:
     def capacity(self) -> int:
         return self._memory.capacity
 
-    def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
+    def run(
+        self, inputs: Mapping[str, Any], outputs: Sequence[str] | None = None
+    ) -> dict[str, Array]:
         """As `Network.run`. The state's tensors are neither passed nor returned."""
         self._wait()
-        return self._network._arrays.run(inputs, self._advance, None)
+        return self._network._arrays.run(inputs, self._advance, None, outputs)
 
-    def submit(self, inputs: Mapping[str, Any]) -> Future[dict[str, Array]]:
+    def submit(
+        self, inputs: Mapping[str, Any], outputs: Sequence[str] | None = None
+    ) -> Future[dict[str, Array]]:
         """Queue a run, after those that were submitted to this state before."""
         given = dict(inputs) if isinstance(inputs, Mapping) else inputs
-        return self._submit(self.run, given)
+        wanted = None if outputs is None else self._executor.signature.chosen(outputs)
+        return self._submit(self.run, given, wanted)
 
     def profile(self, inputs: Mapping[str, Any]) -> Profile:
         """Run once, which advances the state, and time each fused step."""
@@ -235,10 +241,8 @@ class State:
             self._fresh = False
 
     def _copy(self) -> State:
-        executor, memory = self._executor, self._memory
-        twin = StateMemory(executor.compiled, executor.name, memory.capacity, own=memory.own)
-        twin.copy_of(memory, memory.require().supplies)
-        executor.states[twin] = None
+        twin = self._memory.copy()
+        self._executor.states[twin] = None
         state = State(self._network, twin, self._initial)
         state._fresh = self._fresh
         return state
@@ -279,7 +283,9 @@ def new_state(
     values = _checked_initial(executor, mapping_of("initial", initial), room)
     homes = dict.fromkeys(map(compiled.home, tensors))
     own = {} if allocator is None else {k: _supply(network, k, allocator) for k in homes}
-    state = State(network, StateMemory(compiled, executor.name, room, own=bool(own)), values)
+    pack, ranges = partial(end_to_end, compiled, executor.name), compiled.signature.ranges
+    memory = StateMemory(tensors, pack, executor.name, ranges, room, own=bool(own))
+    state = State(network, memory, values)
 
     def settle(workspace: Workspace) -> None:
         state._start({}, own or {k: executor.loaded().supplies[k] for k in homes})

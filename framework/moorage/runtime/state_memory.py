@@ -2,9 +2,10 @@
 
 A run never spoils what a state holds. A cache gets its new tokens behind the old ones, a tensor of
 fixed size is written into the other of its two *slots*, and any other is copied once the run has
-succeeded. What the state holds then changes with one assignment.
+succeeded. What the state holds then changes with one assignment. Trained weights are the exception:
+they are too large to have twice, and are overwritten.
 
-Only a thread that has one of the network's workspaces may use any of this, so a swap or an unload,
+Only a thread that has one of the network's workspaces may use a `State`'s, so a swap or an unload,
 which takes them all, needs no other lock.
 """
 
@@ -13,36 +14,32 @@ from __future__ import annotations
 import math
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from moorage._fork import watch_forks
 from moorage._interrupts import uninterrupted
 from moorage.compilation.compiled import (
-    BLOCK_BYTES,
     ArenaKey,
-    CompiledNetwork,
     StateKind,
     StateTensor,
     Variant,
 )
+from moorage.compilation.signature import Ranges
 from moorage.errors import InputError, StateError
 from moorage.graph.values import Array, Tensor
 from moorage.memory import Span
 from moorage.memory._lease import Lease
-from moorage.memory._sizes import round_up
 from moorage.memory._supply import Supply
 from moorage.memory._transfers import Value, fetch, put
 from moorage.runtime.arenas import Workspace, release_all
+from moorage.runtime.open_backend import OpenBackend
 from moorage.runtime.ports import Ports, StatePort
+from moorage.runtime.rooms import Packer, Rooms, Shapes
 from moorage.runtime.tasks import RunState
-
-Shapes: TypeAlias = Mapping[str, tuple[int, ...]]
-"""For each state tensor, by the name of its input, in the layout in which it is stored."""
 
 _Result = TypeVar("_Result")
 _ZEROS = 1 << 20
@@ -57,73 +54,29 @@ class Contents(NamedTuple):
     """Which of its two slots each tensor of fixed size is in."""
 
 
-@dataclass(frozen=True, eq=False)
-class Rooms:
-    """Blocks with a slot or two for each state tensor."""
-
-    shapes: Shapes
-    """The largest that each has room for."""
-    supplies: Mapping[str, Supply]
-    slots: Mapping[str, tuple[Span, ...]]
-    leases: Mapping[str, Sequence[Lease]]
-    """By backend."""
-
-    @classmethod
-    def allocate(
-        cls,
-        network: CompiledNetwork,
-        shapes: Shapes,
-        supplies: Mapping[str, Supply],
-        owner: str,
-        undo: ExitStack,
-    ) -> Rooms:
-        slots, leases = dict[str, tuple[Span, ...]](), dict[str, list[Lease]]()
-        for backend, supply in supplies.items():
-            own = [each for each in network.arrangement.state if network.home(each) == backend]
-            alignment = network.weights[backend].alignment
-            for size, places in _blocks(own, shapes, alignment):
-                lease = supply.lease(size, f"a state of {owner!r}", alignment=alignment)
-                undo.callback(lease.release)
-                leases.setdefault(backend, []).append(lease)
-                for name, offset, room in places:
-                    slots[name] = (*slots.get(name, ()), lease.span(offset, room))
-        return cls(shapes, supplies, slots, leases)
-
-    def slot(self, name: str, side: int) -> Span:
-        return self.slots[name][-side]
-
-    def held(self) -> list[Lease]:
-        return [lease for leases in self.leases.values() for lease in leases]
-
-
-def _blocks(
-    tensors: Sequence[StateTensor], shapes: Shapes, alignment: int
-) -> Iterator[tuple[int, list[tuple[str, int, int]]]]:
-    """The size of each block, with the name, offset and size of each slot in it."""
-    end, places = 0, list[tuple[str, int, int]]()
-    for tensor in tensors:
-        size = math.prod(shapes[tensor.name]) * tensor.dtype.itemsize
-        for _ in range(2 if tensor.kind is StateKind.FIXED else 1):
-            if places and end + size > BLOCK_BYTES:
-                yield end, places
-                end, places = 0, []
-            places.append((tensor.name, end, size))
-            end += round_up(max(size, 1), alignment)
-    if places:
-        yield end, places
-
-
 class StateMemory:
-    """The tensors of one state. It holds nothing before `fill` or `copy_of`."""
+    """The tensors of one state. It holds nothing before `fill`."""
 
-    def __init__(self, network: CompiledNetwork, owner: str, capacity: int, *, own: bool) -> None:
-        self.tensors = {tensor.name: tensor for tensor in network.arrangement.state}
+    def __init__(
+        self,
+        tensors: Sequence[StateTensor],
+        pack: Packer,
+        owner: str,
+        ranges: Ranges | None = None,
+        capacity: int = 0,
+        *,
+        own: bool = False,
+    ) -> None:
+        """`ranges` has the sizes that the load allowed."""
+        self.tensors = {tensor.name: tensor for tensor in tensors}
         self.capacity, self.own = capacity, own
         """With `own`, it was given an allocator, and stays there through a swap."""
         self.contents = Contents({})
         self.reserved: dict[ArenaKey, int] | None = None
         """The arenas that a token needs when the state is all but full, once that is known."""
-        self._network, self._owner = network, owner
+        self._pack, self._owner, self._ranges = pack, owner, ranges
+        self._inputs: tuple[Shapes, dict[str, Tensor]] = ({}, {})
+        """Its tensors as a run's inputs, and the shapes that they were made for."""
         self._rooms: Rooms | None = None
         self._ports: weakref.WeakKeyDictionary[Ports, dict[int, Ports]] = (
             weakref.WeakKeyDictionary()
@@ -133,7 +86,7 @@ class StateMemory:
         self._limits = [
             (name, axis, sizes)
             for name, tensor in self.tensors.items()
-            for axis, sizes in enumerate(network.signature.ranges[name])
+            for axis, sizes in enumerate(ranges[name] if ranges else ())
             if sizes and type(tensor.stored_shape[axis]) is not int
         ]
         self._alternates = any(t.kind is StateKind.FIXED for t in self.tensors.values())
@@ -178,18 +131,21 @@ class StateMemory:
 
     def enter(self, run: RunState, ports: Ports) -> Ports:
         """Add the state to a run's inputs, and give the ports that the run is to be bound to."""
-        joined, inputs, shapes = self.ports(ports), dict(run.inputs), self.contents.shapes
+        joined, shapes = self.ports(ports), self.contents.shapes
+        if self._inputs[0] != shapes:
+            self._inputs = shapes, self._sized(shapes)
+        run.values.update(joined.spans)
+        run.inputs, run.finish = {**run.inputs, **self._inputs[1]}, self._finish
+        return joined
+
+    def _sized(self, shapes: Shapes) -> dict[str, Tensor]:
         for name, axis, sizes in self._limits:
             if shapes[name][axis] not in sizes:
                 raise InputError(
                     f"State {name!r} has come to a size of {shapes[name][axis]}, but the network "
                     f"was loaded for {sizes[0]} to {sizes[-1]}."
                 )
-        for name, tensor in self.tensors.items():
-            inputs[name] = Tensor(name, tensor.dtype, shapes[name])
-            run.values[name] = joined.state[name].span
-        run.inputs, run.finish = inputs, self._finish
-        return joined
+        return {name: Tensor(name, each.dtype, shapes[name]) for name, each in self.tensors.items()}
 
     def ports(self, own: Ports) -> Ports:
         """A caller's ports, with those of the state as it now lies."""
@@ -199,14 +155,16 @@ class StateMemory:
             sides[side] = Ports(own.by_name, self._state_ports(rooms, side))
         return sides[side]
 
-    def when_full(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor] | None:
+    def when_full(
+        self, inputs: Mapping[str, Tensor], declared: Mapping[str, Tensor]
+    ) -> dict[str, Tensor] | None:
         """A run's inputs, as they would be for the last token that there is room for.
 
         An open size that is one more than the length is taken for that of an attention mask.
         """
         if not 0 < (length := self.length) < self.capacity:
             return None
-        declared, grown = self._network.signature.inputs, {}
+        grown = {}
         for name, tensor in inputs.items():
             shape = list(tensor.dims)
             if name not in self.tensors:
@@ -273,9 +231,19 @@ class StateMemory:
             self.contents = Contents(shapes)
 
     @uninterrupted
-    def copy_of(self, other: StateMemory, supplies: Mapping[str, Supply]) -> None:
-        self._rooms = other._moved(other.require().shapes, supplies, other.contents)
-        self.contents = other.contents
+    def copy(self) -> StateMemory:
+        rooms, tensors = self.require(), list(self.tensors.values())
+        twin = StateMemory(
+            tensors, self._pack, self._owner, self._ranges, self.capacity, own=self.own
+        )
+        twin._rooms = self._moved(rooms.shapes, rooms.supplies, self.contents)
+        twin.contents = self.contents
+        return twin
+
+    def write(self, name: str, value: Array) -> None:
+        """The value has the shape that the tensor now has."""
+        slot = self.require().slot(name, self.contents.side)
+        put(self.tensors[name].to_stored(value), slot, value.nbytes)
 
     def read(self, name: str) -> Array:
         tensor, (shapes, side) = self.tensors[name], self.contents
@@ -295,12 +263,15 @@ class StateMemory:
 
     # Its memory.
 
-    def move(self, backend: str, supply: Supply, undo: ExitStack) -> Callable[[], list[Lease]]:
+    def move(
+        self, backend: OpenBackend, supply: Supply, undo: ExitStack
+    ) -> Callable[[], list[Lease]]:
         """Make a copy. The result commits to it, which cannot fail, and returns the old memory."""
-        if self.own or self._rooms is None or backend not in self._rooms.leases:
+        if self.own or self._rooms is None or backend.id not in self._rooms.leases:
             return list
-        supplies = {**self._rooms.supplies, backend: supply}
-        rooms = self._moved(self._rooms.shapes, supplies, self.contents)
+        supplies = {**self._rooms.supplies, backend.id: supply}
+        with backend.blamed("copy a state to the new allocator"):
+            rooms = self._moved(self._rooms.shapes, supplies, self.contents)
         undo.callback(release_all, rooms.held())
         return lambda: self._replace(rooms)
 
@@ -332,7 +303,7 @@ class StateMemory:
 
     def _moved(self, shapes: Shapes, supplies: Mapping[str, Supply], keep: Contents) -> Rooms:
         with ExitStack() as undo:
-            rooms = Rooms.allocate(self._network, shapes, supplies, self._owner, undo)
+            rooms = Rooms.allocate(self._pack, shapes, supplies, undo)
             for name in keep.shapes:
                 size = _nbytes(self.tensors[name], keep.shapes)
                 put(self.require().slot(name, keep.side), rooms.slot(name, keep.side), size)

@@ -19,9 +19,9 @@ from moorage.runtime.open_backend import OpenBackend
 
 
 class Resident(Protocol):
-    """Memory outside any network that follows a backend's allocator, such as trained weights."""
+    """Memory outside any network that follows a backend's allocator, such as a family's state."""
 
-    def held(self) -> AbstractContextManager[None]:
+    def held(self) -> AbstractContextManager[object]:
         """Keeps its users away."""
 
     def move(
@@ -95,7 +95,7 @@ def swap(
                 drafts += _drafts(workspaces, latest, backend.id, retire)
             commits = [resident.move(backend, supply, undo) for resident in residents]
             states = (state for executor in moved for state in list(executor.states))
-            commits += (state.move(backend.id, supply, undo) for state in states)
+            commits += (state.move(backend, supply, undo) for state in states)
             undo.pop_all()
         for executor, memory in moved.items():
             retire.callback(release_all, executor.loaded().weights[backend.id].leases)
@@ -171,8 +171,7 @@ def _drafts(
             sizes, supplies, alignment, next(iter(networks)).name, retire, renew
         )
         for executor, memory, match, placed in wanted:
-            arrangement = executor.compiled.arrangement
-            if not (arrangement.variables or arrangement.state):
+            if not executor.compiled.arrangement.state:
                 executor.bind(match, placed, memory, draft, executor.unbound)
         pairs.append((workspace, draft))
     return pairs

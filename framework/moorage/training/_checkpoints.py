@@ -31,8 +31,7 @@ _READABLE = ("1", VERSION)
 
 
 def save(path: str | os.PathLike[str], variables: Variables, model: str, steps: int) -> None:
-    with variables.held():
-        tensors = {key: variables.read(*place) for key, place in _entries(variables).items()}
+    tensors = {key: variables.read(*place) for key, place in _entries(variables).items()}
     metadata = {
         "format": FORMAT,
         "version": VERSION,
@@ -55,7 +54,7 @@ def restore(path: str | os.PathLike[str], variables: Variables, model: Model) ->
             metadata = file.metadata() or {}
             _check_format(name, metadata)
             old = metadata["version"] == "1"
-            certain = metadata.get("model") == (model.loaded_identity() if old else model.identity)
+            certain = metadata.get("model") == (model.loaded_identity if old else model.identity)
             if not (certain or (old and _has_the_weights(file, variables))):
                 raise InputError(
                     f"Checkpoint {name} is of another model, "
@@ -72,10 +71,9 @@ def restore(path: str | os.PathLike[str], variables: Variables, model: Model) ->
                     stacklevel=3,
                 )
             count = int(steps)
-            with variables.held():
-                for done, (key, place) in enumerate(entries.items(), 1):
-                    variables.write(*place, file.get_tensor(key))
-                    progress("Restoring a checkpoint", done, len(entries))
+            for done, (key, place) in enumerate(entries.items(), 1):
+                variables.write(*place, file.get_tensor(key))
+                progress("Restoring a checkpoint", done, len(entries))
             return count
     except OSError as error:
         raise FileError(f"Cannot read checkpoint {name}: {error}.") from None

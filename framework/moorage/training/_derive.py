@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from moorage.compilation.compiled import StateTensor
 from moorage.graph.edit import without_dead_code
 from moorage.graph.values import Node, Subgraph, Tensor
 from moorage.training import _forward
@@ -30,22 +31,31 @@ class TrainingStep:
     targets: Tensor
     rates: Tensor
     loss: Tensor
-    variables: Mapping[str, tuple[str, int]]
-    """The weight and the region behind each input and output that is a variable."""
-    ties: Mapping[str, str]
     pools: Mapping[str, str]
 
 
 def derive(
-    forward: Subgraph, weights: Sequence[Weight], loss: Loss, optimiser: Optimiser
+    forward: Subgraph,
+    weights: Sequence[Weight],
+    regions: Sequence[Sequence[StateTensor]],
+    loss: Loss,
+    optimiser: Optimiser,
 ) -> TrainingStep:
     """`forward` has one output, and the weights among its inputs."""
-    return _Derivation(forward, weights, optimiser).step(loss)
+    return _Derivation(forward, weights, regions, optimiser).step(loss)
 
 
 class _Derivation:
-    def __init__(self, forward: Subgraph, weights: Sequence[Weight], optimiser: Optimiser) -> None:
-        self._forward, self._tape, self._update = forward, Tape(forward), optimiser._update()
+    def __init__(
+        self,
+        forward: Subgraph,
+        weights: Sequence[Weight],
+        regions: Sequence[Sequence[StateTensor]],
+        optimiser: Optimiser,
+    ) -> None:
+        self._variables = {weight.name: own for weight, *own in zip(weights, *regions, strict=True)}
+        ends = (name for region in regions for each in region for name in (each.name, each.output))
+        self._forward, self._tape, self._update = forward, Tape(forward, ends), optimiser._update()
         self._rates = self._tape.input("rates", np.float32, (len(optimiser._rates(1)),))
         self._stored = {weight.name: (weight, self._admit(weight)) for weight in weights}
         self._gradients: dict[str, Tensor] = {}
@@ -53,7 +63,6 @@ class _Derivation:
         """The weights whose gradients are whole, and that have not moved yet."""
         self._olds: list[Tensor] = []
         self._news: list[Tensor] = []
-        self._variables: dict[str, tuple[str, int]] = {}
         self._pools: dict[str, str] = {}
 
     def step(self, loss: Loss) -> TrainingStep:
@@ -69,17 +78,14 @@ class _Derivation:
         fed = (tensor for tensor in self._forward.inputs if tensor.name not in self._stored)
         inputs = (*fed, targets, self._rates, *self._olds)
         graph = without_dead_code(Subgraph(tuple(tape.nodes), inputs, (value, *self._news)))
-        ties = {new.name: old.name for new, old in zip(self._news, self._olds, strict=True)}
-        return TrainingStep(
-            graph, output, targets, self._rates, value, self._variables, ties, self._pools
-        )
+        return TrainingStep(graph, output, targets, self._rates, value, self._pools)
 
     def _admit(self, weight: Weight) -> Tensor:
         """The input that holds a weight. The model may see it through a Transpose."""
         tensor = Tensor(weight.name, np.dtype(np.float32), weight.shape)
         if weight.axes is None:
             return tensor
-        stored = self._tape.input(f"{weight.name}:stored", np.float32, weight.stored_shape)
+        stored = Tensor(self._variables[weight.name][0].name, tensor.dtype, weight.stored_shape)
         self._tape.subject = weight.name
         self._tape.transpose(stored, np.argsort(weight.axes).tolist())
         self._tape.rename(tensor)
@@ -127,14 +133,14 @@ class _Derivation:
         self._ready.clear()
 
     def _move(self, weight: Weight, stored: Tensor, gradient: Tensor) -> None:
-        tape, (op, attributes, variables) = self._tape, self._update
+        tape, (op, attributes, _) = self._tape, self._update
         tape.subject = weight.name
         if weight.axes:
             gradient = tape.transpose(gradient, weight.axes)
-        kept = (tape.input(f"{weight.name}:{name}", np.float32, stored.dims) for name in variables)
-        olds = [stored, *kept]
-        news = tape.several(len(olds), op, self._rates, gradient, *olds, **attributes)
-        for side in (olds, news):
-            self._variables |= {t.name: (weight.name, region) for region, t in enumerate(side)}
+        variables = self._variables[weight.name]
+        olds = [replace(stored, name=each.name) for each in variables]
+        news = [replace(stored, name=each.output) for each in variables]
+        tape.several(len(olds), op, self._rates, gradient, *olds, **attributes)
+        tape.rename(*news)
         self._olds += olds
         self._news += news

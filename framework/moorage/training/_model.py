@@ -55,7 +55,7 @@ class Weight:
 
 
 class Model:
-    """A file is not held in memory. It is read again for each new batch shape, and to export."""
+    """After `leave_file`, only `export` reads the file."""
 
     def __init__(
         self, source: loader.Model, output: str | None, trainable: Iterable[str] | None
@@ -73,11 +73,16 @@ class Model:
         self.signature = Signature.of(replace(plain, outputs=()))
         self.identity = self._identify()
         """Equal for models that differ only in the values of the weights that are trained."""
-
-    def loaded_identity(self) -> str:
+        self.loaded_identity = loaded_digest(plain, {weight.name for weight in self.weights})
         """What stands for `identity` in a checkpoint of format 1."""
-        plain = self._cut(loader.load(self._source, simplify=False))
-        return loaded_digest(plain, {weight.name for weight in self.weights})
+        self.names = {t.name for node in graph.nodes for t in (*node.reads, *node.writes)}
+        self._kept: onnx.ModelProto | None = None
+
+    def leave_file(self) -> None:
+        """Keep the nodes and the frozen weights, if a new batch shape may come and need them."""
+        if isinstance(self._source, Path) and self.input_shapes(None) is None:
+            self._kept = loader.in_memory(self._source, {weight.name for weight in self.weights})
+            self._check_unchanged()
 
     def initial(self) -> Mapping[str, Tensor]:
         return loader.initializers(self._source)
@@ -90,9 +95,11 @@ class Model:
         return {t.name: t.dims for t in inputs} if all(t.sized for t in inputs) else None
 
     def sized(self, shapes: Mapping[str, Sequence[int]]) -> Subgraph:
-        self._check_unchanged()
-        names = [weight.name for weight in self.weights]
-        graph = self._cut(loader.load(self._source, shapes, variables=names))
+        if self._kept is None:
+            graph = loader.load(self._source, shapes, variables=[w.name for w in self.weights])
+        else:
+            graph = loader.load(self._kept, shapes)
+        graph = self._cut(graph)
         for node in graph.nodes:
             if not all(tensor.sized for tensor in node.writes):
                 raise UnsupportedError(f"Training needs sizes that data does not decide: {node}.")

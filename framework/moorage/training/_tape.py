@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
@@ -22,7 +22,7 @@ _VIEWS = ("Expand", "Reshape", "Slice", "Transpose")
 
 
 class Tape:
-    def __init__(self, forward: Subgraph) -> None:
+    def __init__(self, forward: Subgraph, reserved: Iterable[str] = ()) -> None:
         self.nodes: list[Node] = []
         self.subject = ""
         """What new tensors are named after."""
@@ -32,6 +32,7 @@ class Tape:
         """The makers of tensors that are cheaper to make again than to keep."""
         made = (tensor for node in forward.nodes for tensor in node.writes)
         self._tensors = Names(t.name for t in (*forward.inputs, *forward.constants, *made))
+        self._tensors.reserve(reserved)
         self._nodes = Names(node.name for node in forward.nodes)
         self._bases: dict[str, str] = {}
 
@@ -52,9 +53,9 @@ class Tape:
             self._bases[outputs[0].name] = self.base(operands[0])
         return list(self.nodes[-1].writes)
 
-    def rename(self, result: Tensor) -> None:
-        """Let the latest node make a tensor of the model."""
-        self.nodes[-1] = replace(self.nodes[-1], outputs=(result,))
+    def rename(self, *results: Tensor) -> None:
+        """Let the latest node make tensors that already have names."""
+        self.nodes[-1] = replace(self.nodes[-1], outputs=results)
 
     def recall(self, tensor: Tensor) -> Tensor:
         """A tensor of the forward pass, for the backward one."""
