@@ -3,11 +3,12 @@
     python -m benchmarks.conversation [CASE...] [--count N] [--backend ID] [--json]
 
     PRECISION/PROMPT   each token after a prompt of 128 or 2000, the first included
-    threads            eight conversations on four threads, through swaps, and each of them alone
+    threads            eight conversations on four threads, through swaps; only if it is named
 
 PRECISION is int4 or fp32, and both sides read the folder that onnxruntime-genai's builder wrote.
-A token's time includes choosing it. The sides take turns, ten tokens at a time. On a GPU, add
-`--backend cl`: the peer stays on the CPU, and is left out where it is not installed.
+The figure is the mean of 128 tokens, and includes choosing each. The sides take turns, ten tokens
+at a time. In fp32 they must choose the same tokens; in int4 each rounds its activations in its own
+way. On a GPU, add `--backend cl`: the peer stays on the CPU, and is left out if it is not there.
 """
 
 import functools
@@ -112,16 +113,23 @@ def timed(precision, length, runtime, given):
                 side.take(min(BLOCK, count - start))
         found = {"allocations": track.stats.allocations - taken}
         found["copies"] = len(network.report().copies)
-    found |= {name: side.figures() for name, side in sides.items()}
+    found |= {f"{name}_times": side.figures() for name, side in sides.items()}
+    row = {
+        "work": f"SmolLM2 in {precision} with a state, a token after {length:,}",
+        "unit": "ms",
+        "backend": given.backend,
+        "moorage": found["moorage_times"]["mean_ms"],
+        "peer": found.get("genai_times", {}).get("mean_ms"),
+        "peer_name": "onnxruntime-genai",
+        "limit": LIMITS[precision],
+    }
     missed = bool(found["allocations"] or found["copies"])
     if "genai" in sides:
         pairs = zip(*(side.tokens for side in sides.values()), strict=True)
         same = len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))
-        ratio = found["moorage"]["mean_ms"] / found["genai"]["mean_ms"]
-        found |= {"ratio": ratio, "limit": LIMITS[precision], "same_tokens": same}
-        missed |= ratio > LIMITS[precision] or (precision == "fp32" and same <= count)
-    about = {"kind": "time", "model": precision, "backend": given.backend, "prompt": length}
-    return about | {"tokens": count} | found | {"missed": missed}
+        found |= {"ratio": row["moorage"] / row["peer"], "same_tokens": same}
+        missed |= found["ratio"] > row["limit"] or (precision == "fp32" and same <= count)
+    return row | found | {"missed": missed}
 
 
 def threads(runtime, given):
@@ -152,7 +160,8 @@ CASES = {
     f"{precision}/{length}": functools.partial(timed, precision, length)
     for precision in LIMITS
     for length in PROMPTS
-} | {"threads": threads}
+}
 
 if __name__ == "__main__":
-    sys.exit(cases.run(cases.parser(__doc__, CASES), CASES))
+    named = CASES | ({"threads": threads} if "threads" in sys.argv else {})
+    sys.exit(cases.run(cases.parser(__doc__, [*CASES, "threads"]), named))

@@ -20,7 +20,7 @@ from benchmarks.cpu import difference
 from benchmarks.shapes import shuffled
 
 PROMPT, TOKENS = 128, 128
-TIME_LIMIT, ADDED_LIMIT_MS = 1.3, 2.0
+TIME_LIMIT, ADDED_LIMIT_MS = 1.0, 2.0
 SHORT_CACHES = 150
 
 # Whisper's vocabulary has its text first, and then its marks.
