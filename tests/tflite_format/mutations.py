@@ -41,7 +41,7 @@ def mutant(seed):
 
 
 def real_mutant(path, seed):
-    """The same for a published model. Its weights are spared: they would take most of the damage."""
+    """The same for a published model. Its weights are spared, or they would take most hits."""
     dice, content = random.Random(seed), bytearray(Path(path).read_bytes())
     model = schema.Model.GetRootAs(content)
     structure = np.ones(len(content), bool)

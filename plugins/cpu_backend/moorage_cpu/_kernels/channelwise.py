@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 from moorage.plugins.compiler import Convolution, Epilogue, Launch, Pool
-from moorage.plugins.sizes import maximum, minimum
+from moorage.plugins.sizes import known, maximum, minimum
 from moorage_cpu._jit import functions
 from moorage_cpu._jit.builder import Builder, Variable
 from moorage_cpu._jit.targets import Target
@@ -146,8 +146,11 @@ class Depthwise:
     taps: int
     stride: int
     epilogue: Epilogue
+    halved: bool = False
+    """Whether half a vector holds all the channels."""
 
     def emit(self, k: Builder) -> None:
+        k.lanes //= 1 + self.halved
         a = arguments(k, Spread, Geometry, _Channels)
         output, zeros = Output(k, self.epilogue, 2), k.table(0, k.lanes)
         with share(k, a, a.out_height) as (image, y), k.busy_loop(0, a.out_width, _RUN) as step:
@@ -166,6 +169,7 @@ class Depthwise:
                 store = output.channels(channel, mask)
                 for pixel, total in enumerate(totals):
                     store(total.value, offset + channel + pixel * a.out_pitch)
+                    output.prefetch(offset + channel + (pixel + 2 * _RUN) * a.out_pitch)
 
     def _places(self, a: Any, start: Pointer, left: Value, zeros: Pointer) -> list[Pointer]:
         span, edge = (_RUN - 1) * self.stride + self.taps, self.taps // 2
@@ -211,9 +215,9 @@ def depthwise(task: Convolution, machine: Machine) -> list[Launch]:
     runs = _suits_runs(g, task.window.after[1])
     sweep = _sweep(Sweep("weighted", task.epilogue), task, record, buffers, machine)
     work, spread = machine.spread(task.input.shape[0] * g.out_height, _cycles(task, machine))
-    in_runs = launch(
-        Depthwise(int(g.taps_x), g.stride_x, task.epilogue), work, buffers, spread, g, record
-    )
+    halved = machine.target.lanes > 4 and known(2 * channels <= machine.target.lanes)
+    kernel = Depthwise(int(g.taps_x), g.stride_x, task.epilogue, halved)
+    in_runs = launch(kernel, work, buffers, spread, g, record)
     return [*launches, *only_if(runs == 0, sweep), *only_if(runs, in_runs)]
 
 

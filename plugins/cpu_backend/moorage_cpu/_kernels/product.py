@@ -115,8 +115,8 @@ class Ending:
     def _store_one(self, channel: Value, column: Value, left: Value) -> None:
         """A mask does not keep a load from waiting for the stores that its unused lanes cover."""
         k = self.k
-        for case in k.cases([left.equals(k.lanes // 2)] if k.lanes > 4 else []):
-            if case == 0 and k.lanes > 4:
+        for case in k.cases([left.equals(k.lanes // 2)]):
+            if case == 0:
                 with k.halved():
                     self._store(channel, [column], None)
             else:
