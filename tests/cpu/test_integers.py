@@ -241,4 +241,7 @@ def test_weights_take_no_more_room_than_in_the_file(runtime):
     x = g.rounded(g.input("x", (1, 256, 4, 4)), 1 / 32, 128)
     model = g.model(y=g.Conv(x, g.filters(256, 256, 3, 3), g.bias(256)))
     with runtime.load(model, backends=["cpu"]) as network:
-        assert network.report().memory["cpu"].weight_bytes < 1.02 * model.ByteSize()
+        report = network.report()
+    assert report.memory["cpu"].weight_bytes < 1.02 * model.ByteSize()
+    assert [step["dtype"] for step in report.to_dict()["steps"]] == ["uint8", "uint8", "float32"]
+    assert "steps: 2 in uint8, 1 in float32" in str(report)

@@ -128,7 +128,7 @@ class Network:
         return Profile(tuple(profiler.steps))
 
     def report(self) -> Report:
-        from moorage.runtime.report import Report, arena_plans
+        from moorage.runtime.report import Report, arena_plans, reported_steps
 
         executor, compiled = self._executor, self._executor.compiled
         memory, last = executor.loaded(), executor.last
@@ -149,6 +149,7 @@ class Network:
             last.compiled,
             executor.delayed_runs,
             states=len(self._states()),
+            steps=tuple(step for layout, _ in layouts for step in reported_steps(layout)),
         )
 
     @uninterrupted

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from moorage._text import printable
-from moorage.compilation.compiled import Crossing, Layout, PlacedNode
+from moorage.compilation.compiled import Crossing, Execute, Layout, PlacedNode
 from moorage.memory._sizes import format_size
 from moorage.planning import Buffer, Plan
 from moorage.planning._buffers import lower_bound
@@ -40,6 +40,23 @@ def arena_plans(layout: Layout, symbols: Sequence[int]) -> Iterator[ArenaPlan]:
 
 
 @dataclass(frozen=True)
+class ReportedStep:
+    """One kernel's launch, with the nodes that it does."""
+
+    backend: str
+    label: str
+    nodes: tuple[str, ...]
+    dtype: str | None
+    """The narrowest type that it multiplies, or else its result's, if its backend says."""
+
+
+def reported_steps(layout: Layout) -> Iterator[ReportedStep]:
+    for call in (action.call for action in layout.actions if isinstance(action, Execute)):
+        for step in call.program.steps:
+            yield ReportedStep(call.backend, step.label, step.nodes, step.dtype)
+
+
+@dataclass(frozen=True)
 class BackendMemory:
     """What a network holds on one backend."""
 
@@ -58,7 +75,7 @@ class BackendMemory:
 
 @dataclass(frozen=True)
 class Report:
-    """Plans, crossings and unplanned tensors are those of the last run, or of the load."""
+    """Plans, steps, crossings and unplanned tensors are those of the last run, or of the load."""
 
     network: str
     protected: bool
@@ -77,13 +94,14 @@ class Report:
     """How many runs since the load had to do either."""
     states: int = 0
     """How many states the network has now."""
+    steps: tuple[ReportedStep, ...] = ()
 
     @property
     def copies(self) -> tuple[Crossing, ...]:
         return tuple(crossing for crossing in self.crossings if crossing.route == "copy")
 
     def to_dict(self) -> dict[str, Any]:
-        listed = ("placement", "fallbacks", "crossings", "copies", "unplanned")
+        listed = ("placement", "fallbacks", "crossings", "copies", "unplanned", "steps")
         return {
             "network": self.network,
             "protected": self.protected,
@@ -126,6 +144,8 @@ class Report:
         weights, working = format_size(memory.weight_bytes), format_size(memory.working_bytes)
         yield f"  {backend}: {nodes} nodes, weights {weights}, working memory {working}"
         yield f"    {memory.source} memory from {memory.allocator}, through {memory.manager}"
+        if dtypes := Counter(s.dtype for s in self.steps if s.backend == backend and s.dtype):
+            yield "    steps: " + ", ".join(f"{n} in {dtype}" for dtype, n in dtypes.most_common())
         if memory.state_bytes:
             yield f"    {self.states} states: {format_size(memory.state_bytes)}"
         if not memory.managed:
