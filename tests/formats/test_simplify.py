@@ -1,6 +1,7 @@
 """Simplification removes work, and onnxruntime gets the same results from what is left."""
 
 import numpy as np
+import onnx.parser
 import pytest
 from onnx import TensorProto, numpy_helper
 
@@ -173,3 +174,10 @@ def test_an_operator_without_formulas_becomes_its_standard_definition():
     left = remaining(graph.model(y=graph.Attention(query, key, value, is_causal=1)))
     assert "Softmax" in left
     assert "Attention" not in left
+
+
+@pytest.mark.parametrize("op", ["GreaterOrEqual", "LessOrEqual"])
+def test_a_comparison_of_an_old_opset_keeps_its_rank(op):
+    text = f"g (float[n, 1] x, float[3] y) => (bool[] z) {{ z = {op}(x, y) }}"
+    model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["" : 15]> {text}')
+    assert load(model).outputs[0].shape == ("n", 3)

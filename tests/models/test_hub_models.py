@@ -89,7 +89,6 @@ def test_distilgpt2_with_a_cache_that_starts_empty(runtime, tmp_path):
     agree(runtime, path, [feeds(5, 0), feeds(1, 5)])
 
 
-@pytest.mark.filterwarnings("ignore::moorage.errors.FallbackWarning")
 def test_a_piper_voice_speaks_for_as_long_as_its_text_needs(runtime):
     """onnxruntime's own samples move by 2e-4 of the peak when its optimiser is turned on."""
     from huggingface_hub import hf_hub_download
@@ -97,9 +96,9 @@ def test_a_piper_voice_speaks_for_as_long_as_its_text_needs(runtime):
     voice = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
     path = hf_hub_download("rhasspy/piper-voices", voice)
     without_noise = np.float32([0, 1, 0])
-    with runtime.load(path, backends=["cpu", "reference"]) as network:
+    with runtime.load(path, backends=["cpu"]) as network:
         for length in (17, 40):
             text = {"input": tokens(1, length), "input_lengths": np.array([length])}
             feeds = text | {"scales": without_noise}
             assert_close(network.run(feeds), oracle(path, feeds), 1e-3)
-        assert not network.report().fallbacks
+        assert network.report().delayed_runs == 1

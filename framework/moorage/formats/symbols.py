@@ -23,7 +23,10 @@ Size: TypeAlias = int | str
 Sizes: TypeAlias = tuple[Size, ...]
 
 _BROADCASTING = frozenset(
-    {"Add", "Sub", "Mul", "Div", "Pow", "Where", "And", "Or", "Equal", "Less", "Greater"}
+    {
+        *("Add", "Sub", "Mul", "Div", "Pow", "Where", "And", "Or", "Equal", "Less", "Greater"),
+        *("LessOrEqual", "GreaterOrEqual"),  # before opset 16, onnx does not even give their rank
+    }
 )
 
 
