@@ -1,6 +1,13 @@
 import pytest
 
-from tests.runtime.conftest import host, runtime  # noqa: F401
+import moorage
+from tests.runtime.conftest import host  # noqa: F401
+
+
+@pytest.fixture
+def runtime():
+    with moorage.Runtime() as runtime:
+        yield runtime
 
 
 @pytest.fixture

@@ -1,21 +1,29 @@
 """What `load_compiled` gives is the network that `load` would have given."""
 
+import inspect
 import itertools
 import os
+import subprocess
+import sys
 
 import numpy as np
 import onnx
 import pytest
 
 import moorage
+from moorage import Runtime
 from moorage.errors import InputError, ModelError, PluginError, RecompileWarning, UnsupportedError
 from moorage.memory import MemfdAllocator, Track
 from moorage_cpu import HostAllocator
 from tests.compilation.networks import decoder, detector, encoder
+from tests.storage import kinds
 from tests.storage.files import ONE_BUILD, compiled, index_of, of_another_release, rewrite
+from tests.support import require
 from tests.support.backends import host_plugin
 from tests.support.models import Builder, assert_close, oracle, single
 from tests.support.networks import Audited, Case, mlp
+from tests.tflite_format.files import assert_agree, litert
+from tests.tflite_format.test_plugin import classifier
 
 
 @pytest.fixture(params=["as built", "compiled again"])
@@ -229,3 +237,37 @@ def test_branches_on_inputs_and_on_data_are_foreseen(runtime, file):
     for rate, sign, size in itertools.product((8000, 16000), (1, -1), (1, 7, 5000)):
         Case(model, {"x": np.full(size, sign, np.float32), "rate": np.array(rate)}).check(network)
     assert network.report().delayed_runs == 0
+
+
+def test_a_file_of_another_format_is_kept_with_its_scales(reopen):
+    lite = classifier("int8")
+    network = reopen(lite.content())
+    assert_agree(network.run(lite.feeds), litert(lite.content(), lite.feeds), steps=1)
+    assert [(t.scale, t.zero_point) for t in network.inputs.values()] == [(np.float32(0.03), -7)]
+
+
+def test_compile_takes_every_argument_of_load():
+    load, compile = (inspect.signature(f).parameters for f in (Runtime.load, Runtime.compile))
+    assert load.keys() ^ compile.keys() == {"share_memory_with", "path"}
+
+
+@pytest.mark.parametrize("allocators", [{}, {"cpu": "host", "cl": "host"}], ids=["same", "other"])
+def test_two_backends_cross_as_their_memory_allows(runtime, file, monkeypatch, allocators):
+    require("cl" in runtime.backends, "an OpenCL driver")
+    refusal = {"Tanh": "it is too hot"}
+    monkeypatch.setattr(runtime.backends["cl"].backend, "why_not", lambda n: refusal.get(n.op))
+    runtime.compile(mlp().model, file, backends=["cl", "cpu"], options=ONE_BUILD)
+    ordinary = runtime.load(mlp().model, backends=["cl", "cpu"], allocators=allocators)
+    network = runtime.load_compiled(file, allocators=allocators)
+    mlp().check(network)
+    assert network.report().crossings == ordinary.report().crossings != ()
+
+
+@pytest.mark.full
+def test_every_kind_of_model_runs_on_cl(runtime, tmp_path):
+    require("cl" in runtime.backends, "an OpenCL driver")
+    expected = kinds.write_all(runtime, tmp_path, ["cl", "cpu"], ONE_BUILD)
+    script = kinds.RUN_ALL.replace("strict=True", "strict=path.stem != 'counts'")  # it falls back
+    command = [sys.executable, "-W", "error::UserWarning", "-c", script, tmp_path]
+    subprocess.run(command, check=True, env=os.environ | {"MOORAGE_CACHE_DIR": "/proc/none"})
+    kinds.check_all(expected)

@@ -12,6 +12,7 @@ import pytest
 
 from benchmarks import models
 from tests.compilation.networks import encoder
+from tests.storage import kinds
 from tests.storage.files import ONE_BUILD, of_another_release, rewrite
 from tests.support.models import assert_close, session
 from tests.support.networks import Case, mlp
@@ -72,7 +73,7 @@ def slim(tmp_path):
 
     def run(script):
         ended = subprocess.run(
-            [sys.executable, "-S", "-W", "error", "-c", script],
+            [sys.executable, "-S", "-W", "error", "-c", script, tmp_path],
             cwd=tmp_path,
             env={"PYTHONPATH": str(site), "HOME": "/proc/none", "PYTHONDONTWRITEBYTECODE": "1"},
             capture_output=True,
@@ -111,6 +112,12 @@ def test_minilm_runs_every_length_of_its_range(runtime, slim, file):
     feeds, peer = [models.sentences(1 + n % 2, n) for n in range(1, 129)], session(path)
     expected = [{"last_hidden_state": peer.run(None, each)[0]} for each in feeds]
     check_all(slim, file.parent, feeds, expected)
+
+
+def test_state_loops_counts_narrow_types_and_other_formats_run(runtime, slim, tmp_path):
+    expected = kinds.write_all(runtime, tmp_path, ["cpu"], ONE_BUILD)
+    slim(kinds.RUN_ALL)
+    kinds.check_all(expected)
 
 
 def test_whatever_needs_the_compilers_names_what_to_install(runtime, slim, file):

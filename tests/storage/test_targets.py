@@ -3,17 +3,16 @@
 import shutil
 import subprocess
 
-import numpy as np
 import pytest
 
 import moorage
 from moorage.errors import RecompileWarning, UnsupportedError
 from moorage.runtime.stored import CompiledFile
 from moorage_cpu._jit import targets
-from tests.compilation.networks import detector, encoder
+from tests.storage import kinds
 from tests.storage.files import index_of
 from tests.support import ROOT, require
-from tests.support.models import Builder, assert_close
+from tests.support.models import Builder
 from tests.support.networks import Case, mlp
 
 FOREIGN = next(each.name for each in targets.TARGETS if each not in targets.supported())
@@ -65,30 +64,12 @@ def test_a_file_for_another_processor_is_compiled_again(runtime, file):
     assert caught[0].filename == __file__
 
 
-ON_ARM = """
-import platform, sys, numpy as np, moorage
-assert platform.machine() == "aarch64"
-with moorage.Runtime() as runtime:
-    for stem in sys.argv[1:]:
-        network = runtime.load_compiled(f"{stem}.moorage", strict=True)
-        np.savez(f"{stem}.out.npz", **network.run(dict(np.load(f"{stem}.npz"))))
-assert not {"onnx", "llvmlite"} & set(sys.modules)
-"""
-
-
 @pytest.mark.full
-def test_a_file_compiled_here_for_neon_runs_under_qemu(runtime, tmp_path):
+@pytest.mark.parametrize("target", ["neon", "neon-dot"])
+def test_files_compiled_here_for_arm_run_under_qemu(runtime, tmp_path, target):
     require(shutil.which("qemu-aarch64"), "qemu-user")
-    cases = {
-        "encoder": (Case(encoder(), batch=2, length=19), {"batch": 2, "length": (1, 32)}),
-        "detector": (Case(detector(), height=48, width=64), {"height": 48, "width": 64}),
-    }
-    for name, (case, dims) in cases.items():
-        options = {"cpu": {"target": ["avx2", "neon"]}}
-        path = tmp_path / f"{name}.moorage"
-        runtime.compile(case.model, path, backends=["cpu"], dims=dims, options=options)
-        np.savez(tmp_path / f"{name}.npz", **case.feeds)
-    stems = [tmp_path / name for name in cases]
-    subprocess.run([ROOT / "scripts/test-aarch64", "--python", "-c", ON_ARM, *stems], check=True)
-    for name, (case, _) in cases.items():
-        assert_close(dict(np.load(tmp_path / f"{name}.out.npz")), case.expected)
+    options = {"cpu": {"target": ["avx2", target], "threads": 2}}
+    expected = kinds.write_all(runtime, tmp_path, ["cpu"], options)
+    script = f"import platform; assert platform.machine() == 'aarch64'\n{kinds.RUN_ALL}"
+    subprocess.run([ROOT / "scripts/test-aarch64", "--python", "-c", script, tmp_path], check=True)
+    kinds.check_all(expected, tolerance=1e-4)

@@ -1,4 +1,4 @@
 """The compiled file: its sections, their checksums, and plain data as JSON.
 
-Private. `docs/compiled-format.md` describes the format. Nothing here knows what a network is.
+Private. `docs/compiled-format.md` describes the format. Nothing here knows of networks.
 """
