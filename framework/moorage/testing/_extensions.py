@@ -171,7 +171,7 @@ def _expect_refused(network: Network, case: Case) -> None:
 
 
 def caches_in_place(trial: Trial) -> str:
-    """A state's cache is right as it grows, after it is cut back, and beside another."""
+    """A state's cache is right as it grows, and after it is cut back."""
     if not trial.capabilities.caches_in_place:
         raise NotChecked("Not claimed.")
 

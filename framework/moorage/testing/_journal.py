@@ -140,7 +140,7 @@ def _in_children(checks: Mapping[str, Check], fail_fast: bool) -> Iterator[Resul
             journal.gap = f"It stopped at crash number {crashes}."
             yield journal.failed(name, time.perf_counter() - start)
         else:
-            where = f"{journal.case}: " if journal.case else ""
+            where = f"{journal.case}: " if journal.case and journal.case not in crash else ""
             yield journal.failed(name, time.perf_counter() - start, where + crash)
         del waiting[name]
         journal, crashes, start = Journal(), 0, time.perf_counter()

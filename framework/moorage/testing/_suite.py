@@ -35,8 +35,6 @@ _CHECKS: Mapping[str, Callable[[Trial], str]] = {
         _language.nests,
         _language.indices,
         _memory.swaps,
-        _operators.bounds,
-        _operators.operators,
         _operators.shapes,
         _operators.symbolic_sizes,
         _extensions.narrow_types,
@@ -52,6 +50,9 @@ _CHECKS: Mapping[str, Callable[[Trial], str]] = {
         _memory.imports,
         _endurance.threads,
         _endurance.leaks,
+        # The long ones come last, so that `fail_fast` seldom waits for them.
+        _operators.bounds,
+        _operators.operators,
         _models.models,
     )
 }
