@@ -11,7 +11,6 @@ from pathlib import Path
 import numpy as np
 
 import moorage
-from moorage.cli.demo import ASSETS
 
 SLACK_MIB = 4
 FEEDS = {"input": np.ones((4, 1, 8, 8), np.float32)}
@@ -41,7 +40,7 @@ def soak(backend, runs, cycles):
     with moorage.Runtime() as runtime:
 
         def load():
-            return runtime.load(ASSETS / "digits.onnx", backends=[backend])
+            return runtime.load(moorage.DEMO_MODEL, backends=[backend])
 
         def cycle(turn):
             with load() as network:

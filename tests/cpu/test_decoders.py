@@ -73,3 +73,16 @@ def test_lookalikes_are_not_mistaken(agrees, fault):
     value = g.Reshape(g.Expand(g.Unsqueeze(other, [axis]), counts), [1, 4, 3, 8])
     scores = g.MatMul(g.input("q", (1, 4, 2, 8)), g.Transpose(cache, perm=[0, 1, 3, 2]))
     agrees(g.model(y=g.MatMul(g.Softmax(scores), value)))
+
+
+@pytest.mark.parametrize("merged", [(-1, 5, 8), (-1, 10, 8)], ids=["by head", "lookalike"])
+def test_heads_that_are_repeated_twice_and_turned_between_reshapes(agrees, merged):
+    g = Builder()
+
+    def repeated(x, heads):
+        return g.Reshape(g.Expand(g.Unsqueeze(x, [2]), [2, 1, 1]), [2, heads, 5, 8])
+
+    key, value = (repeated(repeated(g.input(name, (2, 2, 5, 8)), 4), 8) for name in "kv")
+    key = g.Reshape(g.Transpose(g.Reshape(key, merged), perm=[0, 2, 1]), [2, 8, 8, 5])
+    y = g.MatMul(g.Softmax(g.MatMul(g.input("q", (2, 8, 1, 8)), key)), value)
+    agrees(g.model(y=y), "Expand+Reshape+Transpose+MatMul+Softmax Weigh" * (merged[1] == 5))

@@ -21,7 +21,8 @@ from moorage.errors import (
 from moorage.memory import Limit, Track
 from moorage_cpu import HostAllocator
 from tests.support.decoders import FORMS, STATE, WORDS, Oracle, decoder, feeds, say
-from tests.support.models import Builder
+from tests.support.models import Builder, session
+from tests.support import shared_file
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-5}
 TURNS = ([3, 1, 4, 1, 5], [9], [2], [6])
@@ -224,6 +225,7 @@ def test_an_encoders_keys_are_kept_and_do_not_count(runtime):
         assert (state.length, state.read("past.cross").shape) == (length, (1, 50, 2))
         assert state.read("past.own")[0, :, 0].tolist() == [-1, 1, 1][:length]
         assert bool(network.report().copies) != cached
+        assert not network.report().specialised  # the load foresaw both sides
 
 
 def test_a_window_that_slides_after_a_read_back(runtime):
@@ -346,3 +348,24 @@ def test_misuse_is_explained(chat, runtime):
     ):
         with pytest.raises(error, match=cause):
             misuse()
+
+
+def test_a_compiled_file_keeps_its_state(runtime, tmp_path):
+    model, path = decoder("grouped", 1), tmp_path / "decoder.moorage"
+    runtime.compile(model, path, backends=["cpu"], dims=ONE, state=STATE)
+    network, oracle = runtime.load_compiled(path), Oracle(model)
+    state = network.state(capacity=8)
+    for tokens in TURNS:
+        assert_allclose(say(state, tokens), oracle.say(tokens), **CLOSE)
+    assert (network.report().copies, network.report().delayed_runs) == ((), 0)
+
+
+def test_a_voice_detector_needs_no_more_than_the_names(runtime):
+    path, random = shared_file("models/silero_vad.onnx"), np.random.default_rng(0)
+    state = runtime.load(path, backends=["cpu"], state={"stateN": "state"}).state()
+    peer, hidden = session(path), np.zeros((2, 1, 128), np.float32)
+    for _ in range(3):
+        given = {"input": random.standard_normal((1, 576), np.float32), "sr": np.array(16000)}
+        speech, hidden = peer.run(None, given | {"state": hidden})
+        assert_allclose(state.run(given, ["output"])["output"], speech, **CLOSE)
+    assert_allclose(state.read("state"), hidden, **CLOSE)

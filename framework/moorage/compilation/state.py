@@ -122,6 +122,8 @@ class _Analysis:
         """Also its axis, and a shape that may know more of the other axes than the input does."""
         shape = past.shape or ()
         if extension := self._makers.extension(present, past):
+            if type(shape[extension.axis]) is int and extension.placing:  # room to spare
+                return StateKind.FIXED, None, after
             if type(shape[extension.axis]) is int:
                 raise InputError(
                     f"State {past.name!r} grows along axis {extension.axis}, whose size must "

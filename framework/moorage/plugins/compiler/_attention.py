@@ -22,37 +22,48 @@ class _Repeat(NamedTuple):
     """Unsqueeze, Expand and Reshape, which give each head of a cache to several of the query's."""
 
     source: Tensor
-    nodes: tuple[Node, Node, Node]
+    nodes: tuple[Node, ...]
 
-    def holds(self, site: Site, heads: int) -> bool:
+    def holds(self, site: Site) -> bool:
         """Whether that is all that the nodes do, now that their sizes are known."""
-        shape = site.builder.shape
-        batch, groups, *rest = shape(self.source)
-        widened, spread, merged = (shape(next(node.writes)) for node in self.nodes)
-        shared = (batch, groups, heads // groups, *rest)
-        return (widened, spread, merged) == (
-            (batch, groups, 1, *rest),
-            shared,
-            (batch, heads, *rest),
+        batch, groups, *rest = site.builder.shape(self.source)
+        widened, spread, merged = (site.builder.shape(next(node.writes)) for node in self.nodes)
+        return (
+            widened == (batch, groups, 1, *rest)
+            and spread[:2] + spread[3:] == (batch, groups, *rest)
+            and merged == (batch, groups * spread[2], *rest)
         )
+
+
+class _Turn(NamedTuple):
+    """What transposes the key: a Transpose, or one of three axes between two Reshapes."""
+
+    source: Tensor
+    nodes: tuple[Node, ...]
+
+    def holds(self, site: Site) -> bool:
+        batch, heads, keys, depth = site.builder.shape(self.source)
+        shapes = [site.builder.shape(next(node.writes)) for node in self.nodes]
+        flat = len(shapes) == 1 or shapes[0] == (batch * heads, keys, depth)
+        return flat and shapes[-1] == (batch, heads, depth, keys)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class AttentionPattern(Pattern):
     """Its inputs are the query, the key, the value, and perhaps a mask.
 
-    The key is transposed, unless there are `repeats`: then it and the value are their sources.
+    The key is transposed, unless nodes are `skipped`: then it and the value are their sources.
     """
 
     scale: float
-    repeats: tuple[_Repeat, ...] = ()
+    skipped: tuple[_Repeat | _Turn, ...] = ()
     zero_for_nan: bool = False
 
     channel = None
 
     def anchor(self) -> Anchor:
         query, value, output = (_headed(dims(t)) for t in (*self.inputs[0:3:2], self.output))
-        used = {"shared_heads": self.repeats, "zero_for_nan": self.zero_for_nan}
+        used = {"shared_heads": self.skipped, "zero_for_nan": self.zero_for_nan}
         features = frozenset(filter(used.get, used))
         return Anchor(kind=Attention, input=query, output=output, weights=value, features=features)
 
@@ -63,14 +74,12 @@ class AttentionPattern(Pattern):
     def task(self, site: Site) -> Task | None:
         places = (*map(site.builder.place, self.inputs), site.output)
         query, key, value, *masks, output = map(_four_axes, places)
-        key = key if self.repeats else key.permuted((0, 1, 3, 2))
+        key = key if self.skipped else key.permuted((0, 1, 3, 2))
         (batch, heads, queries, _), length = output.shape, key.shape[2]
-        groups = key.shape[1] if self.repeats else heads
+        groups = key.shape[1] if self.skipped else heads
         if query.shape[2] != queries or value.shape[2] != length:
             return None
-        if self.repeats and (
-            value.shape[1] != groups or not all(r.holds(site, heads) for r in self.repeats)
-        ):
+        if self.skipped and not self._shares_heads(site, heads, key, value):
             return None
 
         def view(role: str, place: StridedView, shape: Shape) -> View:
@@ -90,6 +99,14 @@ class AttentionPattern(Pattern):
             zero_for_nan=self.zero_for_nan,
             **site.common(output),
         )
+
+    def _shares_heads(self, site: Site, heads: int, key: StridedView, value: StridedView) -> bool:
+        """Whether the skipped nodes would give the key and the value a head for each query head."""
+        groups = key.shape[1]
+        ends = (self.skipped[0].source, next(self.skipped[-1].nodes[-1].writes))
+        if value.shape[1] != groups or not all(each.holds(site) for each in self.skipped):
+            return False
+        return all(site.builder.shape(end)[1] == heads for end in ends)
 
 
 def _headed(shape: tuple[Dim, ...]) -> tuple[Dim, ...]:
@@ -147,7 +164,7 @@ def attention(node: Node, flow: Flow) -> Iterator[Pattern]:
             if fed and ranked and flow.closed(nodes, next(node.writes)):
                 yield AttentionPattern(
                     scale=scale * early * late * cache.scale,
-                    repeats=cache.repeats,
+                    skipped=cache.skipped,
                     zero_for_nan=bool(guard.nodes) and guard.rows is None,
                     **fields_of(nodes, *inputs, finish=guard.finish),
                 )
@@ -171,29 +188,50 @@ class _Cache(NamedTuple):
 
     tensors: tuple[Tensor, Tensor]
     nodes: Sequence[Node] = ()
-    repeats: tuple[_Repeat, ...] = ()
+    skipped: tuple[_Repeat | _Turn, ...] = ()
+    """The key's turn comes first, and the repeat that gives the value last."""
     scale: float = 1.0
 
 
 def _caches(flow: Flow, key: Tensor, value: Tensor) -> Iterator[_Cache]:
     """The better comes first."""
-    turning = flow.maker(key, "Transpose")
-    if turning and tuple(turning.attributes.get("perm") or ()) == (0, 1, 3, 2):
-        upright, scale, scaling = _unscaled(flow, next(turning.reads))
-        keys, values = _repeat(flow, upright), _repeat(flow, value)
+    if turn := _turn(flow, key):
+        upright, scale, scaling = _unscaled(flow, turn.source)
+        keys, values = _repeats(flow, upright), _repeats(flow, value)
         if keys and values:
-            nodes = (turning, *scaling, *keys.nodes, *values.nodes)
-            yield _Cache((keys.source, values.source), nodes, (keys, values), scale)
+            skipped: tuple[_Repeat | _Turn, ...] = (turn, *keys, *values)
+            nodes = (*scaling, *(node for each in skipped for node in each.nodes))
+            yield _Cache((keys[0].source, values[0].source), nodes, skipped, scale)
     yield _Cache((key, value))
 
 
-def _repeat(flow: Flow, tensor: Tensor) -> _Repeat | None:
-    merging = flow.maker(tensor, "Reshape")
-    spreading = flow.maker(merging.input(0), "Expand") if merging else None
-    widening = flow.maker(spreading.input(0), "Unsqueeze", "Reshape") if spreading else None
-    if not (merging and spreading and widening) or len(dims(next(widening.reads))) != 4:
+def _turn(flow: Flow, key: Tensor) -> _Turn | None:
+    found = _chain(flow, key, "Transpose") or _chain(flow, key, "Reshape", "Transpose", "Reshape")
+    orders = [tuple(node.attributes.get("perm") or ()) for node in found if node.op == "Transpose"]
+    if orders not in ([(0, 1, 3, 2)], [(0, 2, 1)]) or len(dims(next(found[0].reads))) != 4:
         return None
-    return _Repeat(next(widening.reads), (widening, spreading, merging))
+    return _Turn(next(found[0].reads), found)
+
+
+def _repeats(flow: Flow, tensor: Tensor) -> list[_Repeat]:
+    """In their order. Attention's definition repeats heads that the model may have repeated."""
+    repeats: list[_Repeat] = []
+    while found := _chain(flow, tensor, "Unsqueeze", "Expand", "Reshape"):
+        if len(dims(tensor := next(found[0].reads))) != 4:
+            break
+        repeats.insert(0, _Repeat(tensor, found))
+    return repeats
+
+
+def _chain(flow: Flow, tensor: Tensor | None, *ops: str) -> tuple[Node, ...]:
+    """The nodes of these operators that make a tensor, each of the one before; or none."""
+    nodes: list[Node] = []
+    for op in reversed(ops):
+        if (node := flow.maker(tensor, op)) is None:
+            return ()
+        nodes.insert(0, node)
+        tensor = node.input(0)
+    return tuple(nodes)
 
 
 def _unscaled(flow: Flow, tensor: Tensor) -> tuple[Tensor, float, list[Node]]:
