@@ -24,7 +24,7 @@ from moorage.runtime.network import Network
 from moorage.testing._case import Case, compare
 from moorage.testing._language import indexing
 from moorage.testing._memory import swapped
-from moorage.testing._networks import networks
+from moorage.testing._networks import in_float16, networks
 from moorage.testing._rig import rig_of
 from moorage.testing._sketch import Sketch
 from moorage.testing._subject import Trial
@@ -54,7 +54,7 @@ def narrow_types(trial: Trial) -> str:
 @cache
 def _narrow_cases() -> tuple[Case, ...]:
     quantised = (_quantised_network(dtype, zero) for dtype, zero in (("uint8", 131), ("int8", -7)))
-    return (*quantised, *_integer_products(), *_narrow_weights())
+    return (*quantised, *_integer_products(), *_narrow_weights(), in_float16())
 
 
 def _levels(dtype: str, *shape: int) -> Array:

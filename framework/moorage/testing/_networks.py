@@ -118,6 +118,11 @@ _NETWORKS: Mapping[str, Callable[[Sketch], Sequence[str]]] = {
 }
 
 
+def in_float16() -> Case:
+    net = Sketch("float16", sizes={"n": 2, "h": 11, "w": 9})
+    return net.case("a convolutional network in float16", _convolutional(net), oracle="formulas")
+
+
 @cache
 def networks(n: int = 2, h: int = 11, w: int = 9, *, symbolic: bool = False) -> tuple[Case, ...]:
     cases = []
