@@ -12,6 +12,7 @@ from moorage.errors import RecompileWarning, UnsupportedError
 from moorage_cl import _driver, _tuner
 from tests.cl.cases import product
 from tests.cl.devices import backend_of, cl_runtime, posing
+from tests.compilation.networks import detector
 from tests.storage.files import rewrite
 from tests.support.models import Builder
 from tests.support.networks import Case, mlp
@@ -39,6 +40,18 @@ def test_a_load_builds_nothing_from_source(tmp_path, pose, case):
         runtime.compile(case().model, tmp_path / "file")
     with fresh(pose) as runtime:
         case().check(runtime.load_compiled(tmp_path / "file", strict=True))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("pose", ["gpu", "small gpu"])
+def test_no_shape_of_a_range_builds_from_source(tmp_path, pose):
+    dims = {"height": (8, 128), "width": (8, 128)}
+    with cl_runtime(pose) as runtime:
+        runtime.compile(detector(), tmp_path / "file", dims=dims)
+    with fresh(pose) as runtime:
+        network = runtime.load_compiled(tmp_path / "file", strict=True)
+        for height, width in ((8, 8), (12, 100), (128, 128)):
+            Case(detector(), height=height, width=width).check(network)
 
 
 @pytest.mark.full

@@ -1,6 +1,9 @@
 """`moorage compile`."""
 
+import onnx
+
 import moorage
+from tests.compilation.networks import decoder
 from tests.support import DIGITS
 from tests.support.networks import Case
 
@@ -26,3 +29,12 @@ def test_a_backend_that_cannot_store_is_an_error(cli):
     ended = cli("compile", DIGITS, "-b", "reference")
     assert ended.status == 1
     assert "cannot store" in ended.err
+
+
+def test_state_is_given_as_pairs(cli):
+    onnx.save(decoder(), "decoder.onnx")
+    flags = ("-b", "cpu", "--dim", "new=1", "--dim", "old=0:4", "-O", "cpu.threads=1")
+    assert cli("compile", "decoder.onnx", *flags, "--state", "present=past").status == 0
+    with moorage.Runtime(plugins=["cpu"]) as runtime:
+        assert list(runtime.load_compiled("decoder.moorage", strict=True).inputs) == ["x"]
+    assert "OUTPUT=INPUT" in cli("compile", "decoder.onnx", "--state", "present").err

@@ -20,9 +20,9 @@ from moorage.errors import (
 )
 from moorage.memory import Limit, Track
 from moorage_cpu import HostAllocator
+from tests.support import shared_file
 from tests.support.decoders import FORMS, STATE, WORDS, Oracle, decoder, feeds, say
 from tests.support.models import Builder, session
-from tests.support import shared_file
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-5}
 TURNS = ([3, 1, 4, 1, 5], [9], [2], [6])

@@ -5,6 +5,7 @@ import itertools
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -91,10 +92,15 @@ def test_its_weights_go_into_any_allocator(runtime, file):
     assert network.name == "model.moorage"
 
 
-def test_a_network_of_fixed_shapes_lets_its_file_go(runtime, file):
+def test_its_file_stays_open_only_while_a_run_could_need_the_model(runtime, file):
+    def is_open():
+        return file in {link.resolve() for link in Path("/proc/self/fd").iterdir()}
+
+    with compiled(runtime, mlp("n").model, file) as network:
+        assert is_open()
+    assert not is_open()
     network = compiled(runtime, mlp().model, file)
-    links = (os.path.realpath(f"/proc/self/fd/{fd}") for fd in os.listdir("/proc/self/fd"))  # noqa: PTH208
-    assert str(file) not in set(links)
+    assert not is_open()
     file.write_bytes(b"")
     mlp().check(network)
 

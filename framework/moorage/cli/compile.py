@@ -32,6 +32,10 @@ def compile(
     ] = None,
     shape: flags.Shapes = None,
     dim: flags.Dims = None,
+    state: Annotated[
+        list[str] | None,
+        typer.Option(metavar="OUTPUT=INPUT", help="Such as 'present.*=past_key_values.*'."),
+    ] = None,
     option: flags.Options = None,
     as_json: flags.Json = False,
 ) -> None:
@@ -48,6 +52,7 @@ def compile(
             backends=flags.backend_list(backend),
             shapes=sizes.shapes,
             dims=sizes.dims,
+            state=dict(map(_pair, state or ())) or None,
             options=builds,
         )
     summary = _summary(output)
@@ -55,6 +60,13 @@ def compile(
         print_json(summary)
     else:
         _show(summary)
+
+
+def _pair(text: str) -> tuple[str, str]:
+    output, _, fed = text.partition("=")
+    if not (output and fed):
+        raise InputError(f"--state takes OUTPUT=INPUT, not {text!r}.")
+    return output, fed
 
 
 def _options(

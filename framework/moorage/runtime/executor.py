@@ -68,7 +68,7 @@ class Executor:
         self.delayed_runs = 0
         self.states: weakref.WeakKeyDictionary[StateMemory, None] = weakref.WeakKeyDictionary()
         self._has_had_state = False
-        self._variants = variants
+        self.variants = variants
 
     def loaded(self) -> NetworkMemory:
         if (memory := self.memory) is None:
@@ -82,9 +82,9 @@ class Executor:
             tensors = _with_values(stage, tensors, state.values)
             facts += (tensors[name].value().tobytes() for name in stage.valued)
         key = (stage.position, *facts)
-        if (match := self._variants.recent.get(key)) is None:
+        if (match := self.variants.recent.get(key)) is None:
             self.loaded()  # or its backends may be closed, and unfit to specialise
-            match, new = self._variants.find(key, stage, tensors)
+            match, new = self.variants.find(key, stage, tensors)
             state.specialised += new
         return match
 
@@ -96,7 +96,7 @@ class Executor:
     def at_bounds(self, match: Match) -> list[Match]:
         """The stages that follow one, if each count comes out at its bound."""
         return list(
-            at_bounds(match, lambda stage, given: self._variants.find(None, stage, given)[0])
+            at_bounds(match, lambda stage, given: self.variants.find(None, stage, given)[0])
         )
 
     def prepare_all(

@@ -56,6 +56,7 @@ def move_out(executor: Executor) -> None:
         for state in list(executor.states):
             retire.callback(release_all, state.vacate())
         executor.memory, executor.last = None, LastRun()
+        executor.variants.close()
         group.members.discard(executor)
         retire.callback(group.vacate)
 

@@ -10,7 +10,7 @@ from typing import Protocol
 from moorage._fork import watch_forks
 from moorage._interrupts import interruptibly, uninterrupted, waiting_for
 from moorage.compilation.compiled import CompiledNetwork, Match, Stage, Variant
-from moorage.errors import InputError
+from moorage.errors import InputError, StateError
 from moorage.graph.values import Tensor
 
 CACHED_VARIANTS = 32
@@ -47,6 +47,10 @@ class Variants:
         match = self.recent[key] = Match(variant, symbols)
         return match, new
 
+    def close(self) -> None:
+        """Let go of what makes variants, which may hold a compiled file open."""
+        self._specialiser = None
+
     def _known(self, form: Hashable, symbols: tuple[int, ...]) -> Variant | None:
         for variant, holds in self._reserved + list(self._made.items()):
             if variant.form == form and holds(symbols):
@@ -62,9 +66,10 @@ class Variants:
         with waiting_for(self._lock):
             if variant := self._known(*stage.symbols(given)):  # another thread was first
                 return variant, False
-            assert self._specialiser is not None
+            if (specialiser := self._specialiser) is None:
+                raise StateError("The network was unloaded while this run was starting.")
             try:
-                variant = interruptibly(self._specialiser.variant, stage, given)
+                variant = interruptibly(specialiser.variant, stage, given)
             except InputError as error:  # without what only the compiler needs of it
                 raise InputError(str(error)) from None
             self._made[variant] = variant.test()

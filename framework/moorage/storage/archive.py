@@ -198,6 +198,7 @@ def _shared(
             for at in share:
                 if not failures:
                     sums[at] = read(*pieces[at])
+                    allow_interrupt()
         except BaseException as error:
             failures.append(error)
 
@@ -210,8 +211,12 @@ def _shared(
         except RuntimeError:  # the system has no thread to give
             work(share)
     work(shares[0])
-    for thread in threads:
-        thread.join()
+    while threads:
+        try:
+            threads[-1].join()
+            threads.pop()
+        except BaseException as error:  # a second Ctrl-C
+            failures.append(error)
     if failures:
         raise failures[0]
     return sums

@@ -73,7 +73,10 @@ def choose(name: str) -> Target:
             f"{sys.platform} on {platform.machine()}. Backend 'reference' runs anywhere."
         )
     names = ", ".join(target.name for target in choices)
-    raise BackendError(f"This processor lacks {name}. Set option cpu.target to one of: {names}.")
+    raise BackendError(
+        f"This processor lacks {name}. Set option cpu.target to one of: {names}. To compile a file "
+        "for another processor, give the option to `compile`, not to the runtime."
+    )
 
 
 def named(name: str) -> Target:
