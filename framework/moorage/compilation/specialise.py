@@ -184,13 +184,19 @@ class _Walk:
     def _following(self) -> Stage:
         read = (name for item in reversed(self._rest) for name in item.reads)
         names = dict.fromkeys(self._origins.get(name, name) for name in read)
-        inputs = tuple(self._declared[name] for name in names if name in self._declared)
+        inputs = tuple(self._as_carried(name) for name in names if name in self._declared)
         awaited = {self._origins.get(name, name) for name in self._rest[-1].awaits}
         awaited.update(name for name, tensor in self._tensors.items() if tensor.constant)
         awaited -= self._shapes.random_keys  # new in each run, so no variant may depend on one
         valued = tuple(tensor.name for tensor in inputs if tensor.name in awaited)
         counted = not self._shapes.unbounded
         return Stage(inputs, valued, (self._done, tuple(self._choices)), counted)
+
+    def _as_carried(self, name: str) -> Tensor:
+        """As it was declared, unless an odd attribute made onnx's inference mistake its rank."""
+        declared = self._declared[name]
+        rank = len(self._tensors.get(name, declared).shape or ())
+        return declared if len(declared.shape or ()) == rank else replace(declared, shape=None)
 
     def _ready(self, item: Part | Branch | _Join) -> bool:
         known = self._tensors
