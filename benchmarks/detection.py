@@ -17,7 +17,7 @@ from benchmarks import cases, streams
 from benchmarks.cpu import difference
 
 LIMIT = 1.2
-COUNT = 40
+COUNT = 200
 SAMPLES = 4
 """How many different inputs the runs take turns with."""
 

@@ -104,6 +104,21 @@ def halves():
 
 
 PADS = [1, 1, 1, 1]
+
+
+def suppression():
+    graph = Builder()
+    boxes, scores = graph.input("boxes", (2, 150, 4)), graph.input("scores", (2, 3, 150))
+    return graph.model(graph.NonMaxSuppression(boxes, scores, [9], [0.2], [0.5]))
+
+
+def regions(**attributes):
+    graph = Builder()
+    corners = np.sort(graph.random.uniform(-4, 15, (7, 2, 2)), axis=1).astype(np.float32)
+    inputs = graph.input("x", (2, 5, 9, 11)), corners.reshape(-1, 4), np.arange(7) % 2
+    return graph.model(graph.RoiAlign(*inputs, output_height=2, output_width=3, **attributes))
+
+
 CASES = {
     "stem": lambda: convolution((2, 3, 13, 11), (10, 3, 5, 3), strides=[2, 1], pads=[2, 0, 1, 1]),
     "residual 3x3": lambda: convolution((2, 36, 7, 5), (36, 36, 3, 3), residual=True, pads=PADS),
@@ -141,6 +156,9 @@ CASES = {
     "lookup": lookup,
     "running sum": running_sum,
     "halves": halves,
+    "suppression": suppression,
+    "regions": regions,
+    "largest in regions": lambda: regions(mode="max", sampling_ratio=1),
 }
 
 

@@ -23,14 +23,17 @@ def boxes_of(random, *shape):
     return random.integers(0, 12, (*shape, 4)).astype(np.float32)
 
 
-@pytest.mark.parametrize("centred", [0, 1])
-def test_suppression_agrees_with_onnxruntime(runtime, centred):
+@pytest.mark.parametrize(
+    ("backend", "centred"),
+    [("cpu", 0), ("cpu", 1), ("cl", 1), pytest.param("cl", 0, marks=pytest.mark.full)],
+)
+def test_suppression_agrees_with_onnxruntime(runtime, backend, centred):
     graph, random = Builder(), np.random.default_rng(centred)
     inputs = [graph.input("boxes", ("b", "n", 4)), graph.input("scores", ("b", "c", "n"))]
     inputs += [graph.input("most", (1,), np.int64), graph.input("overlap", (1,))]
     inputs += [graph.input("least", (1,))] if centred else []
     model = graph.model(graph.NonMaxSuppression(*inputs, center_point_box=centred))
-    network = runtime.load(model, backends=["cpu"], strict=True)
+    network = runtime.load(model, backends=[backend], strict=True)
     for _ in range(40):
         images, classes, count = (
             random.integers(1, 4),

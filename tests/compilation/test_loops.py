@@ -105,6 +105,12 @@ def test_what_onnxruntime_lacks_agrees_with_the_formulas(runtime, model, steps, 
     assert_close(runtime.load(model, backends=["cpu"]).run(feeds), expected, tolerance)
 
 
+def test_a_layer_on_cl_may_keep_its_products_in_half_precision(runtime):
+    feeds = layer_feeds(model := LAYERS["lstm"](), 6, 2)
+    network = runtime.load(model, backends=["cl"], options={"cl": {"precision": "float16"}})
+    assert_close(network.run(feeds), oracle(model, feeds), 5e-3)
+
+
 def test_a_layer_may_be_longer_than_one_that_is_unrolled(runtime):
     model = layer("GRU", "b", outputs=[1], linear_before_reset=1)
     feeds = layer_feeds(model, 40_000, 1)

@@ -20,7 +20,7 @@ from moorage_cl._tuning_file import LEVELS
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-    from moorage.plugins.compiler import Anchor, Claim, Launch, Task
+    from moorage.plugins.compiler import Anchor, Claim, Launch, NodeTask, Task
     from moorage_cl._device import Device
     from moorage_cl._linker import KernelLinker
     from moorage_cl._memory.device_memory import DeviceMemory
@@ -74,6 +74,7 @@ _OPTIONS = {
 
 class OpenCLBackend(Compiler):
     id = "cl"
+    node_kernels = frozenset({"RoiAlign", "Suppress"})
     options = MappingProxyType(_OPTIONS)
     task_features = frozenset({"rms", "shared_heads", "zero_for_nan"})
     weight_dtypes = frozenset({"float32", "float16", "bfloat16", "int8", "int4"})
@@ -158,6 +159,11 @@ class OpenCLBackend(Compiler):
         from moorage_cl import _claims
 
         return _claims.launches(task, self.device.limits, winograd=options["winograd"])
+
+    def node_launches(self, task: NodeTask) -> Sequence[Launch] | None:
+        from moorage_cl._detection import NODE_KERNELS
+
+        return NODE_KERNELS[task.op](task, self.device.limits)
 
     def specialise(self, prepared: Prepared, tensors: Mapping[str, Tensor]) -> Program:
         from moorage_cl._jobs import with_menus

@@ -86,9 +86,11 @@ def _source(node: Node, position: int, tensor: Tensor, builder: ProgramBuilder) 
     if place.dtype != tensor.dtype:  # see `Claim.rounds_output`
         place = builder.arranged(place, place.order, tensor.dtype)
     if (node.op, position) != ("RoiAlign", 0):
-        return builder.arranged(place)
+        return builder.arranged(place, None, tensor.dtype)
     many = _TAPS * typical(math.prod(builder.shape(next(node.writes)))) >= 2 * typical(place.size)
-    return builder.arranged(place, channels_last(4) if many or not place.dense() else None)
+    return builder.arranged(
+        place, channels_last(4) if many or not place.dense() else None, tensor.dtype
+    )
 
 
 def _add(launch: Launch, roles: Mapping[str, StridedView], builder: ProgramBuilder) -> None:

@@ -83,7 +83,9 @@ class LoopWriter:
         axes = tuple(itertools.starmap(Axis, enumerate(part.shape)))
         ends: list[tuple[str, tuple[Expr, ...]]] = [("whole", (_TURN, *axes)), ("part", axes)]
         (target, index), source = ends if stacking else ends[::-1]
-        formula = Formula(target, axes, index, Load(*source, part.dtype))
+        formula = Formula(
+            target, axes, index, Load(*source, whole.dtype if stacking else part.dtype)
+        )
         places = {"whole": whole, "part": part, "turn": self._turn}
         self._builder.run(formula, places, "stack" if stacking else "slice")
 
