@@ -27,10 +27,10 @@ POSES = {
     "neon": {"kind": "cpu", "vector_width": 4},
 }
 WITH_DOT = {
-    "cpu with dot": {"kind": "cpu", "dot": True},
-    "gpu with dot": POSES["gpu"] | {"dot": True},
+    "cpu with dot": {"kind": "cpu", "dot": "spelt out"},
+    "gpu with dot": POSES["gpu"] | {"dot": "spelt out"},
 }
-"""On a device without the instruction, the kernels spell it out."""
+"""With no extension that they know, the kernels spell the dot product out."""
 
 
 def posing(pose):

@@ -8,6 +8,7 @@ import pytest
 
 from tests.support.forks import in_child
 from tests.support.models import Builder, assert_close, oracle, random_feeds
+from tests.support.narrow import Blocks
 
 
 def fenced(array, at_end):
@@ -56,6 +57,10 @@ def integer_product(g, depth):
     return g.MatMulInteger(g.input("x", (7, depth), "u1"), weights)
 
 
+def narrow_product(g, rows, accuracy_level=0):
+    return Blocks(g, 37, 19).multiply(g.input("x", (rows, 37)), accuracy_level)
+
+
 PADS = [1, 1, 1, 1]
 GRAPHS = {
     "elementwise": lambda g: g.Add(g.input("x", (3, 7)), g.input("z", (7,))),
@@ -74,6 +79,9 @@ GRAPHS = {
     "layer norm": lambda g: g.LayerNormalization(g.input("x", (3, 7)), g.input("scale", (7,))),
     "attention": attention,
     "one row": one_row,
+    "narrow row": lambda g: narrow_product(g, 1),
+    "narrow rows": lambda g: narrow_product(g, 7),
+    "rounded rows": lambda g: narrow_product(g, 7, 4),
     "integer stem": lambda g: integer_layer(g, g.input("x", (1, 3, 9, 9), "u1"), 3),
     "integer windows": lambda g: integer_layer(g, image(g, 17, "u1"), 17),
     "integer depthwise": lambda g: integer_layer(g, image(g, 5, "u1"), 5, group=5),

@@ -134,7 +134,7 @@ class OpenCLBackend(Compiler):
                 "device_kind": limits.kind,
                 "driver": self.device.driver,
                 "compute_units": limits.compute_units,
-                "integer_dot_product": limits.dot,
+                "integer_dot_product": bool(limits.dot),
             },
         )
 

@@ -42,8 +42,8 @@ class Limits:
     """The most that a kernel's arguments may come to."""
     halves: bool = False
     """Whether it has `cl_khr_fp16`. Without that, float16 can still be loaded and stored."""
-    dot: bool = False
-    """Whether it has an instruction for dot products of bytes."""
+    dot: str = ""
+    """Whose extension for dot products of bytes it has, if any: "khronos" or "arm"."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
@@ -65,7 +65,7 @@ class Device:
 
     def options_for(self, source: str) -> str:
         """Compilers take OpenCL C 1.2 by default, and may hide the Khronos dot product there."""
-        newer = "dot_4x8packed" in source and _has_khronos_dot(self.handle)
+        newer = "dot_4x8packed" in source and self.limits.dot == "khronos"
         return self.build_options + " -cl-std=CL3.0" * newer
 
     def new_queue(self, *, profiling: bool = False) -> cl.CommandQueue:
@@ -233,13 +233,15 @@ def _limits(device: cl.Device) -> Limits:
         doubles="cl_khr_fp64" in extensions,
         argument_bytes=device.max_parameter_size,
         halves="cl_khr_fp16" in extensions,
-        dot=_has_khronos_dot(device) or "cl_arm_integer_dot_product_int8" in extensions,
+        dot=_dot(device, extensions),
     )
 
 
-def _has_khronos_dot(device: cl.Device) -> bool:
+def _dot(device: cl.Device, extensions: list[str]) -> str:
     recent = not device.version.startswith(("OpenCL 1.", "OpenCL 2."))
-    return recent and "cl_khr_integer_dot_product" in device.extensions.split()
+    if recent and "cl_khr_integer_dot_product" in extensions:
+        return "khronos"
+    return "arm" if "cl_arm_integer_dot_product_int8" in extensions else ""
 
 
 def _build_options(device: cl.Device) -> str:

@@ -136,6 +136,7 @@ class Product:
         macros |= panels.macros if panels else {}
         if self.integers:
             macros |= {"UNSIGNED_INPUT": self.input_dtype.kind == "u", "HAS_ZERO": self.has_zero}
+            macros |= {"KHRONOS_DOT": limits.dot == "khronos", "ARM_DOT": limits.dot == "arm"}
         batch, rows, columns, depth = self.sizes
         tiling = self._tiling(limits)
         if limits.kind == "cpu":

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -209,22 +208,8 @@ def _scaled(weight: Tensor, scale: Array, axis: int, names: Names) -> Tensor:
     if (scale == 1).all():
         return weight
     factors = scale.astype(weight.dtype).reshape(-1, *[1] * (len(weight.dims) - axis - 1))
-    data = Data(partial(_product, weight, factors), _rescaled(weight.origin, scale, axis, names))
+    data = Data(partial(_product, weight, factors))
     return Tensor(names.fresh(f"{weight.name}/scaled"), weight.dtype, weight.shape, data)
-
-
-def _rescaled(origin: Node | None, scale: Array, axis: int, names: Names) -> Node | None:
-    """Scaled weights that were quantised by channel still are, with other steps."""
-    if origin is None or (origin.domain, origin.op) != ("", "DequantizeLinear"):
-        return None
-    levels, steps, *zero = origin.reads
-    along = origin.attributes.get("axis", 1) in (axis, axis - len(levels.dims))
-    lone = all(math.prod(tensor.dims) == 1 for tensor in (steps, *zero))
-    if origin.attributes.get("block_size") or steps.dtype != np.float32 or not (along or lone):
-        return None
-    scaled = (np.ravel(steps.value()) * scale).astype(np.float32)
-    inputs = (levels, Tensor.of(names.fresh(f"{steps.name}/scaled"), scaled), *zero)
-    return replace(origin, inputs=inputs, attributes={"axis": axis}, opset=max(origin.opset, 13))
 
 
 def _product(weight: Tensor, factors: Array) -> Array:
