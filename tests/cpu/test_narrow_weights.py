@@ -1,7 +1,5 @@
 """Weights of 16, 8 and 4 bits on each instruction set."""
 
-from functools import partial
-
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -89,18 +87,25 @@ def test_every_float16_is_widened_exactly(run):
     np.testing.assert_array_equal(run(model, {"x": np.ones((1, 1), np.float32)})["y"], halves)
 
 
-def test_a_float16_model_rounds_as_it_stores(runtime):
+def layers(dtype):
+    """The values are those of float16, whatever the type."""
     graph = Builder()
-    weight = partial(graph.weight, dtype=np.float16)
-    x = graph.input("x", (1, 16, 6, 5), np.float16)
+
+    def weight(*shape):
+        return (noise(*shape) / 8).astype(np.float16).astype(dtype)
+
+    x = graph.input("x", (1, 16, 6, 5), dtype)
     y = graph.Relu(graph.Add(graph.Conv(x, weight(16, 16, 3, 3), weight(16), pads=[1] * 4), x))
     levels = graph.random.integers(0, 256, (21, 15, 16), np.uint8)
     given = {"K": 480, "N": 21, "block_size": 32, "domain": "com.microsoft"}
     y = graph.MatMulNBits(graph.Flatten(y), levels, weight(21, 15), **given)
-    model = graph.model(y=graph.Gemm(y, weight(21, 7), weight(7)))
-    feeds = random_feeds(model)
+    return graph.model(y=graph.Gemm(y, weight(21, 7), weight(7))), {"x": weight(1, 16, 6, 5)}
+
+
+def test_a_float16_model_rounds_as_it_stores(runtime):
+    (model, feeds), exact = layers(np.float16), oracle(*layers(np.float32))["y"]
     with runtime.load(model, backends=["cpu"]) as network:
-        assert_close(network.run(feeds), oracle(model, feeds), 3e-3)
+        assert_close(network.run(feeds)["y"], exact.astype(np.float16), 2e-3)
         steps = network.profile(feeds).steps
     assert any(step.label == "Conv+Add+Relu Product" for step in steps)
     assert "int4" in {step.dtype for step in steps}
