@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from tests.support.attention import attended, causal_feeds, shared_attention
 from tests.support.decoders import FORMS, STATE, Oracle, decoder, feeds
-from tests.support.models import Builder, assert_close
+from tests.support.models import Builder, assert_close, oracle, random_feeds
 
 
 @pytest.fixture(
@@ -86,3 +86,30 @@ def test_heads_that_are_repeated_twice_and_turned_between_reshapes(agrees, merge
     key = g.Reshape(g.Transpose(g.Reshape(key, merged), perm=[0, 2, 1]), [2, 8, 8, 5])
     y = g.MatMul(g.Softmax(g.MatMul(g.input("q", (2, 8, 1, 8)), key)), value)
     agrees(g.model(y=y), "Expand+Reshape+Transpose+MatMul+Softmax Weigh" * (merged[1] == 5))
+
+
+@pytest.mark.parametrize("groups", [2, 4])
+def test_a_cache_of_float16_is_read_where_it_lies(runtime, groups):
+    g = Builder()
+    new = [
+        g.input(name, (1, "new", 24 * n), np.float16)
+        for name, n in zip("qkv", (4, groups, groups), strict=True)
+    ]
+    pasts = [g.input(f"past.{name}", (1, groups, "old", 24), np.float16) for name in "kv"]
+    total = g.Cast(g.Gather(g.Shape(g.input("mask", (1, "all"), np.int64)), [1]), to=6)
+    settings = {"num_heads": 4, "kv_num_heads": groups, "domain": "com.microsoft"}
+    y, *presents = g.GroupQueryAttention(
+        *new, *pasts, g.Sub(total, np.int32(1)), total, outputs=3, **settings
+    )
+    model = g.model(y=y, **dict(zip(("present.k", "present.v"), presents, strict=True)))
+    with runtime.load(model, backends=["cpu"], state=STATE) as network:
+        state = network.state(100)
+        for count in (70, 1):
+            given = random_feeds(model, new=count, all=state.length + count)
+            expected = oracle(model, given | state.read())
+            given = {name: given[name] for name in network.inputs}
+            steps = state.copy().profile(given).steps
+            assert_close(state.run(given)["y"], expected["y"], 2e-3)
+        assert [step.label.split()[-1] for step in steps if step.label.startswith("Cast+")].count(
+            "Weigh"
+        ) == 1

@@ -357,8 +357,15 @@ class CompiledNetwork:
     """Those of `read_backs` that are no counts, and so take unplanned memory."""
     at_bounds: tuple[Match, ...] = ()
     """The later stages of the largest shape, with each count at its bound. They are spares."""
+    sides: tuple[Variant, ...] = ()
+    """The spares for each side of a switch. A load binds them too, at their small examples."""
     random_keys: frozenset[str] = frozenset()
     """The shape values that are no function of shapes: each run fills them with random bits."""
+
+    @property
+    def foreseen(self) -> list[Match]:
+        """The variants that are bound before any run, which compiles their kernels."""
+        return [Match(variant, variant.domain.example) for variant in (*self.variants, *self.sides)]
 
     def home(self, tensor: StateTensor) -> str:
         """The backend in whose memory a state tensor lies."""

@@ -78,12 +78,13 @@ class Compilation:
         network = self.network
         variants = covering(self.specialiser, network.start, network.signature)
         later, largest = following_counts(self.specialiser, variants)
-        later += either_side(self.specialiser, network.start, network.signature)
+        sides = either_side(self.specialiser, network.start, network.signature)
         return replace(
             network,
             variants={variant: lay_out(variant, network, memory) for variant in variants},
-            spares={variant: lay_out(variant, network, memory) for variant in later},
+            spares={variant: lay_out(variant, network, memory) for variant in later + sides},
             at_bounds=largest,
+            sides=tuple(sides),
         )
 
     def drop_weights(self) -> None:

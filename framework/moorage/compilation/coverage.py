@@ -27,7 +27,7 @@ _MOST_FAILURES = 256
 _MOST_SIZES = 8192
 """Of a longer range, only this many sizes are tried: its ends, and some between."""
 _MOST_SWITCHES = 2
-_GUESSES = range(16, 32)
+_GUESSES = range(2, 10)
 _MOST_TIED_AXES = 4
 """Up to this many axes that share names are also tried with sizes that differ."""
 

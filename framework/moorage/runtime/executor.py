@@ -144,12 +144,9 @@ class Executor:
 
     def admit(self, workspace: Workspace, memory: StateMemory) -> None:
         """Take in a new state. A load cannot bind without one, so the first compiles kernels."""
-        for variant in () if self._has_had_state else self.compiled.variants:
-            ports = memory.ports(self.unbound)
+        for match in () if self._has_had_state else self.compiled.foreseen:
             with suppress(InputError):  # the state need not have room for the variant's example
-                self.prepare(
-                    workspace, Match(variant, variant.domain.example), RunState({}, {}), ports
-                )
+                self.prepare(workspace, match, RunState({}, {}), memory.ports(self.unbound))
         self._has_had_state, self.states[memory] = True, None
 
     def run_in(

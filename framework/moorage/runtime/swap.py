@@ -36,8 +36,7 @@ def move_in(executor: Executor, memory: NetworkMemory) -> None:
     Binding each variant there compiles its kernels.
     """
     group = executor.group
-    matches = [Match(variant, variant.domain.example) for variant in executor.compiled.variants]
-    matches += executor.compiled.at_bounds
+    matches = [*executor.compiled.foreseen, *executor.compiled.at_bounds]
     with group.exclusively() as workspaces, ExitStack() as retire:
         for workspace, draft in _drafts(workspaces, {executor: (memory, matches)}, None, retire):
             workspace.become(draft)

@@ -80,7 +80,7 @@ class CpuBackend(Compiler):
     options = MappingProxyType(_OPTIONS)
     task_dtypes = frozenset({"float32", "int8", "uint8", "int32"})
     weight_dtypes = frozenset({"float32", "float16", "bfloat16", "int8", "int4"})
-    task_features = frozenset({"rms", "shared_heads", "zero_for_nan"})
+    task_features = frozenset({"rms", "shared_heads", "half_cache", "zero_for_nan"})
 
     def __init__(self) -> None:
         super().__init__()

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from moorage.graph.operators import attributes
-from moorage.graph.operators.terms import Term, where
+from moorage.graph.operators.terms import FLOAT16, Term, where
 from moorage.graph.values import Dim, Node, Tensor
 from moorage.plugins.compiler._chains import Links
 from moorage.plugins.compiler._claims import Anchor, Claim
@@ -58,12 +58,18 @@ class AttentionPattern(Pattern):
     scale: float
     skipped: tuple[_Repeat | _Turn, ...] = ()
     zero_for_nan: bool = False
+    half_cache: bool = False
+    """Whether a key and a value of float16 are to reach the kernel as they are."""
 
     channel = None
 
     def anchor(self) -> Anchor:
         query, value, output = (_headed(dims(t)) for t in (*self.inputs[0:3:2], self.output))
-        used = {"shared_heads": self.skipped, "zero_for_nan": self.zero_for_nan}
+        used = {
+            "shared_heads": any(isinstance(each, _Repeat) for each in self.skipped),
+            "zero_for_nan": self.zero_for_nan,
+            "half_cache": self.half_cache,
+        }
         features = frozenset(filter(used.get, used))
         return Anchor(kind=Attention, input=query, output=output, weights=value, features=features)
 
@@ -76,7 +82,7 @@ class AttentionPattern(Pattern):
         query, key, value, *masks, output = map(_four_axes, places)
         key = key if self.skipped else key.permuted((0, 1, 3, 2))
         (batch, heads, queries, _), length = output.shape, key.shape[2]
-        groups = key.shape[1] if self.skipped else heads
+        groups = key.shape[1] if "shared_heads" in self.anchor().features else heads
         if query.shape[2] != queries or value.shape[2] != length:
             return None
         if self.skipped and not self._shares_heads(site, heads, key, value):
@@ -86,7 +92,8 @@ class AttentionPattern(Pattern):
             rows = place.broadcast((*place.shape[:3], shape[-1]))
             lines = rows.restrided((*rows.strides[:3], 1))
             backwards = any(bounds(step)[0] < 0 for step in rows.strides)
-            if lines is None or not site.takes(rows) or backwards:
+            halves = self.half_cache and role in ("key", "value")
+            if lines is None or not (halves or site.takes(rows)) or backwards:
                 lines = site.dense(rows)
             return site.view(role, lines._replace(shape=(batch, *shape), strides=_spread(lines)))
 
@@ -102,10 +109,10 @@ class AttentionPattern(Pattern):
 
     def _shares_heads(self, site: Site, heads: int, key: StridedView, value: StridedView) -> bool:
         """Whether the skipped nodes would give the key and the value a head for each query head."""
-        groups = key.shape[1]
-        ends = (self.skipped[0].source, next(self.skipped[-1].nodes[-1].writes))
-        if value.shape[1] != groups or not all(each.holds(site) for each in self.skipped):
+        repeats = [each for each in self.skipped if isinstance(each, _Repeat)]
+        if value.shape[1] != key.shape[1] or not all(each.holds(site) for each in self.skipped):
             return False
+        ends = (self.skipped[0].source, next(repeats[-1].nodes[-1].writes)) if repeats else ()
         return all(site.builder.shape(end)[1] == heads for end in ends)
 
 
@@ -162,12 +169,15 @@ def attention(node: Node, flow: Flow) -> Iterator[Pattern]:
             fed = all(t.name not in made for t in (*inputs, guard.rows) if t)
             ranked = all(len(dims(t)) == rank for t in (query, *cache.tensors))
             if fed and ranked and flow.closed(nodes, next(node.writes)):
-                yield AttentionPattern(
+                pattern = AttentionPattern(
                     scale=scale * early * late * cache.scale,
                     skipped=cache.skipped,
                     zero_for_nan=bool(guard.nodes) and guard.rows is None,
                     **fields_of(nodes, *inputs, finish=guard.finish),
                 )
+                if all(tensor.dtype == FLOAT16 for tensor in cache.tensors):
+                    yield replace(pattern, half_cache=True)
+                yield pattern
 
 
 def _guard(flow: Flow, weights: Tensor) -> _Guard:
@@ -198,10 +208,16 @@ def _caches(flow: Flow, key: Tensor, value: Tensor) -> Iterator[_Cache]:
     if turn := _turn(flow, key):
         upright, scale, scaling = _unscaled(flow, turn.source)
         keys, values = _repeats(flow, upright), _repeats(flow, value)
-        if keys and values:
+        if bool(keys) == bool(values):
             skipped: tuple[_Repeat | _Turn, ...] = (turn, *keys, *values)
             nodes = (*scaling, *(node for each in skipped for node in each.nodes))
-            yield _Cache((keys[0].source, values[0].source), nodes, skipped, scale)
+            sources = (keys[0].source, values[0].source) if keys else (upright, value)
+            casts = [flow.maker(tensor, "Cast") for tensor in sources]
+            halves = [next(cast.reads) for cast in casts if cast]
+            if [tensor.dtype for tensor in halves] == [FLOAT16, FLOAT16]:
+                yield _Cache((halves[0], halves[1]), (*nodes, *filter(None, casts)), skipped, scale)
+            if keys:
+                yield _Cache(sources, nodes, skipped, scale)
     yield _Cache((key, value))
 
 

@@ -43,8 +43,8 @@ class Compiler(Backend):
     """The operators, among TopK, RoiAlign and the parts of `counts`, that `node_launches` does."""
 
     task_features: Collection[str] = frozenset()
-    """What its kernels can do besides: "rms" for a `LayerNorm` that is not centred, and
-    "shared_heads" and "zero_for_nan" for `Attention`. `claim` is shown no anchor with another."""
+    """What its kernels can do besides: "rms" for `LayerNorm`, and "shared_heads", "half_cache" and
+    "zero_for_nan" for `Attention`. `claim` is shown no anchor that needs another."""
 
     def claim(self, anchor: Anchor, options: Mapping[str, Any]) -> Claim | None:
         """The terms of a tuned kernel for this anchor; None leaves it to nests."""

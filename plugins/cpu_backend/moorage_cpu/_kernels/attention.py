@@ -9,20 +9,24 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
-from moorage.plugins.compiler import Attention, Launch
+import numpy as np
+
+from moorage.plugins.compiler import Attention, Launch, View
 from moorage.plugins.sizes import maximum, where
 from moorage_cpu._jit import maths
 from moorage_cpu._jit.builder import Builder, Variable
-from moorage_cpu._jit.values import Pointer, Value
+from moorage_cpu._jit.functions import cast
+from moorage_cpu._jit.values import FLOAT, Pointer, Value
 from moorage_cpu._kernels import decoding
 from moorage_cpu._kernels.sums import Totals, carry_pass
 from moorage_cpu._kernels.tiles import MOST_DEPTH, Block, Interleaved, Left, Panel, Strided, Tile
 from moorage_cpu._kernels.transpose import load_columns, store_columns
 from moorage_cpu._kernels.work import (
     Machine,
+    Spread,
     arguments,
     ceil_div,
     float_bits,
@@ -30,6 +34,7 @@ from moorage_cpu._kernels.work import (
     launch,
     only_if,
     round_up,
+    share,
     unravel,
 )
 
@@ -198,12 +203,47 @@ class Attend:
         return total.result()
 
 
+class _Widening(NamedTuple):
+    heads: int
+    keys: int
+    depth: int
+    batch_stride: int
+    head_stride: int
+    key_stride: int
+
+
+@dataclass(frozen=True, slots=True)
+class Widen:
+    """Makes a dense float32 copy of a float16 key or value, which many queries then share."""
+
+    def emit(self, k: Builder) -> None:
+        a = arguments(k, Spread, _Widening)
+        with share(k, a, a.heads, a.keys) as (batch, head, key):
+            offset = batch * a.batch_stride + head * a.head_stride + key * a.key_stride
+            source = k.buffer(0, np.dtype(np.float16)) + offset
+            target = k.buffer(1) + ((batch * a.heads + head) * a.keys + key) * a.depth
+            for column, mask in k.strips(0, a.depth):
+                (target + column).store(cast((source + column).load(k.lanes, mask), FLOAT), mask)
+
+
 def attention(task: Attention, machine: Machine) -> list[Launch]:
-    if not (direct := decoding.few_queries(task, machine)):
-        return [_by_bundles(task, machine, 1)]
-    few = task.query.shape[2] <= decoding.MOST_QUERIES
-    launches = only_if(few == 0, _by_bundles(task, machine, where(few, 0, 1)))
-    return [*launches, *(each for one in direct for each in only_if(few, one))]
+    direct = decoding.few_queries(task, machine)
+    few = task.query.shape[2] <= decoding.MOST_QUERIES if direct else False
+    used, launches = where(few, 0, 1), list[Launch]()
+    key, value = (_widened(view, machine, used, launches) for view in (task.key, task.value))
+    launches.append(_by_bundles(replace(task, key=key, value=value), machine, used))
+    choices = ((few == 0, launches), (few, direct))
+    return [each for truth, some in choices for one in some for each in only_if(truth, one)]
+
+
+def _widened(view: View, machine: Machine, used: int, launches: list[Launch]) -> View:
+    if view.dtype == FLOAT:
+        return view
+    (batch, heads, keys, depth), name = view.shape, f"wide {view.buffer}"
+    work, spread = machine.spread(rows := batch * heads * keys, rows * depth // 4)
+    sizes, room = _Widening(heads, keys, depth, *view.strides[:3]), {name: 4 * used * rows * depth}
+    launches.append(launch(Widen(), work, (view.buffer, name), spread, sizes, temporaries=room))
+    return View(name, view.shape, (heads * keys * depth, keys * depth, depth, 1))
 
 
 def _by_bundles(task: Attention, machine: Machine, used: int) -> Launch:

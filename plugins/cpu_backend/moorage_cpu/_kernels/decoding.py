@@ -18,7 +18,8 @@ from moorage.plugins.compiler import Attention, Launch
 from moorage.plugins.sizes import known, minimum
 from moorage_cpu._jit import maths
 from moorage_cpu._jit.builder import Builder, Variable
-from moorage_cpu._jit.values import Pointer, Value
+from moorage_cpu._jit.functions import cast
+from moorage_cpu._jit.values import FLOAT, DType, Pointer, Value
 from moorage_cpu._kernels.sums import Totals
 from moorage_cpu._kernels.tiles import LINE
 from moorage_cpu._kernels.work import (
@@ -74,9 +75,10 @@ def _pitch(value_depth: int) -> int:
 
 
 def _load(start: Pointer, depth: int) -> list[Value]:
-    """A head's row, as vectors."""
+    """A head's row, as vectors of float32."""
     k = start.k
-    return [(start + at).load(k.lanes, _tail(k, depth - at)) for at in range(0, depth, k.lanes)]
+    columns = range(0, depth, k.lanes)
+    return [cast((start + at).load(k.lanes, _tail(k, depth - at)), FLOAT) for at in columns]
 
 
 def _tail(k: Builder, left: int) -> Value | None:
@@ -108,6 +110,8 @@ class Weigh:
     together: int
     """How many heads of the query take each pass over a chunk."""
     masked: bool
+    dtypes: tuple[DType, DType]
+    """The key's and the value's."""
 
     def emit(self, k: Builder) -> None:
         a, first = (
@@ -121,11 +125,11 @@ class Weigh:
         with share(k, a, a.chunks, a.groups) as (batch, chunk, group):
             start = chunk * _CHUNK
             count = k.min(a.keys - start, _CHUNK)
-            keys = _Rows(k.buffer(2) + key.of(batch, group, start), key.row)
-            values = _Rows(k.buffer(3) + value.of(batch, group, start), value.row)
+            keys = _Rows(k.buffer(2, self.dtypes[0]) + key.of(batch, group, start), key.row)
+            values = _Rows(k.buffer(3, self.dtypes[1]) + value.of(batch, group, start), value.row)
             wraps = (group + 1).equals(a.groups)
             ahead = key.of(batch, k.select(wraps, 0, group + 1), start + k.select(wraps, _CHUNK, 0))
-            next_keys = _Rows(k.buffer(2) + ahead, key.row)
+            next_keys = _Rows(k.buffer(2, self.dtypes[0]) + ahead, key.row)
             with (
                 k.busy_loop(0, a.queries) as row,
                 k.busy_loop(0, a.members, self.together) as member,
@@ -219,7 +223,7 @@ class _Rows:
 
     def prefetch(self, number: Value, depth: int) -> None:
         """Each pass asks for the rows of the next one, as a cache comes from memory."""
-        for at in range(0, depth, LINE):
+        for at in range(0, depth, 4 * LINE // self.start.dtype.itemsize):
             (self.row(number) + at).prefetch()
 
 
@@ -282,6 +286,7 @@ def few_queries(task: Attention, machine: Machine) -> list[Launch]:
             value_depth,
             _together(members, max(depth, value_depth), machine),
             bool(task.mask),
+            (task.key.dtype, task.value.dtype),
         ),
         work,
         (_PARTIALS, *(view.buffer for view in inputs)),
