@@ -49,6 +49,7 @@ SLOW_TO_IMPORT = (
     "moorage.compilation.specialise",
     "moorage.graph.formula",
     "moorage.graph.operators",
+    "moorage.memory._adaptors",
     "moorage.planning",
     "moorage.plugins.compiler._nest",
     "moorage.runtime.report",

@@ -17,7 +17,6 @@ from moorage.errors import (
     PluginError,
     UnsupportedError,
 )
-from moorage.memory._adaptors import Adaptor
 from moorage.memory._block import HOST_ADDRESSABLE, Block, MemorySource
 from moorage.memory._lease import Lease
 from moorage.memory._ledger import Giver, Ledger
@@ -152,6 +151,8 @@ class Supply:
         """Refuse another device's allocator, which only opening one of its blocks can reveal."""
         if self.source is not MemorySource.DEVICE:
             return
+        from moorage.memory._adaptors import Adaptor
+
         supply, base = self, self.ledger.allocator
         if self.adapted is base:  # past the adaptors, so that none counts or keeps the block
             while isinstance(base, Adaptor):

@@ -16,7 +16,6 @@ from moorage.memory import Allocator, MemorySource
 from moorage.memory._supply import Supply
 from moorage.plugins import Capabilities
 from moorage.plugins._registry import Registry
-from moorage.runtime import allocator_names
 from moorage.runtime.open_backend import BackendInfo, OpenBackend
 
 if TYPE_CHECKING:
@@ -182,6 +181,8 @@ class Backends:
         self, spec: str, by_id: Mapping[str, OpenBackend]
     ) -> tuple[Allocator, frozenset[str]]:
         """The allocator, and the plugin that it comes from, if any."""
+        from moorage.runtime import allocator_names
+
         base = allocator_names.base_of(spec)
         lenders = [info for info in self.registry.plugins.values() if base in info.allocators]
         for backend in (backend for info in lenders for backend in info.backends):

@@ -10,6 +10,7 @@ import os
 import struct
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -31,6 +32,7 @@ _LARGEST_INDEX = 64 << 20
 _CHECKED_WHOLE = 16 << 20
 """A file up to this size is checked at once. Of a larger one, only what is read is."""
 _MOST_READERS = 4
+_NEIGHBOURS = 4
 _BYTES_FOR_A_READER = 8 << 20
 
 
@@ -191,26 +193,25 @@ def _shared(
     count = min(len(os.sched_getaffinity(0)), _MOST_READERS, size // _BYTES_FOR_A_READER + 1)
     sums, failures = [0] * len(pieces), list[BaseException]()
     # Neighbours go to one thread, or two would each clear the same huge page.
-    shares = [range(len(pieces) * n // count, len(pieces) * (n + 1) // count) for n in range(count)]
+    starts = iter(range(0, len(pieces), _NEIGHBOURS))
 
-    def work(share: range) -> None:
+    def work() -> None:
         try:
-            for at in share:
-                if not failures:
+            for start in starts:
+                for at in range(start, min(start + _NEIGHBOURS, len(pieces))):
                     sums[at] = read(*pieces[at])
-                    allow_interrupt()
+                allow_interrupt()
+                if failures:
+                    return
         except BaseException as error:
             failures.append(error)
 
     threads = []
-    for share in shares[1:]:
-        thread = threading.Thread(target=work, args=(share,), name="moorage-read")
-        try:
-            thread.start()
+    with suppress(RuntimeError):  # the system has no thread to give
+        for _ in range(count - 1):
+            (thread := threading.Thread(target=work, name="moorage-read")).start()
             threads.append(thread)
-        except RuntimeError:  # the system has no thread to give
-            work(share)
-    work(shares[0])
+    work()
     while threads:
         try:
             threads[-1].join()

@@ -7,6 +7,7 @@ with their Python on much that no version number promises. So an *edition* is a 
 import functools
 import os
 import sys
+import zlib
 from collections.abc import Iterable, Iterator
 
 from moorage._hashing import blake2b
@@ -29,7 +30,7 @@ def _digest(package: str) -> bytes:
     for root in getattr(module, "__path__", None) or filter(None, [lone]):
         for path in _files(root):
             with open(path, "rb", buffering=0) as file:  # noqa: PTH123  # pathlib doubles the time
-                digest.update(file.read())
+                digest.update(b"%08x" % zlib.crc32(file.read()))  # a fifth of the time
     return digest.digest()
 
 

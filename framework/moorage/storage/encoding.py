@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import functools
 import importlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -75,7 +76,7 @@ def _key(value: object) -> object:
 
 
 def _taken_apart(value: Any, keep: Callable[[bytes], int]) -> _Parts:
-    kind = type(value)
+    kind: Any = type(value)
     if kind is float:
         return "float", value.hex(), ()  # JSON has no infinity
     if kind is bytes:
@@ -142,6 +143,7 @@ def _built(kind: str, detail: Any, parts: list[Any]) -> Any:
     return _COLLECTIONS[kind](parts)
 
 
+@functools.lru_cache(maxsize=256)
 def _arguments(kind: Any) -> Iterable[str]:
     """The fields that a dataclass is made from. It works the others out again."""
     return [field.name for field in dataclasses.fields(kind) if field.init]
