@@ -113,3 +113,14 @@ def test_a_cache_of_float16_is_read_where_it_lies(runtime, groups):
         assert [step.label.split()[-1] for step in steps if step.label.startswith("Cast+")].count(
             "Weigh"
         ) == 1
+
+
+def test_plain_run_needs_one_variant_for_an_empty_cache_and_a_full_one(runtime):
+    model = decoder("grouped", 1)
+    peer = Oracle(model)
+    with runtime.load(model, backends=["cpu"]) as network:
+        for tokens, past in (([1, 2, 3], 0), ([4], 3)):
+            outputs = network.run(feeds(tokens, past) | peer.cache)
+            assert_close(outputs["logits"], peer.say(tokens))
+            assert_close(outputs["present.0.key"], peer.cache["past.0.key"])
+        assert network.report().specialised == 0

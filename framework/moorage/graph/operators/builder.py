@@ -6,6 +6,7 @@ Those functions run only when formulas are wanted, so the same definition infers
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NoReturn, TypeAlias, TypeVar
@@ -14,7 +15,7 @@ import numpy as np
 
 from moorage.errors import ModelError
 from moorage.graph.formula import Axis, Formula, Load, Reduce
-from moorage.graph.operators.terms import DType, Index, Term, Value, const, term, wide
+from moorage.graph.operators.terms import DType, Index, Term, Value, const, size, term, wide
 from moorage.graph.values import Array, Node, Tensor
 from moorage.symbolic import SymFloat, known, same
 
@@ -237,6 +238,18 @@ class Builder:
     ) -> None:
         """At each point of `extents`, `assign` gives an index into `target` and its value."""
         self._stages.append(lambda: self._emit(target, extents, assign, serial))
+
+    def copy(self, source: Operand, target: Operand, axis: int, start: int) -> None:
+        """Write all of `source` from `start` on. An open size of it may be 0, as a cache's is."""
+
+        def emit() -> None:
+            if target.name and not known(source.count == 0):
+                axes = tuple(itertools.starmap(Axis, enumerate(source.shape)))
+                place = replaced(axes, axis, (Term(axes[axis]) + size(start)).expr)
+                value = Load(source.name, axes, source.dtype)
+                self._formulas.append(Formula(target.name, axes, place, value))
+
+        self._stages.append(emit)
 
     def later(self, declare: Callable[[], None]) -> None:
         """Put off writes and temporaries whose number grows with the shapes."""

@@ -197,7 +197,7 @@ def _pad(op: Builder, pads: dict[int, tuple[int, int]], mode: str, fill: Operand
         return x[index]
 
     axes = range(x.rank)
-    grows = all(type(pad) is int and pad >= 0 for pair in pads.values() for pad in pair)
+    grows = all(symbolic.known(pad >= 0) for pair in pads.values() for pad in pair)
     if mode == "constant" and len(pads) == 1 and grows:
         _extend(op, shape, *next(iter(pads.items())), filler)
     else:
@@ -218,7 +218,7 @@ def _extend(
             op.write(result, (*shape[:axis], length, *shape[axis + 1 :]), assign)
 
     write(0, before, lambda _: filler())
-    write(before, x.shape[axis], x.__getitem__)
+    op.copy(x, result, axis, before)
     write(before + x.shape[axis], after, lambda _: filler())
 
 
