@@ -100,6 +100,7 @@ class Workspace:
         supplies: Mapping[str, Supply],
         alignment: int,
         owner: str,
+        headroom: float = 1,
     ) -> None:
         """Make some arenas at least this large: with room to spare, if the allocator has that.
 
@@ -111,7 +112,8 @@ class Workspace:
                 self.become(self.draft(wanted, supplies, alignment, owner, undo))
 
         old = {key: self.size(key) for key in sizes if key in self.arenas}
-        spare = {key: min(int(size * _GROWTH), limit(key)) for key, size in old.items()}
+        wished = {key: max(size * _GROWTH, sizes[key] * headroom) for key, size in old.items()}
+        spare = {key: min(int(size), limit(key)) for key, size in wished.items()}
         if roomy := {key: size for key, size in spare.items() if size > sizes[key]}:
             with suppress(*_REFUSALS):
                 resize({**sizes, **roomy})

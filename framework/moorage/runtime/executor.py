@@ -30,6 +30,8 @@ if TYPE_CHECKING:
     from moorage.runtime.state_memory import StateMemory
 
 _NO_KEY = Key()
+_COUNT_HEADROOM = 1.125
+"""Counts waver from run to run, so an arena that grows for one gets this much more."""
 
 
 class LastRun(NamedTuple):
@@ -247,7 +249,9 @@ class Executor:
             if not workspace.fits(key, size, alignment)
         }
         if sizes:
-            workspace.grow(sizes, memory.limit, memory.supplies, alignment, self.name)
+            counted = self.compiled.read_backs and not self.compiled.unbounded
+            headroom = _COUNT_HEADROOM if counted and not self.strict else 1
+            workspace.grow(sizes, memory.limit, memory.supplies, alignment, self.name, headroom)
             reason = "no arena this large was at hand for these shapes"
             grown = (Unplanned("(arena)", k.backend, workspace.size(k), reason) for k in sizes)
             state.unplanned += grown

@@ -41,6 +41,8 @@ def product(sketch: Sketch) -> bool:
     )
     if any(len(set(word)) < len(word) for word in words) or not inner or not rows + columns:
         return False
+    if not columns:  # a backend has kernels for one row, but not for one column
+        left, right, rows, columns = right, left, columns, rows
     a, b = (
         _ordered(sketch, left, batch + rows + inner),
         _ordered(sketch, right, batch + columns + inner),

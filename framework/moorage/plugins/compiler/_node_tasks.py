@@ -21,6 +21,8 @@ from moorage.symbolic import typical
 
 _TAPS = 16
 """How many pixels RoiAlign usually reads for each bin."""
+_MANY_REGIONS = 32
+"""For each image: together they usually cover it several times."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -87,7 +89,10 @@ def _source(node: Node, position: int, tensor: Tensor, builder: ProgramBuilder) 
         place = builder.arranged(place, place.order, tensor.dtype)
     if (node.op, position) != ("RoiAlign", 0):
         return builder.arranged(place, None, tensor.dtype)
-    many = _TAPS * typical(math.prod(builder.shape(next(node.writes)))) >= 2 * typical(place.size)
+    pooled = builder.shape(next(node.writes))
+    many = _TAPS * typical(math.prod(pooled)) >= 2 * typical(place.size)
+    if not node.attributes.get("sampling_ratio"):  # it then reads every pixel of each region
+        many |= typical(pooled[0]) >= _MANY_REGIONS * typical(place.shape[0])
     return builder.arranged(
         place, channels_last(4) if many or not place.dense() else None, tensor.dtype
     )

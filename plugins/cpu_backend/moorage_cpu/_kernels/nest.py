@@ -79,7 +79,7 @@ class Loops:
         rows, columns = math.prod(given[: self.nest.rank - 1]), given[self.nest.rank - 1]
         lanes = machine.target.lanes * self._vectors
         trips = ceil_div(columns, lanes) if self._along_rows else columns
-        each = 8 + trips * self._vectors * self._cost.cycles(given, lanes)
+        each = self._row_cycles + trips * self._vectors * self._cost.cycles(given, lanes)
         cycles = minimum(rows * each, 1 << 48)
         wanted = 1 if self.nest.serial else machine.pieces(cycles)
         parts = maximum(minimum(rows, wanted), 1)
@@ -103,6 +103,11 @@ class Loops:
         in_folds = sum(_adjacent(fold.body, fold.loops[-1]) for fold in folds if fold.loops)
         in_rows = sum(_adjacent(fold.body, last) for fold in folds)
         return not self.nest.serial and in_rows >= in_folds
+
+    @cached_property
+    def _row_cycles(self) -> int:
+        """Those of starting a row. One that an index from data picks is seldom in the cache."""
+        return 64 if any(isinstance(line, Guard) for line in self.nest.body) else 8
 
     @cached_property
     def _vectors(self) -> int:

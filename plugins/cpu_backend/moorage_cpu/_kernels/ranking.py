@@ -137,5 +137,5 @@ def top_k(task: NodeTask, machine: Machine) -> list[Launch] | None:
         *only_if(
             abreast, launched(Insertion(not flat), strips, length * (3 * wanted + 8 + 24 * flat))
         ),
-        *only_if(abreast == 0, launched(Selection(flat), outer * inner, length + 200 * wanted)),
+        *only_if(abreast == 0, launched(Selection(flat), outer * inner, length + 600 * wanted)),
     ]
