@@ -8,6 +8,7 @@ import pytest
 from tests.support.models import single
 
 FUNCTIONS = {"Exp": np.exp, "Log": np.log, "Tanh": np.tanh, "Erf": np.vectorize(math.erf)}
+FUNCTIONS |= {"Sin": np.sin, "Cos": np.cos}
 SPECIAL = [0.0, -0.0, np.inf, -np.inf, np.nan, 1, -1, 1e-45, 1e-38, 3e38, -3e38, 88.7, 88.8, -103.9]
 
 
@@ -15,6 +16,7 @@ def arguments():
     random = np.random.default_rng(0)
     any_float = random.integers(0, 2**32, 20_000, np.uint32).view(np.float32)
     usual = [random.uniform(-scale, scale, 20_000) for scale in (1, 5, 110)]
+    usual.append(random.integers(-600_000, 600_000, 20_000) * (np.pi / 2))  # next to zeros
     return np.concatenate([SPECIAL, any_float[~np.isnan(any_float)], *usual], dtype=np.float32)
 
 
@@ -35,6 +37,12 @@ def test_a_function_is_within_four_units_in_the_last_place(run, op):
 def test_an_odd_function_keeps_the_sign_of_zero_and_reaches_one(run, op):
     (actual,) = run(*single(op, np.float32([0.0, -0.0, 20, -np.inf]))).values()
     assert actual.tobytes() == np.float32([0.0, -0.0, 1, -1]).tobytes()
+
+
+def test_a_sine_keeps_the_sign_of_zero_and_stays_within_one(run):
+    peak = np.pi / 2 + np.linspace(-1e-3, 1e-3, 4000)
+    (actual,) = run(*single("Sin", np.float32([-0.0, *peak]))).values()
+    assert (np.signbit(actual[0]), actual.max()) == (True, 1)
 
 
 @pytest.mark.parametrize("op", ["Min", "Max"])

@@ -136,6 +136,17 @@ def test_types_have_the_names_of_onnx(ort, kind):
     assert ort.InferenceSession(model).get_outputs()[0].type == f"tensor({kind})"
 
 
+@pytest.mark.full
+@pytest.mark.parametrize("kind", ["float", "float16", "bool", "uint8", "int32", "int64"])
+def test_a_type_has_its_counterparts_in_numpy_and_pytorch(ort, kind):
+    helper = importlib.import_module(f"{ort.__name__}.transformers.io_binding_helper").TypeHelper
+    name = {"float": "float32"}.get(kind, kind)
+    assert np.dtype(helper.ort_type_to_numpy_type(f"tensor({kind})")) == name
+    assert str(helper.ort_type_to_torch_type(f"tensor({kind})")) == f"torch.{name}"
+    with pytest.raises(ValueError, match="tensor"):
+        helper.ort_type_to_numpy_type("tensor(none)")
+
+
 @pytest.mark.filterwarnings("ignore::moorage.errors.FallbackWarning")
 def test_a_classifier_gives_strings_and_dicts(ort):
     from skl2onnx import to_onnx

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, NoReturn
 
-from moorage.ort import capi
+from moorage.ort import capi, transformers
 from moorage.ort._binding import IOBinding
 from moorage.ort._environment import (
     __version__,
@@ -52,6 +52,7 @@ __all__ = [
     "preload_dlls",
     "set_default_logger_severity",
     "set_default_logger_verbosity",
+    "transformers",
     "uninstall",
 ]
 

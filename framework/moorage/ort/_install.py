@@ -63,7 +63,7 @@ def _replace_modules() -> None:
     _undo.callback(sys.modules.update, _take_out(_THEIRS))
     _undo.callback(_take_out, _THEIRS)
     sys.modules[_THEIRS] = sys.modules[_OURS]
-    for name in _within(f"{_OURS}.capi"):
+    for name in (*_within(f"{_OURS}.capi"), *_within(f"{_OURS}.transformers")):
         sys.modules[name.replace(_OURS, _THEIRS)] = sys.modules[name]
 
 

@@ -9,6 +9,7 @@ from types import MappingProxyType
 import numpy as np
 
 from moorage_cpu._jit import maths
+from moorage_cpu._jit.builder import Variable
 from moorage_cpu._jit.values import BOOL, FLOAT, INT32, INT64, DType, Value
 
 
@@ -131,6 +132,17 @@ def _elementary(name: str, x: Value) -> Value:
     return own(x) if x.dtype == FLOAT else _library(name, x)
 
 
+def _periodic(name: str, x: Value) -> Value:
+    """Huge angles, infinities and NaN are left to the C library."""
+    if x.dtype != FLOAT:
+        return _library(name, x)
+    k, result = x.k, Variable(_elementary(name, x))
+    huge = ~(k.intrinsic("fabs", x) < maths.LARGEST_ANGLE)
+    with k.when(maths.across(huge, operator.or_), rare=True):
+        result.value = k.select(huge, _library(name, x), result.value)
+    return result.value
+
+
 def _intrinsic(name: str, x: Value) -> Value:
     return x.k.intrinsic(name, x)
 
@@ -150,7 +162,8 @@ _FUNCTIONS: Mapping[str, Callable[..., Value]] = MappingProxyType(
         "round": partial(_intrinsic, "rint"),
         **{name: partial(_intrinsic, name) for name in ("sqrt", "floor", "ceil")},
         **{name: partial(_elementary, name) for name in ("exp", "log", "tanh", "erf")},
-        **{name: partial(_library, name) for name in ("sin", "cos", "tan", "asin", "acos", "atan")},
+        **{name: partial(_periodic, name) for name in ("sin", "cos")},
+        **{name: partial(_library, name) for name in ("tan", "asin", "acos", "atan")},
         "and": operator.and_,
         "or": operator.or_,
         "xor": operator.xor,

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from moorage_cpu._jit.values import FLOAT, INT32, Value
+from moorage_cpu._jit.values import FLOAT, INT32, INT64, Value
 
 # ln 2 in two parts. The first has so few bits that its product with an exponent is exact.
 _LN2_HIGH = 0.693359375
@@ -26,6 +26,13 @@ _LOG_ERFC = (
 )  # fmt: skip
 _EXP2_LESS_ONE = (0.6931472, 0.2402265, 0.05550357, 0.009618057, 0.0013390867, 1.5461448e-4)
 _ATANH = (2 / 3, 2 / 5, 2 / 7, 2 / 9)
+# sin(x) / x up to a quarter turn, in powers of x * x.
+_SIN = (1.0, -0.166666666, 0.00833333107, -0.000198408638, 2.75251889e-06, -2.38858632e-08)
+# Pi in two doubles. The first has 29 bits, so its product with a count of half turns is exact.
+_PI_HIGH = math.floor(math.pi * 2**27) / 2**27
+_PI_LOW = math.pi - _PI_HIGH + math.sin(math.pi)
+LARGEST_ANGLE = 2.0**20
+"""`sin` and `cos` hold below this size."""
 
 
 def exp(x: Value) -> Value:
@@ -71,6 +78,25 @@ def erf(x: Value) -> Value:
     # 1 - scale * 2**rest, in a form that keeps its precision near 0.
     result = k.fma(-scale, rest * _polynomial(rest, _EXP2_LESS_ONE), 1.0 - scale)
     return k.intrinsic("copysign", result, x)
+
+
+def sin(x: Value) -> Value:
+    return _sine(x, 0.0)
+
+
+def cos(x: Value) -> Value:
+    return _sine(x, 0.5)
+
+
+def _sine(x: Value, half_turns: float) -> Value:
+    """The sine of `x + half_turns * pi`. Whole half turns are taken off in double precision."""
+    k, angle, rounder = x.k, x.convert("fpext", np.dtype(np.float64)), 1.5 * 2**52
+    rounded = k.fma(angle, 1 / math.pi, half_turns) + rounder
+    count = rounded - rounder - half_turns
+    rest = (angle - count * _PI_HIGH - count * _PI_LOW).convert("fptrunc", FLOAT)
+    value = k.max(k.min(rest * _polynomial(rest * rest, _SIN), 1.0), -1.0)
+    odd = rounded.convert("bitcast", INT64).convert("trunc", INT32) << 31
+    return (value.convert("bitcast", INT32) ^ odd).convert("bitcast", FLOAT)
 
 
 def across(vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
