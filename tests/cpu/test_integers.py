@@ -7,6 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import moorage
+from moorage_cpu._jit import targets
 from tests.cpu.test_kernels import pairs, windows
 from tests.support.models import Builder, oracle
 
@@ -117,6 +119,19 @@ def test_no_partial_sum_saturates(in_integers, level, weight):
     y = graph.MatMulInteger(x, np.full((depth, 16), weight, np.int8))
     sums, _ = in_integers(graph.model(y=y), {"x": np.full((7, depth), level)})
     assert (sums == depth * int(level) * weight).all()
+
+
+@pytest.mark.parametrize("target", [target.name for target in targets.TARGETS])
+def test_every_kind_of_weights_compiles_for_every_instruction_set(target, tmp_path):
+    random, graph = np.random.default_rng(5), Builder()
+    x, outputs = graph.input("x", (1, 4, 5, 5), np.uint8), []
+    for kind, group in itertools.product(("symmetric", "zero points"), (1, 4)):
+        weights, zeros = weights_and_zeros(random, kind, (4, 4 // group, 2, 2), 0)
+        outputs.append(graph.ConvInteger(x, weights, None, zeros, group=group))
+    with moorage.Runtime(plugins=["cpu"]) as runtime:
+        options = {"cpu": {"target": target, "threads": 1}}
+        runtime.compile(graph.model(*outputs), tmp_path / "net", backends=["cpu"], options=options)
+    assert b"IntegerDepthwise" in (tmp_path / "net").read_bytes()
 
 
 class Quantised(Builder):

@@ -61,10 +61,12 @@ def add_halves(sums: Value, halves: Value) -> Value:
 
 
 def add_pairs(sums: Value, left: Value, right: Value) -> Value:
-    """On x86: add to each int32 the two products of the int16 in its lane."""
+    """Add to each int32 the two products of the int16 in its lane."""
+    a, b = (as_type(factor, INT16) for factor in (left, right))
+    if sums.k.target.machine == "aarch64":
+        return sums + _neighbours(a.convert("sext", INT32) * b.convert("sext", INT32))
     names = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}
-    factors = (as_type(factor, INT16) for factor in (left, right))
-    return sums + sums.k.call(f"llvm.x86.{names[sums.lanes]}", sums, *factors)
+    return sums + sums.k.call(f"llvm.x86.{names[sums.lanes]}", sums, a, b)
 
 
 def _neighbours(vector: Value) -> Value:
