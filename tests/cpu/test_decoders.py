@@ -124,3 +124,12 @@ def test_plain_run_needs_one_variant_for_an_empty_cache_and_a_full_one(runtime):
             assert_close(outputs["logits"], peer.say(tokens))
             assert_close(outputs["present.0.key"], peer.cache["past.0.key"])
         assert network.report().specialised == 0
+
+
+def test_a_softmax_that_is_widened_stays_in_its_attention(agrees):
+    g = Builder()
+    query, key, value = (g.input(name, (1, 2, 3, 8), np.float16) for name in "qkv")
+    scores = g.MatMul(query, g.Transpose(key, perm=[0, 1, 3, 2]))
+    scores = g.Add(scores, g.input("mask", (3, 3), np.float16))
+    y = g.MatMul(g.Cast(g.Softmax(g.Cast(scores, to=1)), to=10), value)
+    agrees(g.model(y=y), "Cast+Softmax Weigh", tolerance=5e-3)

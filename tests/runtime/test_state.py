@@ -55,7 +55,9 @@ def pick(*rows):
     return {"i": np.array(rows, np.int64)}
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(
+    "form", ["concat", "grouped", pytest.param("attention", marks=pytest.mark.full)]
+)
 def test_a_cache_is_extended_where_it_lies(runtime, backend, form):
     model = decoder(form, 1)
     network = runtime.load(model, backends=[backend], dims=ONE, state=STATE, strict=True)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from moorage.graph.operators import attributes
-from moorage.graph.operators.terms import FLOAT16, Term, where
+from moorage.graph.operators.terms import FLOAT16, FLOAT32, Term, where
 from moorage.graph.values import Dim, Node, Tensor
 from moorage.plugins.compiler._chains import Links
 from moorage.plugins.compiler._claims import Anchor, Claim
@@ -148,21 +148,24 @@ def attention(node: Node, flow: Flow) -> Iterator[Pattern]:
     """`softmax(query @ key * scale + mask) @ value`, with the scale on any of the first three."""
     weights, value = node.reads
     guard, rank = _guard(flow, weights), len(dims(weights))
-    softmax = flow.maker(guard.weights, "Softmax")
+    shares, narrowing = _uncast(flow, guard.weights)
+    softmax = flow.maker(shares, "Softmax")
     if (
         softmax is None
         or rank not in (3, 4)
         or attributes.softmax_axes(softmax, rank) != (rank - 1,)
     ):
         return
-    masking = flow.maker(softmax.input(0), "Add")
-    sides = list((masking or softmax).reads)
+    logits, widening = _uncast(flow, next(softmax.reads))
+    masking = flow.maker(logits, "Add")
+    sides = list(masking.reads) if masking else [logits]
+    middle = (masking or softmax, *widening, softmax, *narrowing, *guard.nodes)
     for scores, *mask in (sides, sides[::-1])[: len(sides)]:
         scores, scale, scaling = _unscaled(flow, scores)
         if (product := flow.maker(scores, "MatMul")) is None:
             continue
         (query, early, left), (key, late, right) = (_unscaled(flow, t) for t in product.reads)
-        found = (*left, *right, product, *scaling, masking or softmax, softmax, *guard.nodes, node)
+        found = (*left, *right, product, *scaling, *middle, node)
         for cache in _caches(flow, key, value):
             nodes, inputs = flow.in_order((*found, *cache.nodes)), (query, *cache.tensors, *mask)
             made = {tensor.name for each in nodes for tensor in each.writes}
@@ -178,6 +181,14 @@ def attention(node: Node, flow: Flow) -> Iterator[Pattern]:
                 if all(tensor.dtype == FLOAT16 for tensor in cache.tensors):
                     yield replace(pattern, half_cache=True)
                 yield pattern
+
+
+def _uncast(flow: Flow, tensor: Tensor) -> tuple[Tensor, tuple[Node, ...]]:
+    """What a tensor was before a Cast between floats: float16 models widen for their softmax."""
+    cast = flow.maker(tensor, "Cast")
+    if cast and {next(cast.reads).dtype, tensor.dtype} == {FLOAT16, FLOAT32}:
+        return next(cast.reads), (cast,)
+    return tensor, ()
 
 
 def _guard(flow: Flow, weights: Tensor) -> _Guard:

@@ -2,6 +2,7 @@
 
 import mmap
 import os
+from functools import partial
 
 import numpy as np
 import pytest
@@ -185,6 +186,23 @@ class TestProtectedNetworks:
         picture = -behind_the_back(fd, (3, 8, 16), "f4").transpose(1, 2, 0)
         os.close(fd)
         np.testing.assert_allclose(picture, opencv_rgb("nv12", 16, planes), atol=1)
+
+    def test_their_state_is_protected_too(self, runtime):
+        graph = Builder()
+        total = graph.Add(graph.input("x", SHAPE), graph.input("sum", SHAPE))
+        summing = graph.model(y=graph.Neg(total), total=total)
+        network = runtime.load(summing, backends=["cl"], state={"total": "sum"})
+        state = network.state()
+        binding = state.bind({"x": sample()})
+        binding.run()
+        binding.run()
+        fd = binding.outputs["y"].export_fd()
+        assert_close(behind_the_back(fd, SHAPE, "f4"), -2 * sample())
+        os.close(fd)
+        exposing = partial(network.state, allocator=MemfdAllocator())
+        for way in (state.read, partial(state.run, {"x": sample()}), exposing):
+            with pytest.raises(ProtectedError):
+                way()
 
     def test_no_result_reaches_the_host(self, runtime, network):
         binding = network.bind({"x": sample()})
