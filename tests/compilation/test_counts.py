@@ -150,3 +150,16 @@ def test_a_large_bound_takes_no_memory_unless_it_is_asked_for(runtime):
     assert results(binding)[name].tolist() == [[3], [4], [5]]
     with pytest.raises(moorage.errors.OutOfMemoryError):
         runtime.load(model, backends=["cpu"], allocators=allocators, strict=True)
+
+
+def test_a_bound_detector_survives_a_swap_and_runs_beside_others():
+    model, frames = detector(), [picture(bright) for bright in (0, 2, 9, 200)]
+    with moorage.Runtime(plugins=["cpu"]) as runtime:
+        network = runtime.load(model, backends=["cpu"], strict=True, concurrency=2)
+        bindings = [network.bind({"image": frame}) for frame in frames]
+        for _ in range(3):
+            futures = [binding.submit() for binding in bindings]
+            runtime.set_allocator("cpu", HostAllocator())
+            for future, binding, frame in zip(futures, bindings, frames, strict=True):
+                future.result()
+                assert_close(results(binding), oracle(model, {"image": frame}))

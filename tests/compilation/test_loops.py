@@ -302,7 +302,7 @@ def test_a_loop_that_never_ends_fails(runtime, backend):
     options = {backend: {"max_turns": 20}}
     network = runtime.load(doubling(2**63 - 1), backends=[backend], options=options)
     x = np.ones(2, np.float32)
-    with pytest.raises(InputError, match=r"more than 20 turns.*max_turns"):
+    with pytest.raises(InputError, match=r"after 20 turns.*max_turns"):
         network.run({"x": x, "limit": np.array(2.0**20 + 1, np.float32)})
     assert network.run({"x": x, "limit": np.array(2.0**20, np.float32)})["y"][0] == 2**20
 

@@ -90,9 +90,7 @@ def test_a_loop_ends_by_its_count_or_its_condition(runtime, trips, limit):
 
 def test_a_loop_that_never_ends_is_an_error(runtime):
     with (
-        runtime.load(
-            doubling(None, 1.0), backends=["reference"], options={"reference": {"max_turns": 20}}
-        ) as network,
+        runtime.load(doubling(None, 1.0), options={"reference": {"max_turns": 20}}) as network,
         pytest.raises(InputError, match="after 20 turns"),
     ):
         network.run({"x": np.zeros((2, 2), np.float32)})

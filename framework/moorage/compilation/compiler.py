@@ -16,7 +16,7 @@ from moorage.compilation.compiled import (
 )
 from moorage.compilation.coverage import covering, either_side, following_counts
 from moorage.compilation.layout import lay_out
-from moorage.compilation.lowering import lowered
+from moorage.compilation.lowering import lowered, with_one_turn_limit
 from moorage.compilation.partition import Branch, Schedule, partition, parts
 from moorage.compilation.placement import Placer, Target
 from moorage.compilation.randomness import with_keys
@@ -51,6 +51,7 @@ class Compilation:
         graph, origins = lowered(with_keys(graph, targets), targets)
         self._graph, self._shapes = graph, shape_values(graph)
         placer = Placer(targets, self._shapes, origins)
+        options = with_one_turn_limit(targets, options)
         schedule = partition(graph, placer, options, in_order=bool(arrangement.ties))
         used = _used(schedule, targets)
         self.constants = {target.id: _constants(target, schedule) for target in used}

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from operator import attrgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from moorage.compilation.placement import Lowered, Target, why_not
 from moorage.compilation.shape_values import is_if, is_planned, units
@@ -59,6 +59,21 @@ def lowered(graph: Subgraph, targets: Sequence[Target]) -> tuple[Subgraph, dict[
     names = Names([*(tensor.name for tensor in tensors), *(node.name for node in nodes)])
     lowering = _Lowering([target for target in targets if target.available], names)
     return lowering.graph(graph), lowering.origins
+
+
+def with_one_turn_limit(
+    targets: Sequence[Target], options: Mapping[str, Mapping[str, Any]]
+) -> Mapping[str, Mapping[str, Any]]:
+    """A `max_turns` that is set for one backend also holds for those that have none set.
+
+    Which of them runs a loop is for lowering to decide, so the caller need not know.
+    """
+    limited = [target for target in targets if "max_turns" in options.get(target.id, ())]
+    limits = {target.id: options[target.id]["max_turns"] for target in limited}
+    unset = [t.id for t in limited if limits[t.id] == t.backend.options["max_turns"].default]
+    chosen = [limit for name, limit in limits.items() if name not in unset]
+    shared = {name: {**options[name], "max_turns": chosen[0]} for name in unset if chosen}
+    return {**options, **shared}
 
 
 def _rule(node: Node) -> _Rule | None:

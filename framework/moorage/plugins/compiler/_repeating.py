@@ -39,8 +39,8 @@ class LoopWriter:
         self._stacks = [builder.own(t) if t else None for t in node.outputs[len(loop.initial) :]]
         self._endless = loop.conditional and not known(loop.count <= max_turns)
         self._fault = (
-            f"{node} would take more than {max_turns} turns. "
-            "If it needs them, raise its backend's option 'max_turns'."
+            f"{node} would not have ended after {max_turns} turns. "
+            "If it needs more, raise the option 'max_turns'."
         )
 
     def write(self, body: Callable[[], None]) -> None:
