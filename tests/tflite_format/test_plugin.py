@@ -70,6 +70,14 @@ def test_open_sizes_stay_open(runtime, dtype):
             assert_agree(network.run(feeds), litert(content, feeds), steps=1)
 
 
+def test_a_result_may_be_larger_than_the_file_states(runtime):
+    f = Draw(0, "float32", "")
+    x = f.input(1, 6, 4, 3, stated=(1, None, None, 3))
+    x = f.op("CONV_2D", x, *f.filters(4, 1, 1, 3), out=f.tensor((1, 1, 1, 4)), **WINDOW)
+    content = f.give(f.pool("MAX_POOL_2D", x, (1, 1), (1, 1), out=f.tensor((1, 1, 1, 4)))).content()
+    assert_agree(runtime.load(content, backends=["cpu"]).run(f.feeds), litert(content, f.feeds))
+
+
 def test_sizes_may_be_computed_from_open_ones(runtime):
     f = File()
     x = f.input(2, 4, 6, 3, stated=(None, None, None, 3))

@@ -41,7 +41,10 @@ class Held(NamedTuple):
 class Tensors:
     """The tensors of one call of a subgraph."""
 
-    def __init__(self, graph: Graph, file: ModelFile, flatbuffer: Flatbuffer) -> None:
+    def __init__(
+        self, graph: Graph, file: ModelFile, flatbuffer: Flatbuffer, inputs: Sequence[FileTensor]
+    ) -> None:
+        self._resizable = any(None in tensor.shape[1:] for tensor in inputs)
         self._graph, self._file, self._flatbuffer = graph, file, flatbuffer
         self._held: dict[FileTensor, Held] = {}
         self._sources: dict[FileTensor, FileTensor] = {}
@@ -64,6 +67,15 @@ class Tensors:
 
     def axes(self, tensor: FileTensor) -> Axes:
         return self._find(self.source(tensor)).axes
+
+    def shape(self, tensor: FileTensor) -> tuple[int | None, ...]:
+        """The stated shape, with None for what may not hold in a run.
+
+        LiteRT sizes results anew, so a file need not mark those that follow an open input.
+        """
+        rank = len(self.axes(tensor))
+        doubtful = self._resizable and not tensor.constant and None not in tensor.shape
+        return (None,) * rank if doubtful or len(tensor.shape) != rank else tensor.shape
 
     def stored(self, tensor: FileTensor, axes: Axes) -> str:
         source = self.source(tensor)
@@ -134,9 +146,9 @@ class Tensors:
             raise ModelError(f"Tensor {tensor.name!r:.80} has too many dimensions for its reader.")
         if wanted == axes:
             return name
-        stated = (1,) * added + tensor.shape if len(tensor.shape) == len(axes) else None
+        stated = (1,) * added + self.shape(tensor)
         axes = (*range(added), *(axis + added for axis in axes))
-        if stated and (target := _same_elements(stated, axes, wanted, batch=not added)):
+        if target := _same_elements(stated, axes, wanted, batch=not added):
             return graph("Reshape", name, target)
         if added:
             name = graph("Unsqueeze", name, plain(added))

@@ -79,7 +79,7 @@ class _Translation:
             raise ModelError(f"Subgraph {index} cannot be called with {len(inputs)} inputs.")
         graph.budgets.nodes.spend()
         graph.budgets.operands.spend(len(source.inputs) + len(source.outputs))
-        tensors = Tensors(graph, self._file, self._flatbuffer)
+        tensors = Tensors(graph, self._file, self._flatbuffer, source.inputs)
         for tensor, held in zip(source.inputs, inputs, strict=True):
             tensors.define(tensor, held)
         for operator in source.operators:

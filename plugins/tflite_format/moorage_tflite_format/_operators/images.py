@@ -31,8 +31,6 @@ def steps(layer: Layer, *names: str) -> list[int]:
 def _pooled(layer: Layer, op: str, source: str) -> str:
     kernel = steps(layer, "filter_height", "filter_width")
     strides, padding = steps(layer, "stride_h", "stride_w"), auto_pad(layer)
-    if list(layer.input(0).shape[1:3]) == kernel and (padding == "VALID" or strides == kernel):
-        return layer.graph(f"Global{op}", source)
     return layer.graph(op, source, kernel_shape=kernel, strides=strides, auto_pad=padding)
 
 

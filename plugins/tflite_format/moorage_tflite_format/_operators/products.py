@@ -102,7 +102,7 @@ def _transpose_conv(layer: Layer) -> None:
     if layer.constant(0) is not None:
         size = np.array(layer.integers(0, 4)[1:3])
         count = -(-size // strides) if same else (size - kernel) // strides + 1
-        stated = layer.input(2).shape[1:3]
+        stated = layer.tensors.shape(layer.input(2))[1:3]
         if any(own not in (None, due) for own, due in zip(stated, count, strict=False)):
             layer.refuse("a convolution of its output would not have its input's size")
         _spread(layer, inputs, strides, (count - 1) * strides + kernel - size)
@@ -144,7 +144,7 @@ def _fully_connected(layer: Layer) -> None:
         layer.refuse("its weights are shuffled")
     graph, (units, depth), rank = layer.graph, layer.sizes(1, 2), layer.rank()
     rows = source = layer.stored()
-    if rank != 2 or layer.input(0).shape[1:] != (depth,):
+    if layer.tensors.shape(layer.input(0))[1:] != (depth,):
         rows = graph("Reshape", source, [-1, depth])
     real = layer.tensors.dequantised(layer.input(0), rows)
     result = graph("Gemm", real, _weights(layer, plain(2)), _bias(layer, 2), transB=1)

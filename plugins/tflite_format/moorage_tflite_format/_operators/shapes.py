@@ -48,8 +48,8 @@ def _kept_order(layer: Layer, target: list[int]) -> Axes | None:
 
     That is how a convolution in one dimension is written.
     """
-    axes, shape = layer.axes(), layer.input(0).shape
-    if axes == layer.plain() or len(shape) != len(axes):
+    axes, shape = layer.axes(), layer.tensors.shape(layer.input(0))
+    if axes == layer.plain():
         return None
     old = [axis for axis, size in enumerate(shape) if size != 1]
     new = [axis for axis, size in enumerate(target) if size != 1]
