@@ -67,6 +67,13 @@ def test_a_sessions_thread_count_holds_unless_the_user_gave_one(options, threads
     assert backend.capabilities.extras["threads"] == threads
 
 
+def test_a_library_that_logs_at_info_gets_no_progress(caplog):
+    ort.install()
+    with caplog.at_level("INFO"):
+        ort.InferenceSession(DIGITS)
+    assert {record.name for record in caplog.records} == {"moorage"}
+
+
 def test_a_wrong_choice_installs_nothing():
     with pytest.raises(InputError, match="Did you mean 'cpu'"):
         ort.install(backends=["cpuu"])

@@ -32,6 +32,8 @@ MODULES = (
     "moorage",
     "moorage.errors",
     "moorage.memory",
+    "moorage.onnx_backend",
+    "moorage.ort",
     "moorage.planning",
     "moorage.plugins",
     "moorage.plugins.compiler",

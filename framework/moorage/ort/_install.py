@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import logging
 import multiprocessing.spawn
 import os
 import sys
@@ -43,6 +44,7 @@ def install(
     uninstall()
     _replace(_loader, "current", loader)
     _replace_modules()
+    _quieten_progress()
     sys.meta_path.insert(0, finder := _Finder())
     _undo.callback(sys.meta_path.remove, finder)
     again = functools.partial(install, backends=backends, options=options, concurrency=concurrency)
@@ -57,6 +59,14 @@ def uninstall() -> None:
 def _replace(owner: object, name: str, value: object) -> None:
     _undo.callback(setattr, owner, name, getattr(owner, name))
     setattr(owner, name, value)
+
+
+def _quieten_progress() -> None:
+    """A library that logs at INFO does not expect a line for each weight and each kernel."""
+    log = logging.getLogger("moorage.progress")
+    if log.level == logging.NOTSET:
+        _undo.callback(log.setLevel, logging.NOTSET)
+        log.setLevel(logging.WARNING)
 
 
 def _replace_modules() -> None:
