@@ -80,7 +80,7 @@ def test_cl_passes_as_much_as_a_driver_compiles_in_a_moment():
 
 def test_a_check_that_runs_out_of_time_says_how_much_it_did_not_reach():
     (result,) = check_backend("reference", only=["operators"], time_limit=0).results
-    assert re.fullmatch(r"1 cases of 3 operators; \d+ NOT REACHED in the time limit", result.detail)
+    assert re.fullmatch(r"1 case of 3 operators; \d+ NOT REACHED in the time limit", result.detail)
 
 
 @pytest.mark.parametrize(("version", "kept"), [("1.23.1", False), ("1.24.0", True)])

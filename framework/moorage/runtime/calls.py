@@ -58,6 +58,11 @@ class BoundCall:
         backend = self._backend
         with backend.blamed("bind a program"):
             run = self._resize(symbols)
+        if not callable(run):
+            raise PluginError(
+                f"`bind` of backend {backend.id!r} returned {run!r:.60}, not the function that "
+                "runs the program."
+            )
         if self._brackets or backend.turn is not None:
             run = partial(_in_turn, run, self._brackets, backend.turn)
         if self._unsized:

@@ -53,8 +53,9 @@ def narrow_types(trial: Trial) -> str:
 
 @cache
 def _narrow_cases() -> tuple[Case, ...]:
-    quantised = (_quantised_network(dtype, zero) for dtype, zero in (("uint8", 131), ("int8", -7)))
-    return (*quantised, *_integer_products(), *_narrow_weights(), in_float16())
+    points = (("uint8", 131), ("int8", -7))
+    quantised = (make(*each) for make in (_quantised_network, _quantised_layers) for each in points)
+    return (*quantised, _dynamic(), *_integer_products(), *_narrow_weights(), in_float16())
 
 
 def _levels(dtype: str, *shape: int) -> Array:
@@ -92,6 +93,45 @@ def _quantised_network(dtype: str, zero: int) -> Case:
     x = rounded(net.node("MaxPool", x, kernel_shape=[3, 3], strides=[2, 2]), 1 / 64)
     product = net.node("MatMul", rounded(net.node("Flatten", x), 1 / 64), weights(1, 228, 11))
     return net.case(f"a network quantised to {dtype}", [x, rounded(product, 1 / 16)])
+
+
+def _quantised_layers(dtype: str, zero: int) -> Case:
+    """Each output is the levels that one kernel stores."""
+    net = Sketch(opset=21)
+    point, none = net.stored(np.array(zero, dtype)), net.stored(np.array(0, np.int8))
+    step, wide = net.stored(1 / 32), net.stored(1 / 4)
+
+    def levels(*shape: int) -> str:
+        return net.fed(_levels(dtype, *shape))
+
+    def real(x: str) -> str:
+        return net.node("DequantizeLinear", x, step, point)
+
+    matrix, scale = net.stored(_levels("int8", 19, 21)), net.stored(1 / 128)
+    operands = (levels(3, 5, 19), step, point, matrix, scale, none, wide, point)
+    outputs = [net.node("QLinearMatMul", *operands)]
+    filters, scales = net.stored(_levels("int8", 6, 2, 3, 2)), net.stored(_powers_of_two(-7, 6))
+    zeros, bias = (
+        net.stored(np.arange(6, dtype=np.int8)),
+        net.stored(np.arange(-3, 3, dtype=np.int32) * 999),
+    )
+    operands = (levels(2, 4, 7, 6), step, point, filters, scales, zeros, wide, point)
+    outputs.append(net.node("QLinearConv", *operands, bias, group=2, strides=[2, 1], pads=[1] * 4))
+    product = net.node("MatMul", real(levels(5, 19)), net.node("DequantizeLinear", matrix, scale))
+    product = real(net.node("QuantizeLinear", net.node("Relu", product), step, point))
+    total = net.node("Add", product, real(levels(5, 21)))
+    pooled = net.node("AveragePool", real(levels(2, 5, 6, 4)), kernel_shape=[2, 2])
+    outputs += (net.node("QuantizeLinear", x, wide, point) for x in (total, pooled))
+    return net.case(f"layers that store {dtype}", outputs)
+
+
+def _dynamic() -> Case:
+    net = Sketch(opset=21)
+    x, scale, zero = net.nodes("DynamicQuantizeLinear", [net.input(3, 5, 19)], 3, {})
+    sums = net.node("MatMulInteger", x, net.stored(_levels("int8", 19, 21)), zero)
+    scales = net.node("Mul", scale, net.stored(_powers_of_two(-7, 21)))
+    net.node("Mul", net.node("Cast", sums, to=TensorProto.FLOAT), scales)
+    return net.case("a product that is quantised as it runs")
 
 
 def _integer_products() -> Iterator[Case]:
@@ -141,7 +181,7 @@ def storable(trial: Trial) -> str:
         raise NotChecked("Not claimed.")
     holds_code = type(trial.opened.backend).store is not Backend.store
     opened = dict(zip(networks(symbolic=True), networks(3, symbolic=True), strict=True))
-    others = (*list(opened)[:2], *indexing()[:1], *_narrow_cases()[::4])
+    others = (*list(opened)[:2], *indexing()[:1], *_narrow_cases()[::6])
     cases = {case.name: case for case in (trial.probe(), *trial.taken(others))}
 
     def check(case: Case) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import faulthandler
+import logging
 import os
 import re
 import signal
@@ -16,11 +17,11 @@ from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from typing import IO, Any, Literal, NoReturn, TypeAlias
 
-from moorage._progress import progress
+from moorage._progress import logger, progress
 from moorage.errors import MoorageError
 from moorage.testing._verdict import Failure, NotChecked, Result, explain, listener
 
-Outcome: TypeAlias = Literal["passed", "refused"] | Failure
+Outcome: TypeAlias = Literal["passed", "refused", "unsized"] | Failure
 Check: TypeAlias = Callable[["Journal"], str]
 """Returns what it covered. It fails by raising, or by leaving a failure in the journal."""
 
@@ -44,6 +45,8 @@ class Journal:
     """Whether the check would pass over that case, if it had an outcome."""
     activity: str = ""
     gap: str | None = None
+    title: str = ""
+    """For its progress bar."""
     send: Callable[[tuple[Any, ...]], None] = field(default=lambda event: None, repr=False)
 
     def note(self, **facts: Any) -> None:
@@ -76,6 +79,7 @@ def run_checks(
     title: str, checks: Mapping[str, Check], *, isolate: bool, fail_fast: bool
 ) -> list[Result]:
     results: list[Result] = []
+    logger.addFilter(_is_ours)
     try:
         for result in _in_children(checks, fail_fast) if isolate else _here(checks, Journal()):
             results.append(result)
@@ -84,7 +88,14 @@ def run_checks(
                 break
     except Mistake as mistake:
         raise mistake.args[0] from None
+    finally:
+        logger.removeFilter(_is_ours)
     return results
+
+
+def _is_ours(record: logging.LogRecord) -> bool:
+    """Each small load would tell of its own progress too."""
+    return record.getMessage().startswith("Checking ")
 
 
 def _here(checks: Mapping[str, Check], journal: Journal) -> Iterator[Result]:
@@ -95,7 +106,7 @@ def _here(checks: Mapping[str, Check], journal: Journal) -> Iterator[Result]:
 
 
 def _result(name: str, check: Check, journal: Journal) -> Result:
-    start = time.perf_counter()
+    start, journal.title = time.perf_counter(), f"Checking {name}"
     state: Literal["passed", "skipped"]
     token = listener.set(lambda activity: journal.note(activity=activity))
     try:

@@ -39,7 +39,8 @@ def nests(trial: Trial) -> str:
             cases += trial.taken(_functions(dtype, only) for only in range(len(_steps(dtype))))
     if trial.subject.full:
         cases += trial.taken([_long_sum()])
-    return trial.sweep(cases, trial.verify)
+    count = sum(len(case.model.graph.output) for case in cases)
+    return f"{count} pairs of a function and a type, in {trial.sweep(cases, trial.verify)}"
 
 
 def _steps(dtype: str) -> list[_Step]:

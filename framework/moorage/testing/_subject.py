@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import chain, islice
 from typing import Any, NamedTuple, TypeVar
+from unittest.mock import patch
 
 import moorage
 from moorage._progress import progress
@@ -16,15 +18,19 @@ from moorage.errors import UnsupportedError
 from moorage.formats.load import load
 from moorage.graph.values import Array, Subgraph
 from moorage.memory import Allocator, TensorHandle
+from moorage.plugins.compiler import Compiler, Task
 from moorage.runtime.network import Network
 from moorage.testing import _onnx_cases, _own_cases, _selection
 from moorage.testing._attribute_cases import variations
 from moorage.testing._case import Case
 from moorage.testing._journal import Journal, Outcome
+from moorage.testing._kernel_cases import kernel_forms
 from moorage.testing._networks import networks
 from moorage.testing._verdict import Failure, NotChecked, during, expect, explain
 
 _NO_MODEL = "The backend takes none of the kit's models."
+_LEFT_OUT = {"refused": "refused", "unsized": "whose sizes depend on values, so not guarded"}
+_NAMED = 3
 
 
 class OwnModel(NamedTuple):
@@ -74,6 +80,7 @@ class Trial:
         self.subject, self.runtime, self.id, self.journal = subject, runtime, subject.id, journal
         self.opened = runtime._backends[subject.id].require()
         self.capabilities = self.opened.capabilities
+        self._tasks: Counter[str] = Counter()
 
     def graph(self, case: Case) -> Subgraph | None:
         """The model as this backend gets it, with the composite nodes that it takes whole."""
@@ -117,7 +124,7 @@ class Trial:
         """Our own, and then enough of ONNX's to vary each attribute, or all of them."""
         if not self.subject.cases:
             chains = islice(self.taken(_own_cases.chains()), None if self.subject.full else 1)
-            own = self.taken((*networks(), *_own_cases.awkward(), *variations()))
+            own = self.taken((*networks(), *_own_cases.awkward(), *kernel_forms(), *variations()))
             self.subject.cases.extend([*chains, *own, *self._published()])
         return self.subject.cases
 
@@ -125,18 +132,41 @@ class Trial:
         """Check each case, whatever became of the others, and say what was covered."""
         if not cases:
             raise NotChecked(_NO_MODEL)
-        self.attempt(cases, check)
+        with self._counting_tasks():
+            self.attempt(cases, check)
         outcomes = self.journal.outcomes
         passed = [case for case in cases if outcomes.get(case.name) == "passed"]
         if not self.journal.failures:
             expect(passed, f"The backend accepted {len(outcomes)} cases, and then ran none.")
         ops = {node.op_type for case in passed for node in case.model.graph.node}
-        notes = {
-            "refused, or not of fixed shape": len(outcomes) - len(passed),
-            "NOT REACHED in the time limit": len(cases) - len(outcomes),
-        }
-        rest = "".join(f"; {count} {note}" for note, count in notes.items() if count)
-        return f"{len(passed)} cases of {len(ops)} operators{rest}"
+        notes = [f"{_counted(len(passed), 'case')} of {_counted(len(ops), 'operator')}"]
+        for outcome, note in _LEFT_OUT.items():
+            if names := [name for name in outcomes if outcomes[name] == outcome]:
+                more = ", ..." * (len(names) > _NAMED)
+                notes.append(f"{len(names)} {note} ({', '.join(names[:_NAMED])}{more})")
+        if late := len(cases) - len(outcomes):
+            notes.append(f"{late} NOT REACHED in the time limit")
+        if tasks := ", ".join(f"{kind} {count}" for kind, count in sorted(self._tasks.items())):
+            notes.append(f"tasks for its tuned kernels: {tasks}")
+        return "; ".join(notes)
+
+    @contextmanager
+    def _counting_tasks(self) -> Iterator[None]:
+        """Count, by kind and by type, the tasks for which a generator gives launches."""
+        backend = self.opened.backend
+        if not isinstance(backend, Compiler):
+            yield
+            return
+        launches = backend.launches
+
+        def counting(task: Task, options: Mapping[str, Any]) -> Any:
+            if answer := launches(task, options):
+                source = getattr(task, "input", task.output).dtype
+                self._tasks[type(task).__name__ + f" of {source}" * (source != "float32")] += 1
+            return answer
+
+        with patch.object(backend, "launches", counting):
+            yield
 
     def attempt(self, cases: Sequence[_Named], check: Callable[[_Named], None]) -> None:
         """Leave an outcome in the journal for the first case, and for others while time lasts."""
@@ -145,7 +175,7 @@ class Trial:
             if case.name not in journal.outcomes:  # as it is, if the check goes on after a crash
                 journal.note(case=case.name, resumable=True)
                 journal.record(case.name, _outcome(case, check))
-            progress("Checking cases", done, len(cases))
+            progress(journal.title, done, len(cases))
             late = time.monotonic() > deadline and not self.subject.full
             if done < len(cases) and (late or (self.subject.fail_fast and journal.failures)):
                 cause = "The time limit" if late else "The first failure"
@@ -178,10 +208,16 @@ class Trial:
                 yield from _selection.enough(cases, self.takes)
 
 
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
 def _outcome(case: _Named, check: Callable[[_Named], None]) -> Outcome:
     try:
         check(case)
-    except (NotChecked, UnsupportedError):
+    except NotChecked:
+        return "unsized"
+    except UnsupportedError:
         return "refused"  # a clear refusal, even a late one, gives no wrong answer
     except (Exception, SystemExit) as error:
         return Failure(case.name, explain(error) + (case.setting if isinstance(case, Case) else ""))

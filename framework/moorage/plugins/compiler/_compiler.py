@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from moorage.errors import PluginError
 from moorage.graph.values import LOWERED_DOMAIN, Array, Node, Subgraph, Tensor
 from moorage.plugins._backend import Backend
 from moorage.plugins._program import Constant, Prepared, Program
@@ -56,7 +57,9 @@ class Compiler(Backend):
         `weights` is float32, in the shape of `Anchor.weights`, and may not be contiguous. For
         an anchor with a `weight_range` it is int16, less the zero points.
         """
-        raise NotImplementedError
+        raise PluginError(
+            f"{type(self).__name__}.claim returned a Packing, so it needs a method `pack_weights`."
+        )
 
     def launches(self, task: Task, options: Mapping[str, Any]) -> Sequence[Launch] | None:
         """The launches that do a claimed task, in order; None leaves these shapes to nests.
@@ -81,12 +84,15 @@ class Compiler(Backend):
         return undefined(node)
 
     def prepare(self, subgraph: Subgraph, options: Mapping[str, Any]) -> Prepared:
+        from moorage.plugins.compiler._answers import check_declarations, checked_claim
         from moorage.plugins.compiler._fusion import Fuser
         from moorage.plugins.compiler._schedule import prepare
 
+        check_declarations(self)
+
         def claim(anchor: Anchor) -> Claim | None:
             declared = anchor.features.issubset(self.task_features)
-            return self.claim(anchor, options) if declared else None
+            return checked_claim(self, anchor, self.claim(anchor, options)) if declared else None
 
         return prepare(subgraph, Fuser(claim, self.task_dtypes, self.weight_dtypes), options)
 
@@ -103,10 +109,16 @@ class Compiler(Backend):
         return self.pack_weights(recipe.packing.note, weights) if recipe.packing else weights
 
     def specialise(self, prepared: Prepared, tensors: Mapping[str, Tensor]) -> Program:
+        from moorage.plugins.compiler._answers import checked_launches
         from moorage.plugins.compiler._steps import StepWriter
 
-        options = prepared.data.options
-        whole = dict.fromkeys(self.node_kernels, self.node_launches)
-        return StepWriter(
-            prepared.data, tensors, lambda t: self.launches(t, options), whole
-        ).program()
+        def of_task(task: Task) -> Sequence[Launch] | None:
+            answer = self.launches(task, prepared.data.options)
+            return checked_launches(self, "launches", [task.output.buffer], answer)
+
+        def of_node(task: NodeTask) -> Sequence[Launch] | None:
+            outputs = [view.buffer for view in task.outputs]
+            return checked_launches(self, "node_launches", outputs, self.node_launches(task))
+
+        whole = dict.fromkeys(self.node_kernels, of_node)
+        return StepWriter(prepared.data, tensors, of_task, whole).program()

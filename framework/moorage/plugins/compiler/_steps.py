@@ -209,7 +209,8 @@ class StepWriter:
     def _fall_back(self, unit: Tuned) -> None:
         if not unit.fallback:
             raise PluginError(
-                f"The backend packed the weights of {unit.nodes[0]}, then declined it."
+                f"The backend packed the weights of {unit.nodes[0]}, then declined it. With a "
+                "Packing, its `launches` must be written, and may not return None."
             )
         for part in unit.fallback:
             self._add(part)
