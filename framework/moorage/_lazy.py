@@ -2,8 +2,12 @@
 
 import gc
 import importlib
-from collections.abc import Mapping
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
+
+_paused = False
 
 
 def import_on_use(package: dict[str, Any], homes: Mapping[str, str]) -> None:
@@ -12,17 +16,32 @@ def import_on_use(package: dict[str, Any], homes: Mapping[str, str]) -> None:
     def find(name: str) -> Any:
         if name not in homes:
             raise AttributeError(f"module {package['__name__']!r} has no attribute {name!r}")
-        return package.setdefault(name, getattr(_imported(homes[name]), name))
+        with without_collecting():
+            return package.setdefault(name, getattr(importlib.import_module(homes[name]), name))
 
     package.update(__getattr__=find, __dir__=lambda: sorted({*package, *homes}))
 
 
-def _imported(module: str) -> object:
-    """An import makes many objects and no garbage: looking for some takes a tenth of its time."""
+@contextmanager
+def without_collecting() -> Iterator[None]:
+    """For work that makes many objects and no garbage, such as an import. It saves a tenth."""
+    global _paused
     if not gc.isenabled():
-        return importlib.import_module(module)
+        yield
+        return
     try:
+        _paused = True
         gc.disable()
-        return importlib.import_module(module)
+        yield
     finally:
-        gc.enable()
+        _resume()
+
+
+def _resume() -> None:
+    global _paused
+    _paused = False
+    gc.enable()
+
+
+if hasattr(os, "register_at_fork"):  # a child may lack the thread that would end the pause
+    os.register_at_fork(after_in_child=lambda: _resume() if _paused else None)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from moorage._arguments import items_of, mapping_of
+from moorage._lazy import without_collecting
 from moorage.errors import BackendError, InputError, StateError, unknown
 from moorage.memory import Allocator, MemorySource
 from moorage.memory._supply import Supply
@@ -43,7 +44,8 @@ class Backends:
         self.registry = Registry(allowed, blocked)
         self.by_id: Mapping[str, OpenBackend] = {}
         self.closed = False
-        self.registry.discover()
+        with without_collecting():
+            self.registry.discover()
         self._admit(allocators, options)
 
     def all(self) -> Mapping[str, OpenBackend]:

@@ -11,6 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from moorage._lazy import without_collecting
 from moorage._progress import kernels_compiled, warn
 from moorage.compilation.compiled import CompiledNetwork, Stage, Variant
 from moorage.errors import (
@@ -147,8 +148,9 @@ class StoredBuild:
     def __init__(self, file: CompiledFile, entry: Mapping[str, Any]) -> None:
         self.file, self._entry = file, entry
         self._backends = {k: file.backends[k] for k in entry["machines"]}
-        table = json.loads(file.archive.read(entry["network"]))
-        self.network: CompiledNetwork = decode(table, file.archive.read)
+        with without_collecting():
+            table = json.loads(file.archive.read(entry["network"]))
+            self.network: CompiledNetwork = decode(table, file.archive.read)
 
     @property
     def specialiser(self) -> _LateSpecialiser | None:
