@@ -113,13 +113,13 @@ def timed(precision, length, runtime, given):
                 side.take(min(BLOCK, count - start))
         found = {"allocations": track.stats.allocations - taken}
         found["copies"] = len(network.report().copies)
-    found |= {f"{name}_times": side.figures() for name, side in sides.items()}
+    found |= {f"{name}_ms": side.figures() for name, side in sides.items()}
     row = {
         "work": f"SmolLM2 in {precision} with a state, a token after {length:,}",
         "unit": "ms",
         "backend": given.backend,
-        "moorage": found["moorage_times"]["mean_ms"],
-        "peer": found.get("genai_times", {}).get("mean_ms"),
+        "moorage": found["moorage_ms"]["mean_ms"],
+        "peer": found.get("genai_ms", {}).get("mean_ms"),
         "peer_name": "onnxruntime-genai",
         "limit": LIMITS[precision],
     }
