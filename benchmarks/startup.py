@@ -6,7 +6,7 @@ Each process has a home that it cannot write, and no cache of kernels. Python's 
 there, as after `pip install`, and the files are in the page cache. Figures are medians over rounds
 in which the two take turns. The exit status is 1 if one is over its limit.
 
-With `--backend cl` it shows instead that the load builds no OpenCL program from source.
+With `--backend cl` there is no limit, and to build any OpenCL program from source is a failure.
 """
 
 import argparse
