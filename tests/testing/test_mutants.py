@@ -3,10 +3,18 @@
 import pytest
 
 from moorage.testing import check_backend
+from tests.support import ROOT
 from tests.testing.c_example import SOURCE, c_plugin
 from tests.testing.mutants import MUTANTS
 
-MISSED = set()
+MISSED = {
+    "an empty loop runs once",
+    "offsets have 32 bits",
+    "value 0 is taken for none",
+    "a long sum drifts",
+    "blocks are never freed",
+    "it opens another device's blocks",
+}
 
 
 def test_each_mutant_still_changes_the_example():
@@ -20,6 +28,9 @@ def test_each_mutant_still_changes_the_example():
 def test_few_are_missed():
     assert MUTANTS.keys() >= MISSED
     assert len(MISSED) <= len(MUTANTS) / 10
+    told = f"plants {len(MUTANTS)} faults in"
+    assert told in (text := (ROOT / "docs" / "checking.md").read_text())
+    assert f"finds {len(MUTANTS) - len(MISSED)}." in text
 
 
 @pytest.fixture(scope="module")
