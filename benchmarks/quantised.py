@@ -1,22 +1,21 @@
 """8-bit models on `cpu`, beside the faster of onnxruntime and OpenVINO, in one run.
 
-    python -m benchmarks.quantised [--json] [--threads N] [--target NAME] [WORK...]
+    python -m benchmarks.quantised [--json] [--threads N] [--avx2] [WORK...]
 
 WORK is a model and a form, such as resnet50-QDQ. The files come from onnxruntime's quantiser, with
-weights over the whole range of int8, or of 7 bits if WORK ends in -7.
-The exit status is 1 if a figure is over its limit.
+weights over the whole range of int8, or of 7 bits if WORK ends in -7. `--avx2` holds Moorage and
+OpenVINO to AVX2 without VNNI, and leaves out onnxruntime, which has no such switch. It needs the
+extra `benchmarks`. The exit status is 1 if a figure is over its limit.
 """
 
 import argparse
 import json
 import logging
-import math
+import os
 import sys
 import tempfile
-from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-import numpy as np
 import onnxruntime
 
 import moorage
@@ -25,35 +24,9 @@ from benchmarks.cpu import interleaved
 from moorage._files import atomic_write
 
 WORK = ("resnet50-QDQ", "mobilenetv2-QDQ", "minilm-dynamic")
+ON_AVX2 = ("resnet50-QDQ", "mobilenetv2-QDQ", "resnet50-QDQ-7", "mobilenetv2-QDQ-7")
 FORMS = ("QDQ", "QOperator", "dynamic")
-TIME_LIMITS = {True: 0.9, False: 1.0}
-"""With VNNI, and without."""
-WEIGHTS_LIMIT = 1.25
-
-
-@dataclass(frozen=True)
-class Result:
-    work: str
-    target: str
-    moorage: float
-    """In milliseconds, as are the peers."""
-    onnxruntime: float
-    openvino: float = math.inf
-    weights: float = field(kw_only=True)
-    """The bytes that Moorage holds, over the file's."""
-
-    @property
-    def ratio(self):
-        return self.moorage / min(self.onnxruntime, self.openvino)
-
-    @property
-    def missed(self):
-        return self.ratio > TIME_LIMITS["vnni" in self.target] or self.weights > WEIGHTS_LIMIT
-
-    def __str__(self):
-        times = f"{self.moorage:8.2f}{self.onnxruntime:8.2f}{self.openvino:8.2f} ms"
-        line = f"{self.work:<22}{times} {self.ratio:5.2f}×, weights {self.weights:.2f}× the file"
-        return line + "  MISSED" * self.missed
+TITLES = {"resnet50": "ResNet-50", "mobilenetv2": "MobileNetV2", "minilm": "MiniLM, 128 tokens"}
 
 
 def quantise(source, form, batches, target, **settings):
@@ -94,14 +67,17 @@ def path(work):
     return target
 
 
-def peers(model, feeds, threads):
-    sys.modules["openvino_telemetry"] = None  # It then sends nothing.
-    import openvino
-
+def with_onnxruntime(model, feeds, threads):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 3
     session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
-    yield lambda: session.run(None, feeds)
+    return {"onnxruntime": lambda: session.run(None, feeds)}
+
+
+def with_openvino(model, feeds, threads):
+    sys.modules["openvino_telemetry"] = None  # It then sends nothing.
+    import openvino
+
     core, settings = openvino.Core(), {"INFERENCE_NUM_THREADS": threads}
     try:
         graph = core.read_model(model)
@@ -109,40 +85,55 @@ def peers(model, feeds, threads):
         compiled = core.compile_model(graph, "CPU", settings | {"PERFORMANCE_HINT": "LATENCY"})
     except Exception:  # It has many kinds, for the operators that it lacks.
         print(f"OpenVINO refuses {model.name}.", file=sys.stderr)
-        return
+        return {}
     request = compiled.create_infer_request()
-    yield lambda: request.infer(feeds)
+    return {"OpenVINO": lambda: request.infer(feeds)}
 
 
-def latency(work, runtime, threads, rounds):
-    model, feeds = path(work), models.inputs(work.split("-")[0])
-    shapes = {name: np.shape(feed) for name, feed in feeds.items()}
+def measure(work, runtime, given):
+    name, form, *narrow = work.split("-")
+    model, feeds = path(work), models.inputs(name)
+    peers = {} if given.avx2 else with_onnxruntime(model, feeds, given.threads)
+    peers |= with_openvino(model, feeds, given.threads)
+    shapes = {key: feed.shape for key, feed in feeds.items()}
     with runtime.load(model, backends=["cpu"], shapes=shapes, strict=True) as network:
-        times = interleaved([lambda: network.run(feeds), *peers(model, feeds, threads)], rounds)
-        weights = network.report().memory["cpu"].weight_bytes / model.stat().st_size
-    target = runtime.backends["cpu"].capabilities.extras["target"]
-    return Result(work, target, *(1e3 * time for time in times), weights=weights)
+        ours, *theirs = interleaved([lambda: network.run(feeds), *peers.values()], given.rounds)
+        held = network.report().memory["cpu"].weight_bytes
+    title = f"{TITLES.get(name, name)}, {form}" + ", weights of 7 bits" * bool(narrow)
+    vnni = "vnni" in runtime.backends["cpu"].capabilities.extras["target"]
+    seconds, peer = min(zip(theirs, peers, strict=True))
+    yield row(title, "ms", 1e3 * ours, 1e3 * seconds, peer, 0.9 if vnni else 1.0)
+    if not given.avx2:
+        yield row(
+            f"{title}: weights", "MiB", held / 2**20, model.stat().st_size / 2**20, "its file", 1.25
+        )
+
+
+def row(*fields):
+    return dict(zip(("work", "unit", "moorage", "peer", "peer_name", "limit"), fields, strict=True))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("work", nargs="*", default=WORK)
+    parser.add_argument("work", nargs="*")
     parser.add_argument("--json", action="store_true")
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=8)
-    parser.add_argument("--target", default="auto")
-    arguments = parser.parse_args()
+    parser.add_argument("--rounds", type=int, default=12)
+    parser.add_argument("--avx2", action="store_true")
+    given = parser.parse_args()
     logging.disable(logging.WARNING)
-    results, options = [], {"cpu": {"threads": arguments.threads, "target": arguments.target}}
+    if given.avx2:
+        os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX2"
+    options = {"cpu": {"threads": given.threads, "target": "avx2" if given.avx2 else "auto"}}
     with moorage.Runtime(options=options) as runtime:
-        for work in arguments.work:
-            results.append(latency(work, runtime, arguments.threads, arguments.rounds))
-            print(results[-1], file=sys.stderr if arguments.json else sys.stdout, flush=True)
-    if arguments.json:
-        print(
-            json.dumps([asdict(result) | {"ratio": result.ratio} for result in results], indent=1)
-        )
-    return any(result.missed for result in results)
+        chosen = given.work or (ON_AVX2 if given.avx2 else WORK)
+        rows = [each for work in chosen for each in measure(work, runtime, given)]
+    for each in rows:
+        line = "{work:<44}{moorage:8.2f}{peer:8.2f} {unit:<4}{0:5.2f}× {peer_name}, at most {limit}"
+        print(line.format(each["moorage"] / each["peer"], **each), file=sys.stderr)
+    if given.json:
+        print(json.dumps(rows, indent=1))
+    return any(each["moorage"] > each["limit"] * each["peer"] for each in rows)
 
 
 if __name__ == "__main__":

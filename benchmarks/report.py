@@ -2,8 +2,8 @@
 
     python -m benchmarks.report [WORK...] [--no-measuring]
 
-WORK is any of cpu, camera, training, memory, shapes, decoding, gpu and gpu_shapes. By default it is
-all that this machine can measure; the figures of the rest stay as they are.
+WORK names a file in that folder, without its suffix. By default it is all that this machine
+can measure; the figures of the rest stay as they are.
 """
 
 import argparse
@@ -22,8 +22,17 @@ from moorage._files import atomic_write
 
 HERE = Path(__file__).resolve().parent
 RESULTS, DOCS = HERE / "results", HERE.parent / "docs"
-ON_THE_CPU = ("cpu", "camera", "training", "memory", "shapes", "decoding")
-ON_A_GPU = {"gpu": ["benchmarks.gpu"], "gpu_shapes": ["benchmarks.gpu", "--shapes"]}
+BESIDE_A_PEER = (
+    *("quantised", "quantised_avx2", "weights", "conversation", "loops", "detection"),
+    *("startup", "tflite", "libraries"),
+)
+"""Those whose results are rows of `work`, `unit`, `moorage`, `peer`, `peer_name` and `limit`."""
+ON_THE_CPU = ("cpu", "camera", "training", "memory", "shapes", "decoding", *BESIDE_A_PEER)
+ON_A_GPU = ("gpu", "gpu_shapes")
+COMMANDS = {
+    "gpu_shapes": ["benchmarks.gpu", "--shapes"],
+    "quantised_avx2": ["benchmarks.quantised", "--avx2"],
+}
 NAMES = {
     "resnet50": "ResNet-50",
     "resnet50-random": "ResNet-50",
@@ -54,7 +63,7 @@ def machine():
 
 def measure(work):
     """A benchmark that misses a limit exits with 1, and its figures count all the same."""
-    command = [sys.executable, "-m", *ON_A_GPU.get(work, [f"benchmarks.{work}"]), "--json"]
+    command = [sys.executable, "-m", *COMMANDS.get(work, [f"benchmarks.{work}"]), "--json"]
     figures = json.loads(subprocess.run(command, stdout=subprocess.PIPE, cwd=HERE.parent).stdout)
     kept = figures if work in ON_A_GPU else {"machine": machine(), "results": figures}
     save(RESULTS / f"{work}.json", json.dumps(kept, indent=2) + "\n")
@@ -90,6 +99,15 @@ def cpu_table(rows):
         return [named(row["work"]), *pair, *ratio(row["ratio"], row["limit"])]
 
     return table(["Work", "Moorage", "onnxruntime", "Ratio", "Goal"], map(cells, rows))
+
+
+def peer_table(rows):
+    def cells(row):
+        pair = (f"{number(row[side])} {row['unit']}" for side in ("moorage", "peer"))
+        ratios = ratio(row["moorage"] / row["peer"], row["limit"])
+        return [row["work"], row["peer_name"], *pair, *ratios]
+
+    return table(["Work", "Peer", "Moorage", "The peer", "Ratio", "Goal"], map(cells, rows))
 
 
 def gpu_table(rows):
@@ -213,6 +231,7 @@ def render():
         gpu_error=max(row["error"] for row in gpu),
         camera=camera,
         training=training_table(kept["training"]["results"]),
+        beside={work: peer_table(kept[work]["results"]) for work in BESIDE_A_PEER},
         **kept["gpu_shapes"],
         **stream_figures(kept["shapes"], kept["decoding"]),
         **memory_tables(kept["memory"]["results"]),
