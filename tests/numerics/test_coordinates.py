@@ -83,12 +83,12 @@ def test_any_resize_picks_the_exact_pixels(source, scale, transform, rounding, b
 @pytest.mark.parametrize("error", [-3e-7, 3e-7])
 @pytest.mark.parametrize("given", [{"target": 416}, {"scale": 0.65}])
 def test_a_device_that_divides_roughly_picks_the_same(monkeypatch, error, given):
-    exact = interpreter._FUNCTIONS["div"]
+    exact = interpreter.FUNCTIONS["div"]
 
     def rough(a, b):
         return exact(a, b) * (1 + error) if a.dtype.kind == "f" else exact(a, b)
 
-    monkeypatch.setitem(interpreter._FUNCTIONS, "div", rough)
+    monkeypatch.setitem(interpreter.FUNCTIONS, "div", rough)
     expected = [i * 640 // 416 for i in range(416)]
     assert evaluated(*resize(640, "asymmetric", "floor", **given)) == expected
 

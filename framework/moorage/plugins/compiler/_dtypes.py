@@ -20,11 +20,11 @@ _ANY_NUMBER = frozenset({"bool", "int32", "float32", "float64"})
 def formula_dtypes(node: Node) -> frozenset[str]:
     """NumPy's names of the types of a node's tensors, and of all values in its formulas.
 
-    int64 is always among them, as loops and addresses count in it. Where too little is known of
+    int64 and bool are always among them, as indices need both. Where too little is known of
     the node to write its formulas, the answer has every type that they might need.
     """
     tensors = (*node.reads, *node.writes)
-    found = frozenset({"int64", *(t.dtype.name for t in tensors if t.dtype is not None)})
+    found = frozenset({"bool", "int64", *(t.dtype.name for t in tensors if t.dtype is not None)})
     if undefined(node) or is_view(node):
         return found
     lowered = False
