@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from moorage.errors import ModelError
 from moorage.graph.edit import Names, bodies, map_bodies, walk, without_dead_code
 from moorage.graph.loops import is_loop
 from moorage.graph.passes import contraction, counting, recurrences, repetition
+from moorage.graph.passes.absorb import absorb_widening, has_narrow_weights
 from moorage.graph.passes.sketch import Sketch
 from moorage.graph.values import LOWERED_DOMAIN, Node, Subgraph
 from moorage.plugins.compiler import Compiler
@@ -49,15 +51,11 @@ def lowered(graph: Subgraph, targets: Sequence[Target]) -> tuple[Subgraph, dict[
     for node in nodes:
         if node.domain == LOWERED_DOMAIN:
             raise ModelError(f"{node} has the domain {LOWERED_DOMAIN!r}, which no file may use.")
+    if any(map(has_narrow_weights, nodes)):
+        graph = absorb_widening(graph, partial(_widens, targets), _names(graph))
     if not any(_rule(node) and not is_if(node) for node in nodes):
         return graph, {}
-    graphs = [graph, *(body for node in nodes for body in bodies(node).values())]
-    tensors = [
-        *(t for n in nodes for t in (*n.reads, *n.writes)),
-        *(t for g in graphs for t in g.inputs),
-    ]
-    names = Names([*(tensor.name for tensor in tensors), *(node.name for node in nodes)])
-    lowering = _Lowering([target for target in targets if target.available], names)
+    lowering = _Lowering([target for target in targets if target.available], _names(graph))
     return lowering.graph(graph), lowering.origins
 
 
@@ -74,6 +72,22 @@ def with_one_turn_limit(
     chosen = [limit for name, limit in limits.items() if name not in unset]
     shared = {name: {**options[name], "max_turns": chosen[0]} for name in unset if chosen}
     return {**options, **shared}
+
+
+def _names(graph: Subgraph) -> Names:
+    nodes = list(walk(graph))
+    graphs = [graph, *(body for node in nodes for body in bodies(node).values())]
+    tensors = [
+        *(t for n in nodes for t in (*n.reads, *n.writes)),
+        *(t for g in graphs for t in g.inputs),
+    ]
+    return Names([*(tensor.name for tensor in tensors), *(node.name for node in nodes)])
+
+
+def _widens(targets: Sequence[Target], node: Node) -> bool:
+    """Whether the node would go to a backend that declares no narrow type."""
+    taker = next((t for t in targets if t.available and why_not(t, node) is None), None)
+    return taker is not None and taker.capabilities.native_dtypes <= {"float32", "float64"}
 
 
 def _rule(node: Node) -> _Rule | None:

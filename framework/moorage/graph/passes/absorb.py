@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from moorage.graph.edit import Names, without_dead_code
+from moorage.graph.edit import Names, map_bodies, without_dead_code
 from moorage.graph.operators.attributes import Product, Steps
 from moorage.graph.values import Array, Data, Node, Subgraph, Tensor
 
@@ -37,10 +37,29 @@ def absorb(graph: Subgraph, names: Names, node_names: Names) -> Subgraph:
     for node in graph.nodes:
         if node not in absorbed:
             with np.errstate(all="ignore"):
-                merged, chain = _with_scaling(_with_padding(node, writers), followers, names)
+                takers = {} if has_narrow_weights(node) else followers
+                merged, chain = _with_scaling(_with_padding(node, writers), takers, names)
                 nodes += _as_arithmetic(merged, names, node_names)
             absorbed.update(chain)
     return without_dead_code(replace(graph, nodes=tuple(nodes)))
+
+
+def absorb_widening(graph: Subgraph, widens: Callable[[Node], bool], names: Names) -> Subgraph:
+    """Fold the scaling that `absorb` left, into the narrow weights that a backend `widens` anyway."""
+    followers, absorbed, nodes = _sole_readers(graph), set[Node](), []
+    for node in (node for node in graph.nodes if node not in absorbed):
+        merged = map_bodies(node, lambda body: absorb_widening(body, widens, names))
+        if has_narrow_weights(node) and widens(node):
+            with np.errstate(all="ignore"):
+                merged, chain = _with_scaling(node, followers, names)
+            absorbed.update(chain)
+        nodes.append(merged)
+    return replace(graph, nodes=tuple(nodes))
+
+
+def has_narrow_weights(node: Node) -> bool:
+    """Whether it could take in a scaling, but its weights would then lose their narrow type."""
+    return _channel_axis(node) is not None and _is_widened([*node.reads][1])
 
 
 def _as_arithmetic(node: Node, names: Names, node_names: Names) -> Sequence[Node]:
@@ -141,12 +160,9 @@ def _channel_axis(node: Node) -> int | None:
     if node.domain or node.op not in ("Conv", "ConvTranspose", "Gemm"):
         return None
     _, weight, *bias = node.reads
-    exact = weight.dtype in _EXACT and not _is_widened(weight)
-    if (
-        not exact
-        or not all(t.constant and t.sized for t in (weight, *bias))
-        or len(weight.dims) < 2
-    ):
+    if weight.dtype not in _EXACT or not all(t.constant and t.sized for t in (weight, *bias)):
+        return None
+    if len(weight.dims) < 2:
         return None
     if node.op == "Gemm":
         axis = 0 if Product.of(node).turned[1] else 1
@@ -160,7 +176,7 @@ def _channel_axis(node: Node) -> int | None:
 
 
 def _is_widened(weight: Tensor) -> bool:
-    """Whether the file stores a weight in a narrower type, which scaling would lose."""
+    """Whether the file stores a weight in a narrower type."""
     node = weight.origin
     if node is None or node.op not in ("Cast", "DequantizeLinear", "Identity", "Transpose"):
         return False
