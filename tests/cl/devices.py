@@ -31,11 +31,15 @@ WITH_DOT = {
     "gpu with dot": POSES["gpu"] | {"dot": "spelt out"},
 }
 """With no extension that they know, the kernels spell the dot product out."""
+WITH_CORES = {"gpu with tensor cores": POSES["gpu"] | {"tensor_cores": True}}
+"""On any device but NVIDIA's, this needs `tests.cl.tensor_cores.emulated`."""
 
 
 def posing(pose):
     """A device that is opened meanwhile has this pose's limits."""
-    real, limits = _device._limits, (POSES | WITH_DOT)[pose]
+    real, limits = _device._limits, (POSES | WITH_DOT | WITH_CORES)[pose]
+    if limits:
+        limits = {"tensor_cores": False} | limits
     return mock.patch.object(_device, "_limits", lambda d: replace(real(d), **limits))
 
 

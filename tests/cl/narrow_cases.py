@@ -78,9 +78,8 @@ def integer_product():
     return Case(model, {"x": x}, {"y": np.maximum(exact, range(9)).astype(np.int32)}, "int8")
 
 
-def in_halves(name):
-    """One of the float32 cases as a float16 model."""
-    wide, feeds = _case(name)
+def in_halves(wide, feeds):
+    """A float32 model as a float16 one."""
     model, feeds = onnx.ModelProto(), {key: _halved(value) for key, value in feeds.items()}
     model.CopyFrom(wide)
     for tensor in model.graph.initializer:
@@ -92,11 +91,6 @@ def in_halves(name):
     exact = oracle(wide, {key: value.astype(np.float32) for key, value in feeds.items()})
     expected = {key: _halved(value) for key, value in exact.items()}
     return Case(model, feeds, expected, "float16", HALF_ERROR)
-
-
-def _case(name):
-    model, feeds = cases.case(name)
-    return model, feeds or random_feeds(model)
 
 
 def _halved(array):
@@ -142,7 +136,7 @@ CASES = {
     "odd channels": partial(integers, np.uint8, 3),
     "far zero point": partial(integers, np.int8, 4, 9, requantised=True),
     "integer product": integer_product,
-    **{f"float16 {name}": partial(in_halves, name) for name in HALVED},
+    **{f"float16 {name}": lambda n=name: in_halves(*cases.case(n)) for name in HALVED},
     "rounded images": lambda: rounded(images()),
     "rounded encoder": lambda: rounded(encoder()),
 }

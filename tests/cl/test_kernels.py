@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 from moorage.errors import InputError, UnsupportedError
 from moorage_cl import _driver, _products, _winograd
-from moorage_cl._tiles import TILES, Sizes, Strip, ranked
+from moorage_cl._ranking import ranked
+from moorage_cl._tiles import TILES, Sizes, Strip
 from tests.cl.cases import CASES, PADS, case, convolution, lookup, product
 from tests.cl.devices import POSES, agree, backend_of, cl_runtime
 from tests.support.attention import attended, causal_feeds, shared_attention
@@ -41,7 +42,7 @@ def test_kernel_agrees_with_onnxruntime(pose, name):
 @pytest.mark.full
 @pytest.mark.parametrize("tile", [*TILES, Strip(4), Strip(12)], ids=lambda t: str(tuple(t)))
 def test_every_tile_computes_the_same(tile, monkeypatch):
-    monkeypatch.setattr(_products, "shortlist", lambda sizes, limits: (tile,))
+    monkeypatch.setattr(_products, "shortlist", lambda *_: (tile,))
     with cl_runtime("avx2" if isinstance(tile, Strip) else "gpu") as runtime:
         agree(runtime, convolution((2, 68, 9, 8), (68, 68, 3, 3), residual=True, pads=PADS))
 

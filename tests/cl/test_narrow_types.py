@@ -50,7 +50,8 @@ def test_float16_precision_halves_the_memory():
     model, held = graph.model(y=x), {}
     feeds = random_feeds(model)
     with cl_runtime() as runtime:
-        for precision, error in (("float32", 1e-5), ("tf32", 1e-5), ("float16", 3e-3)):
+        tf32 = 2e-3 if runtime.backends["cl"].capabilities.extras["tensor_cores"] else 1e-5
+        for precision, error in (("float32", 1e-5), ("tf32", tf32), ("float16", 3e-3)):
             with runtime.load(model, options={"cl": {"precision": precision}}) as network:
                 assert_close(network.run(feeds), oracle(model, feeds), error)
                 memory = network.report().memory["cl"]

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from tests.cl import tensor_cores
 from tests.cl.cases import CASES
 from tests.support import ROOT, require
 
@@ -33,6 +34,13 @@ with cl_runtime(sys.argv[1], device="oclgrind", cache_dir="") as runtime:
     for case in CASES.values():
         case().check(runtime)
 """
+CHECK_CORES = """
+import sys
+from tests.cl import tensor_cores
+
+with tensor_cores.emulated() as runtime:
+    tensor_cores.check(runtime, sys.argv[1])
+"""
 STRAY_WRITE = """
 import numpy as np
 import pyopencl as cl
@@ -52,9 +60,9 @@ def complaints(folder, script, *arguments):
     """Oclgrind exits with 0 whatever it finds, so this is its log."""
     require(shutil.which("oclgrind"), "oclgrind")
     log = folder / "oclgrind.log"
-    command = ["oclgrind", "--data-races", "--uniform-writes", "--log", log, sys.executable]
+    command = ["oclgrind", "--data-races", "--uniform-writes", "--local-mem-size", "65536"]
     done = subprocess.run(
-        [*command, "-c", script, *arguments],
+        [*command, "--log", log, sys.executable, "-c", script, *arguments],
         cwd=ROOT,
         env=os.environ | {"OCLGRIND_NUM_THREADS": "1"},
         capture_output=True,
@@ -78,3 +86,9 @@ def test_kernels_are_clean(pose, tmp_path):
 @pytest.mark.parametrize("pose", ["gpu with dot", "cpu with dot"])
 def test_kernels_for_narrow_types_are_clean(pose, tmp_path):
     assert complaints(tmp_path, CHECK_NARROW, pose) == ""
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", [*tensor_cores.CASES, *tensor_cores.TILES])
+def test_kernels_on_emulated_tensor_cores_are_right_and_clean(name, tmp_path):
+    assert complaints(tmp_path, CHECK_CORES, name) == ""

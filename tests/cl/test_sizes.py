@@ -7,7 +7,8 @@ import pytest
 
 from moorage_cl import _program
 from moorage_cl._device import Limits
-from moorage_cl._tiles import Rule, Sizes, _shortlist, ranked
+from moorage_cl._ranking import Rule, _shortlist, ranked
+from moorage_cl._tiles import Sizes
 from tests.cl.cases import PADS, convolution, product
 from tests.cl.devices import POSES, backend_of, cl_runtime
 from tests.compilation.networks import decoder, detector, encoder

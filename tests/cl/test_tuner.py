@@ -8,7 +8,8 @@ import pytest
 
 from moorage.errors import InputError
 from moorage_cl import _tuner, _tuning_file
-from moorage_cl._tiles import Sizes, ranked
+from moorage_cl._ranking import ranked
+from moorage_cl._tiles import Sizes
 from moorage_cl._tuning_file import Choice
 from tests.cl.cases import case, product
 from tests.cl.devices import agree, backend_of, cl_runtime

@@ -135,6 +135,7 @@ class OpenCLBackend(Compiler):
                 "driver": self.device.driver,
                 "compute_units": limits.compute_units,
                 "integer_dot_product": bool(limits.dot),
+                "tensor_cores": limits.tensor_cores,
             },
         )
 
@@ -158,7 +159,9 @@ class OpenCLBackend(Compiler):
     def launches(self, task: Task, options: Mapping[str, Any]) -> Sequence[Launch] | None:
         from moorage_cl import _claims
 
-        return _claims.launches(task, self.device.limits, winograd=options["winograd"])
+        return _claims.launches(
+            task, self.device.limits, winograd=options["winograd"], precision=options["precision"]
+        )
 
     def node_launches(self, task: NodeTask) -> Sequence[Launch] | None:
         from moorage_cl._detection import NODE_KERNELS

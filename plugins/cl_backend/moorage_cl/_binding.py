@@ -16,7 +16,7 @@ from moorage_cl._driver import Kernel
 from moorage_cl._library import Library
 from moorage_cl._memory.regions import MAPPABLE, locate
 from moorage_cl._menus import Tiling
-from moorage_cl._tiles import TILES, Strip, Tile
+from moorage_cl._tiles import AnyTile, usable
 
 VECTOR_BYTES = 16
 
@@ -58,7 +58,7 @@ class Request(NamedTuple):
     work: Work
     words: NDArray[np.int64]
     """Where the values of `work.words` will be."""
-    tile: Tile | Strip | None
+    tile: AnyTile | None
     wide: bool
     """Whether its indices have 64 bits."""
 
@@ -95,7 +95,8 @@ def _smaller(request: Request, limits: Limits) -> Request:
         raise BackendError("The OpenCL device cannot run a kernel even with one work-item a group.")
     if work.tiling is None:
         return request._replace(work=work._replace(dispatch=refused.halved()))
-    smaller = (t for t in TILES if t.fits(limits) and 2 * t.group_size <= refused.group_size)
+    tiles = usable(limits, work.tiling.cores)
+    smaller = [tile for tile in tiles if 2 * tile.group_size <= refused.group_size]
     rows, columns = refused.share
     nearest = min(smaller, key=lambda tile: abs(tile.rows - rows) + abs(tile.columns - columns))
     return request._replace(tile=nearest)

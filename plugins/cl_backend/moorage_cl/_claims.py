@@ -74,27 +74,40 @@ def _is_depthwise(anchor: Anchor) -> bool:
     return anchor.constant and anchor.weights[:2] == (anchor.groups, 1)
 
 
-def launches(task: Task, limits: Limits, *, winograd: bool) -> Sequence[Launch] | None:
+def launches(
+    task: Task, limits: Limits, *, winograd: bool, precision: str
+) -> Sequence[Launch] | None:
     match task:
         case Convolution(packing=Taps()):
             return _launch(Sliding(task), "depthwise", task, task.input, task.weights)
         case Convolution():
-            return _convolution(task, limits, winograd and not task.exact)
+            job = _placed(Product.of_convolution(task), task, limits, precision)
+            return _convolution(job, task, limits, winograd and not task.exact)
         case MatMul():
-            return _product(Product.of_matmul(task), task)
+            return _product(_placed(Product.of_matmul(task), task, limits, precision), task)
         case Pool() if limits.kind == "cpu" or _is_small(task):
             return _launch(Sliding(task), "pool", task, task.input)
         case Softmax() | LayerNorm():
             return _launch(Rows(task), "rows", task, task.input, in_place=(task.input.buffer,))
         case Attention() if keys_at_once(task.key.shape[3], task.value.shape[3], limits):
-            _, *inputs = Attending(task).views.values()
-            return _launch(Attending(task), "attention", task, *inputs)
+            return _attention(Attending(task), limits)
     return None
 
 
-def _convolution(task: Convolution, limits: Limits, winograd: bool) -> list[Launch]:
-    direct = _product(Product.of_convolution(task), task)
-    pays = winograd and _winograd.applies(task) and _winograd.pays(task, limits)
+def _placed(job: Product, task: Convolution | MatMul, limits: Limits, precision: str) -> Product:
+    """Tensor cores do not promise that whole sums stay exact."""
+    return job.on_tensor_cores(precision) if limits.tensor_cores and not task.exact else job
+
+
+def _attention(job: Attending, limits: Limits) -> list[Launch]:
+    _, *inputs = job.views.values()
+    label = "attention on float16 tensor cores" if job.uses_cores(limits) else "attention"
+    return _launch(job, label, job.task, *inputs)
+
+
+def _convolution(job: Product, task: Convolution, limits: Limits, winograd: bool) -> list[Launch]:
+    direct = _product(job, task)
+    pays = winograd and not job.cores and _winograd.applies(task) and _winograd.pays(task, limits)
     if known(pays == 0):
         return direct
     return _only_if(pays, _winograd.launches(task, limits)) + _only_if(pays == 0, direct)
@@ -102,7 +115,8 @@ def _convolution(task: Convolution, limits: Limits, winograd: bool) -> list[Laun
 
 def _product(job: Product, task: Convolution | MatMul) -> list[Launch]:
     inputs = (task.input, task.weights, *filter(None, [task.zero]))
-    (launch,), panels = _launch(job, "product", task, *inputs), panels_of(task.packing)
+    label = f"product on {job.cores} tensor cores" if job.cores else "product"
+    (launch,), panels = _launch(job, label, task, *inputs), panels_of(task.packing)
     return [replace(launch, dtype=panels.name) if panels and panels.name != "float32" else launch]
 
 

@@ -43,7 +43,9 @@ class Limits:
     halves: bool = False
     """Whether it has `cl_khr_fp16`. Without that, float16 can still be loaded and stored."""
     dot: str = ""
-    """Whose extension for dot products of bytes it has, if any: "khronos" or "arm"."""
+    """Whose dot product of bytes it has, if any: "khronos", "arm" or "nvidia"."""
+    tensor_cores: bool = False
+    """Whether it has the instructions of `warps.cl`."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
@@ -234,14 +236,24 @@ def _limits(device: cl.Device) -> Limits:
         argument_bytes=device.max_parameter_size,
         halves="cl_khr_fp16" in extensions,
         dot=_dot(device, extensions),
+        tensor_cores=_compute_capability(device, extensions) >= (8, 0),
     )
 
 
 def _dot(device: cl.Device, extensions: list[str]) -> str:
+    if _compute_capability(device, extensions) >= (6, 1):
+        return "nvidia"
     recent = not device.version.startswith(("OpenCL 1.", "OpenCL 2."))
     if recent and "cl_khr_integer_dot_product" in extensions:
         return "khronos"
     return "arm" if "cl_arm_integer_dot_product_int8" in extensions else ""
+
+
+def _compute_capability(device: cl.Device, extensions: list[str]) -> tuple[int, int]:
+    """Which PTX a kernel may hold. Only NVIDIA's own driver is known to take any."""
+    if "cl_nv_device_attribute_query" not in extensions or "NVIDIA" not in device.platform.vendor:
+        return 0, 0
+    return device.compute_capability_major_nv, device.compute_capability_minor_nv
 
 
 def _build_options(device: cl.Device) -> str:

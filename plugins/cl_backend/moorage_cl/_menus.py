@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from moorage.plugins.sizes import known
 from moorage_cl._dispatch import Dispatch
-from moorage_cl._tiles import Sizes, Strip, Tile
+from moorage_cl._tiles import AnyTile, Sizes, Strip
 
 if TYPE_CHECKING:
     from moorage_cl._device import Limits
@@ -26,12 +26,14 @@ class Tiling:
     """Of a convolution's window."""
     dense: tuple[int, int]
     """The truths that the input, and the weights, can be loaded as vectors."""
-    tiles: tuple[Tile | Strip, ...]
+    tiles: tuple[AnyTile, ...]
     """Those that the rule picks from."""
     depth_factor: int
     """A number that divides the depth, for every shape."""
     timeable: bool
     """False if it may read memory before the start of its weights."""
+    cores: str = ""
+    """The type that it multiplies on tensor cores, if it does."""
 
     @property
     def key(self) -> tuple[int, ...]:
@@ -42,9 +44,10 @@ class Tiling:
     def name(self) -> str:
         """Its name in a tuning file, with a `{}` for each number of `key`."""
         window = "x".join(["{}"] * len(self.taps)) or "none"
-        return "{}x{}x{}x{} window=" + window + " dense={}{}"
+        cores = self.cores and f" cores={self.cores}"
+        return "{}x{}x{}x{} window=" + window + " dense={}{}" + cores
 
-    def applied(self, dispatch: Dispatch, tile: Tile | Strip) -> Dispatch:
+    def applied(self, dispatch: Dispatch, tile: AnyTile) -> Dispatch:
         macros = {**dispatch.macros, **{name.upper(): n for name, n in tile._asdict().items()}}
         if isinstance(tile, Strip):
             return replace(dispatch, macros=macros, share=(tile.rows, macros["PANEL"]))

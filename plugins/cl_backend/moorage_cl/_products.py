@@ -14,6 +14,7 @@ from moorage.plugins.sizes import known
 from moorage_cl._dispatch import (
     Dispatch,
     equal,
+    every,
     is_open,
     quads,
     split_numbers,
@@ -21,7 +22,8 @@ from moorage_cl._dispatch import (
     vector_width,
 )
 from moorage_cl._menus import Menu, Tiling
-from moorage_cl._tiles import TILES, Sizes, shortlist
+from moorage_cl._ranking import shortlist
+from moorage_cl._tiles import TILES, Sizes
 from moorage_cl._vectors import DType, operand_types, vector_source
 from moorage_cl._weights import QUAD, Panels, panel_width, panels_of
 
@@ -38,6 +40,9 @@ _UNSTEADY = frozenset(
 )
 """The numbers that follow the input's shape."""
 _DEEPEST_TILE = max(tile.depth for tile in TILES)
+_FEW_ROWS = 8
+"""With fewer, a product only waits for its weights, and tensor cores gain nothing."""
+_DOT_MAKERS = ("khronos", "arm", "nvidia")
 _FLOAT = np.dtype(np.float32)
 
 
@@ -75,6 +80,8 @@ class Product:
     weights_dtype: DType = _FLOAT
     """Of weights that are not packed."""
     has_zero: bool = False
+    cores: str = ""
+    """The type that it multiplies on tensor cores, if it does: "float16" or "tf32"."""
 
     @classmethod
     def of_matmul(cls, task: MatMul) -> Product:
@@ -118,6 +125,22 @@ class Product:
         left = self.input._replace(depth=QUAD)
         return replace(typed, sizes=sizes, input=left, has_zero=task.zero is not None)
 
+    def on_tensor_cores(self, precision: str) -> Product:
+        """The same on those, unless they would round further than the model and the load allow."""
+        if self.integers or known(self.sizes.rows < _FEW_ROWS):
+            return self
+        if self._in_halves() or (precision == "float16" and isinstance(self.weights, Panels)):
+            return replace(self, cores="float16")
+        return self if precision == "float32" else replace(self, cores="tf32")
+
+    def _in_halves(self) -> bool:
+        """Whether both factors are float16. Quantised weights count as such if the result is."""
+        panels = panels_of(self.weights)
+        weights = panels.dtype if panels else self.weights_dtype
+        if panels and panels.layout.storage.quantised:
+            weights = self.epilogue.dtype
+        return bool(self.input_dtype == weights == np.float16)
+
     @property
     def integers(self) -> bool:
         return self.input_dtype.kind != "f"
@@ -136,14 +159,18 @@ class Product:
         macros |= panels.macros if panels else {}
         if self.integers:
             macros |= {"UNSIGNED_INPUT": self.input_dtype.kind == "u", "HAS_ZERO": self.has_zero}
-            macros |= {"KHRONOS_DOT": limits.dot == "khronos", "ARM_DOT": limits.dot == "arm"}
+            macros |= {f"{maker.upper()}_DOT": limits.dot == maker for maker in _DOT_MAKERS}
         batch, rows, columns, depth = self.sizes
         tiling = self._tiling(limits)
         if limits.kind == "cpu":
-            kernel = "product_direct"
+            files: tuple[str, ...] = ("product_direct",)
             macros["DENSE_WEIGHTS"] = known(self._dense_weights(panel))
+        elif self.cores:
+            files = ("product_fetch", "warps", "product_cores")
+            macros["DENSE_INPUT"], macros["DENSE_WEIGHTS"] = map(known, tiling.dense)
+            macros["CHUNKED_INPUT"], macros["CHUNKED_WEIGHTS"] = self._chunked()
         else:
-            kernel = "product_tiled"
+            files = ("product_fetch", "product_tiled")
             macros["DENSE_INPUT"], macros["DENSE_WEIGHTS"] = map(known, tiling.dense)
             macros["DEEP"] = 0 if self.integers or known(depth <= _DEEP) else _DEEP
         fixed, numbers = split_numbers(limits, *self._numbers(panel))
@@ -151,7 +178,7 @@ class Product:
         weighted = self.image or isinstance(self.weights, Panels)  # or no number is from a weight
         operands = self._operands()
         dispatch = Dispatch(
-            code=self._code(limits, operands, kernel),
+            code=self._code(limits, operands, *files),
             operands=operands,
             extent=(rows, columns, batch),
             macros=macros,
@@ -169,29 +196,40 @@ class Product:
         zero = {"zero": self.input_dtype} if self.has_zero else {}
         return operand_types(dtypes | zero, self.epilogue)
 
-    def _code(self, limits: Limits, operands: Mapping[str, str], kernel: str) -> str:
+    def _code(self, limits: Limits, operands: Mapping[str, str], *kernel: str) -> str:
         if self.integers:
-            return vector_source(limits, operands, self.epilogue, "dot", "product", kernel)
+            return vector_source(limits, operands, self.epilogue, "dot", "product", *kernel)
         panels = panels_of(self.weights)
         files, also = (("panels", "product"), panels.fields) if panels else (("product",), ())
-        return vector_source(limits, operands, self.epilogue, *files, kernel, also=also)
+        return vector_source(limits, operands, self.epilogue, *files, *kernel, also=also)
 
     def _tiling(self, limits: Limits) -> Tiling:
         depth = self.sizes.depth
         return Tiling(
             sizes=self.sizes,
             taps=self.image.window.kernel if self.image else (),
-            dense=(self._dense_input(), self._dense_weights(4)),
-            tiles=shortlist(self.sizes, limits),
+            dense=(self._dense_input(4), self._dense_weights(4)),
+            tiles=shortlist(self.sizes, limits, self.cores),
             depth_factor=1 if is_open(depth) else math.gcd(depth, _DEEPEST_TILE),
             timeable=all(known(stride >= 0) for stride in self._weights_numbers(1).values()),
+            cores=self.cores,
         )
 
-    def _dense_input(self) -> int:
+    def _chunked(self) -> tuple[bool, bool]:
+        """Whether the input, and the weights, already lie as the tensor cores read them."""
+        term = np.dtype(np.float16) if self.cores == "float16" else _FLOAT
+        chunk, panels = 16 // term.itemsize, panels_of(self.weights)
+        return (
+            self.input_dtype == term and known(self._dense_input(chunk)),
+            panels is not None and panels.dtype == term and panels.layout.width % chunk == 0,
+        )
+
+    def _dense_input(self, run: int) -> int:
+        """The truth that each `run` terms may be loaded at once."""
         steps = [self.image.strides[axis] for axis in (0, 2)] if self.image else []
         size = QUAD if self.integers else 1
         apart = (stride // size for stride in (*self.input[:2], *steps))
-        return (self.input.depth == size) & quads(self.channels, *apart)
+        return (self.input.depth == size) & every(*(n % run == 0 for n in (self.channels, *apart)))
 
     def _dense_weights(self, run: int) -> int:
         """The truth that each `run` columns may be loaded at once."""

@@ -19,7 +19,8 @@ from moorage_cl._driver import Kernel
 from moorage_cl._library import Library
 from moorage_cl._loops import Route
 from moorage_cl._queues import Queues, time_kernels
-from moorage_cl._tiles import TILES, Rule, Strip, Tile
+from moorage_cl._ranking import Rule
+from moorage_cl._tiles import TILES, AnyTile
 from moorage_cl._tuner import TunedTiles, Tuner
 
 
@@ -44,11 +45,11 @@ class _Choice:
     step: int
     work: Work
     reach: int
-    tiles: list[Tile | Strip | None]
+    tiles: list[AnyTile | None]
     """The menu's, and then tuned ones. A kernel that is no product has a lone None."""
     words: NDArray[np.int64] = field(init=False)
 
-    def number(self, tile: Tile | Strip) -> int:
+    def number(self, tile: AnyTile) -> int:
         if tile not in self.tiles:
             self.tiles.append(tile)
         return self.tiles.index(tile)

@@ -1,26 +1,11 @@
-"""The ways to cut a matrix product into work-groups, and a rule that ranks them."""
+"""The ways to cut a matrix product into work-groups."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
-
-import numpy as np
-from numpy.typing import NDArray
-
-from moorage.plugins.sizes import bounds, typical
-from moorage_cl._dispatch import parts
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 if TYPE_CHECKING:
     from moorage_cl._device import Limits
-
-_MOST_TILES = 4
-_TOLERATED = 1.1
-"""A menu gains a tile while some size would take this many times as long as with its best one."""
-_LAUNCH_CYCLES = 4000
-_LARGE = 1 << 17
-"""Past this, no size changes which tile is best."""
 
 
 class Sizes(NamedTuple):
@@ -30,6 +15,20 @@ class Sizes(NamedTuple):
     rows: int
     columns: int
     depth: int
+
+
+class Costs(NamedTuple):
+    """What a tile is expected to cost, in cycles. Each field may be an array, for many tiles."""
+
+    rows: int
+    columns: int
+    depth: int
+    each_round: float
+    ending: float
+    starved: float
+    """In work-groups: what a compute unit loses by having too few to hide each other's waits."""
+    latency: float
+    """Of each round. No other work-group hides it."""
 
 
 class Tile(NamedTuple):
@@ -55,12 +54,44 @@ class Tile(NamedTuple):
         sums = self.slices * self.rows * self.columns if self.slices > 1 else 0
         return 4 * max(self.stages * stage, sums)
 
-    def groups(self, sizes: Sizes) -> int:
-        """For each entry of the batch."""
-        return parts(sizes.rows, self.rows) * parts(sizes.columns, self.columns)
+    @property
+    def costs(self) -> Costs:
+        """The factors are fitted to timings on an H200."""
+        results = self.rows * self.columns
+        each_round = self.depth * (results / 180 + (self.rows + self.columns) / 7)
+        return Costs(*self[:3], each_round, self.slices * results / 12, 40 / self.group_size, 460)
 
-    def fits(self, limits: Limits) -> bool:
-        return self.group_size <= limits.group_size and self.local_bytes <= limits.local_bytes
+
+class CoreTile(NamedTuple):
+    """The parameters of `product_cores.cl`, which explains them."""
+
+    rows: int
+    columns: int
+    depth: int
+    warp_rows: int
+    warp_columns: int
+    slices: int = 1
+    stages: int = 2
+    term_bytes: int = 2
+
+    @property
+    def group_size(self) -> int:
+        warps = self.rows // self.warp_rows * (self.columns // self.warp_columns)
+        return 32 * warps * self.slices
+
+    @property
+    def local_bytes(self) -> int:
+        stage = (self.rows + self.columns + 8) * self.depth * self.term_bytes + 16 * self.rows
+        band = self.rows // self.warp_rows * 16
+        return max(self.stages * stage, 4 * self.slices * band * (self.columns + 8))
+
+    @property
+    def costs(self) -> Costs:
+        """The factors are estimates, from an H200's peak rates."""
+        results, line = self.rows * self.columns, self.depth * self.term_bytes
+        each_round = line * (results / 2600 + (self.rows + self.columns) / 48)
+        ending, latency = self.slices * results / 12, 600 / (self.stages - 1)
+        return Costs(*self[:3], each_round, ending, 40 / self.group_size, latency)
 
 
 class Strip(NamedTuple):
@@ -68,6 +99,8 @@ class Strip(NamedTuple):
 
     rows: int
 
+
+AnyTile: TypeAlias = Tile | CoreTile | Strip
 
 TILES = (
     # Large products
@@ -94,80 +127,35 @@ TILES = (
     Tile(16, 16, 4, 4, 4),
     Tile(4, 4, 4, 4, 4),
 )
-_VERSATILE = frozenset(
-    {(128, 64, 16), (128, 32, 16), (64, 32, 64), (32, 32, 128), (16, 16, 256), (1, 8, 512)}
+_HALF_TILES = (
+    # Large products
+    CoreTile(128, 128, 32, 64, 64),
+    CoreTile(128, 128, 32, 64, 32),
+    CoreTile(128, 64, 32, 64, 32, stages=3),
+    CoreTile(64, 128, 32, 32, 64, stages=3),
+    CoreTile(64, 64, 64, 32, 32),
+    CoreTile(64, 64, 32, 32, 32, stages=4),
+    CoreTile(128, 32, 32, 32, 32, stages=3),
+    # Few results, and many terms in each
+    CoreTile(64, 32, 64, 32, 32, slices=2, stages=3),
+    CoreTile(32, 64, 64, 32, 32, slices=2, stages=3),
+    CoreTile(32, 32, 64, 16, 32, slices=2, stages=4),
+    CoreTile(32, 32, 128, 32, 32, slices=4),
+    CoreTile(16, 32, 128, 16, 32, slices=4, stages=3),
+    CoreTile(16, 16, 128, 16, 16, slices=4, stages=4),
 )
-"""By rows, columns and depth. Open sizes keep to these, so that layers share their kernels."""
+CORE_TILES = {
+    "float16": _HALF_TILES,
+    "tf32": tuple(tile._replace(depth=tile.depth // 2, term_bytes=4) for tile in _HALF_TILES),
+}
+"""By the type that the tensor cores multiply."""
 
 
-@functools.lru_cache(maxsize=1024)
-def ranked(sizes: Sizes, limits: Limits) -> tuple[Tile | Strip, ...]:
-    """The tiles that the device can run, the most promising first."""
-    if limits.kind == "cpu":  # a row takes two registers, of 32 with AVX-512 and else often of 16
-        return tuple(map(Strip, (8, 12, 6, 4) if limits.vector_width >= 16 else (6, 4, 8, 12)))
-    usable = (tile for tile in TILES if tile.fits(limits))
-    return tuple(sorted(usable, key=lambda tile: _cycles(tile, _Costs.of(tile), sizes, limits)))
-
-
-def shortlist(sizes: Sizes, limits: Limits) -> tuple[Tile | Strip, ...]:
-    """A few tiles, of which one suits each of the sizes that these may be."""
-    least = Sizes(*(max(bounds(size)[0], 1) for size in sizes))
-    most = (max(low, min(typical(size), _LARGE)) for low, size in zip(least, sizes, strict=True))
-    return _shortlist(least, Sizes(*most), limits)
-
-
-@functools.lru_cache(maxsize=1024)
-def _shortlist(least: Sizes, most: Sizes, limits: Limits) -> tuple[Tile | Strip, ...]:
-    tiles = ranked(most, limits)
-    if least == most or limits.kind == "cpu":
-        return tiles[:1]
-    versatile = tuple(tile for tile in tiles if tile[:3] in _VERSATILE)
-    tiles = versatile if len(versatile) == len(_VERSATILE) else tiles
-    doublings = max((high // low).bit_length() for low, high in zip(least, most, strict=True))
-    samples = np.geomspace(least, most, 2 * doublings).round().astype(np.int64)
-    cycles = Rule([tiles] * len(samples), limits).cycles(samples) + _LAUNCH_CYCLES
-    losses = (cycles / cycles.min(axis=1, keepdims=True)).T
-    chosen, loss = list[Tile | Strip](), np.full(len(samples), np.inf)
-    while len(chosen) < _MOST_TILES and loss.max() > _TOLERATED:
-        best = np.minimum(losses, loss).sum(axis=1).argmin()
-        chosen.append(tiles[best])
-        loss = np.minimum(losses[best], loss)
-    return tuple(chosen)
-
-
-class Rule:
-    """Picks a tile for each of many products at once, from a list for each."""
-
-    def __init__(self, lists: Sequence[Sequence[Tile | Strip]], limits: Limits) -> None:
-        """Only a GPU's tiles have estimates, so a `Strip` needs no rule."""
-        longest = max(map(len, lists))
-        padded = [[*tiles, *[tiles[0]] * (longest - len(tiles))] for tiles in lists]
-        self._tiles = Tile(*np.array(padded, np.int64).transpose(2, 0, 1).copy())
-        self._costs, self._limits = _Costs.of(self._tiles), limits
-
-    def cycles(self, sizes: NDArray[np.int64]) -> NDArray[np.float64]:
-        """By product and tile. `sizes` has a row for each product."""
-        columns: Any = sizes.T[:, :, np.newaxis]
-        return np.asarray(_cycles(self._tiles, self._costs, Sizes(*columns), self._limits))
-
-
-class _Costs(NamedTuple):
-    """Of a tile, in cycles. The factors are fitted to timings on an H200."""
-
-    each_round: float
-    ending: float
-    starved: float
-    """In work-groups: what a compute unit loses by having too few to hide each other's waits."""
-
-    @classmethod
-    def of(cls, tile: Tile) -> _Costs:
-        results = tile.rows * tile.columns
-        each_term = results / 180 + (tile.rows + tile.columns) / 7
-        return cls(tile.depth * each_term, tile.slices * results / 12, 40 / tile.group_size)
-
-
-def _cycles(tile: Tile, costs: _Costs, sizes: Sizes, limits: Limits) -> float:
-    """An estimate for the busiest compute unit. It works on arrays too."""
-    groups = parts(sizes.batch * tile.groups(sizes), limits.compute_units)
-    rounds = parts(sizes.depth, tile.depth)
-    return (groups + costs.starved) * (rounds * costs.each_round + costs.ending) + 460 * rounds
+def usable(limits: Limits, cores: str = "") -> list[Tile | CoreTile]:
+    """The tiles that a GPU can run. `cores` is a key of `CORE_TILES`, for those."""
+    tiles: tuple[Tile | CoreTile, ...] = CORE_TILES[cores] if cores else TILES
+    return [
+        tile
+        for tile in tiles
+        if tile.group_size <= limits.group_size and tile.local_bytes <= limits.local_bytes
+    ]

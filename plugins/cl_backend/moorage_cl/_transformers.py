@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -27,6 +28,8 @@ _LANES = 8
 _FEW_KEYS = 256
 """Up to this many, the sums need no carry."""
 _LARGEST_HEAD = 256
+_LARGEST_HEAD_ON_CORES = 128
+_GROUP_ON_CORES = 128
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,10 +72,44 @@ class Attending:
         views = {"output": task.output, "query": task.query, "key": task.key, "value": task.value}
         return views | ({"mask": task.mask} if task.mask else {})
 
+    @property
+    def _widths(self) -> dict[str, int]:
+        return {"KEY_WIDTH": self.task.key.shape[3], "VALUE_WIDTH": self.task.value.shape[3]}
+
+    def uses_cores(self, limits: Limits) -> bool:
+        task, widths = self.task, self._widths.values()
+        halves = all(view.dtype == np.float16 for view in (task.query, task.key, task.value))
+        fits = all(width % 16 == 0 and width <= _LARGEST_HEAD_ON_CORES for width in widths)
+        return limits.tensor_cores and halves and fits
+
     def menu(self, limits: Limits) -> Menu:
-        task, size = self.task, group_size(limits, 128)
-        batch, heads, queries, key_width = task.query.shape
-        _, groups, keys, value_width = task.value.shape
+        if limits.kind == "cpu":
+            macros = {"WIDTH": vector_width(limits), **self._widths}
+            return Menu.of(self._dispatch(limits, macros, "attention_direct"))
+        if self.uses_cores(limits):
+            size, macros = _GROUP_ON_CORES, {"WIDTH": 4, **self._widths}
+            dispatch = self._dispatch(limits, macros, "warps", "attention_cores")
+            queries, run = size // 2, 8
+        else:
+            size, (key_width, value_width) = group_size(limits, 128), self._widths.values()
+            macros = {
+                "WIDTH": 4,
+                "MOST_LANES": _LANES,
+                "CARRY_EVERY": 0 if known(self.task.key.shape[2] <= _FEW_KEYS) else _FEW_KEYS,
+                "KEYS": keys_at_once(key_width, value_width, limits),
+                "KEY_QUADS": key_width // 4,
+                "VALUE_QUADS": value_width // 4,
+            }
+            dispatch = self._dispatch(limits, macros, "attention")
+            queries, run = parts(size, _LANES), 4
+        vectors = (view for name, view in self.views.items() if name != "mask")
+        whole = all(known(stride % run == 0) for view in vectors for stride in view.strides[:3])
+        return Menu.of(replace(dispatch, share=(queries, 1), group_size=size, whole_vectors=whole))
+
+    def _dispatch(self, limits: Limits, macros: Mapping[str, int], *files: str) -> Dispatch:
+        task = self.task
+        batch, heads, queries, _ = task.query.shape
+        _, groups, keys, _ = task.value.shape
         numbers = {
             "heads": heads,
             "members": heads // groups,
@@ -83,41 +120,14 @@ class Attending:
         for name, view in self.views.items():
             axes = (f"{name}_batch", f"{name}_head", f"{name}_line")
             numbers |= zip(axes, view.strides[:3], strict=True)
-        operands, extent = operand_types(self.views, task.epilogue), (queries, heads, batch)
-        switches = {"MASKED": task.mask is not None, "ZERO_FOR_NAN": task.zero_for_nan}
-        if limits.kind == "cpu":
-            widths = {
-                "WIDTH": vector_width(limits),
-                "KEY_WIDTH": key_width,
-                "VALUE_WIDTH": value_width,
-            }
-            code = vector_source(limits, operands, task.epilogue, "attention_direct")
-            macros = widths | switches
-            return Menu.of(
-                Dispatch(
-                    code=code, operands=operands, extent=extent, macros=macros, numbers=numbers
-                )
-            )
-        vectors = (task.output, task.query, task.key, task.value)
-        dispatch = Dispatch(
-            code=vector_source(limits, operands, task.epilogue, "attention"),
+        operands = operand_types(self.views, task.epilogue)
+        return Dispatch(
+            code=vector_source(limits, operands, task.epilogue, *files),
             operands=operands,
-            extent=extent,
-            share=(parts(size, _LANES), 1),
-            group_size=size,
-            macros={
-                "WIDTH": 4,
-                "MOST_LANES": _LANES,
-                "CARRY_EVERY": 0 if known(keys <= _FEW_KEYS) else _FEW_KEYS,
-                "KEYS": keys_at_once(key_width, value_width, limits),
-                "KEY_QUADS": key_width // 4,
-                "VALUE_QUADS": value_width // 4,
-                **switches,
-            },
+            extent=(queries, heads, batch),
+            macros={**macros, "MASKED": task.mask is not None, "ZERO_FOR_NAN": task.zero_for_nan},
             numbers=numbers,
-            whole_vectors=all(known(quads(*view.strides[:3])) for view in vectors),
         )
-        return Menu.of(dispatch)
 
 
 def keys_at_once(key_width: int, value_width: int, limits: Limits) -> int:

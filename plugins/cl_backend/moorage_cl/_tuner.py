@@ -17,7 +17,8 @@ from moorage_cl._dispatch import NARROW_INDICES, groups_for, is_open
 from moorage_cl._library import Library
 from moorage_cl._menus import Tiling
 from moorage_cl._queues import time_kernels
-from moorage_cl._tiles import Sizes, Strip, Tile, ranked
+from moorage_cl._ranking import ranked
+from moorage_cl._tiles import AnyTile, Sizes
 from moorage_cl._tuning_file import Choice
 
 _TRIED = {"rapid": 3, "normal": 8, "exhaustive": None}  # of the tiles, in the rule's order
@@ -35,19 +36,20 @@ class Tuner:
         self._choices = _tuning_file.read(path, self._name) if path else dict(choices or {})
         self._lock = threading.Lock()  # two timings at once would spoil each other
 
-    def tile(self, name: str) -> Tile | Strip | None:
+    def tile(self, name: str, cores: str) -> AnyTile | None:
         """The best one known for a product. A file cannot add to those that the device can run."""
-        choice, usable = self._choices.get(name), ranked(Sizes(1, 1, 1, 1), self._device.limits)
+        choice = self._choices.get(name)
+        usable = ranked(Sizes(1, 1, 1, 1), self._device.limits, cores)
         return next((tile for tile in usable if choice and tile == choice.tile), None)
 
-    def matching(self, tiling: Tiling) -> dict[str, Tile | Strip]:
+    def matching(self, tiling: Tiling) -> dict[str, AnyTile]:
         """The known tiles of all the products that this one may be, by their names."""
         pattern = tiling.name.format(*(r"\d+" if is_open(n) else int(n) for n in tiling.key))
         if is_open(*tiling.key):
             names = [name for name in tuple(self._choices) if re.fullmatch(pattern, name)]
         else:
             names = [pattern] if pattern in self._choices else []
-        return {name: tile for name in names if (tile := self.tile(name))}
+        return {name: tile for name in names if (tile := self.tile(name, tiling.cores))}
 
     def tune(self, products: Mapping[str, Work], symbols: Sequence[int], level: str) -> None:
         """Time those that this level has not timed yet."""
@@ -66,8 +68,9 @@ class Tuner:
                     _tuning_file.merge(self._path, self._name, known)
 
     def _quickest(self, product: Work, level: str) -> Choice:
-        assert product.tiling
-        tiles = ranked(product.tiling.sizes, self._device.limits)[: _TRIED[level]]
+        tiling = product.tiling
+        assert tiling
+        tiles = ranked(tiling.sizes, self._device.limits, tiling.cores)[: _TRIED[level]]
         work = product._replace(operands=[self._stand_in(each) for each in product.operands])
         words, wide = np.array(work.words, np.int64), max(work.sizes) >= NARROW_INDICES
         kernels = bind_kernels([Request(work, words, tile, wide) for tile in tiles], self._library)
@@ -94,13 +97,13 @@ class TunedTiles:
         self._tilings = {at: t for at, t in tilings.items() if self._known[at] or level != "none"}
         self._keys = Evaluator(n for tiling in self._tilings.values() for n in tiling.key)
 
-    def possible(self, at: int) -> list[Tile | Strip]:
+    def possible(self, at: int) -> list[AnyTile]:
         """The tiles that are known for any shape of one product."""
         return list(self._known.get(at, {}).values())
 
     def chosen(
         self, symbols: Sequence[int], active: Iterable[int]
-    ) -> Iterator[tuple[int, Tile | Strip]]:
+    ) -> Iterator[tuple[int, AnyTile]]:
         """The works that have a tuned tile for this shape, after any timing that it needs."""
         if not self._tilings:
             return
@@ -114,5 +117,6 @@ class TunedTiles:
             timeable = (at for at in names if self._tilings[at].timeable)
             self._tuner.tune({names[at]: self._works[at] for at in timeable}, symbols, self._level)
         for at, name in names.items():
-            if tile := self._tuner.tile(name) if timing else self._known[at].get(name):
+            cores = self._tilings[at].cores
+            if tile := self._tuner.tile(name, cores) if timing else self._known[at].get(name):
                 yield at, tile

@@ -45,7 +45,7 @@ def absorb(graph: Subgraph, names: Names, node_names: Names) -> Subgraph:
 
 
 def absorb_widening(graph: Subgraph, widens: Callable[[Node], bool], names: Names) -> Subgraph:
-    """Fold the scaling that `absorb` left, into the narrow weights that a backend `widens` anyway."""
+    """Fold the scaling that `absorb` left into narrow weights, where a backend `widens` them."""
     followers, absorbed, nodes = _sole_readers(graph), set[Node](), []
     for node in (node for node in graph.nodes if node not in absorbed):
         merged = map_bodies(node, lambda body: absorb_widening(body, widens, names))

@@ -32,7 +32,7 @@ class Anchor:
     dilations: tuple[int, ...] = (1, 1)
     groups: int = 1
     exact: bool = False
-    """Whether a convolution's sums of whole numbers must stay whole: no Winograd, for one."""
+    """Whether it sums whole numbers, which must stay whole: no Winograd, and no rounded factors."""
     dtype: np.dtype[Any] = field(default=np.dtype(np.float32))
     """The input's. It is int8 or uint8 only if `Compiler.task_dtypes` has that type and int32."""
     weight_range: tuple[int, int] | None = None

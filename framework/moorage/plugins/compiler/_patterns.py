@@ -190,6 +190,7 @@ class ProductPattern(Pattern):
         return MatMul(
             input=site.view("input", _stack(site, left, batch, self.dtype)),
             weights=weights,
+            exact=self.anchor().exact,
             **site.common(site.output.reshaped((count, rows, columns))),
         )
 

@@ -110,6 +110,8 @@ class MatMul(_Task):
     weights: View
     zero: View | None = None
     """As `Convolution.zero`."""
+    exact: bool = False
+    """As `Anchor.exact`."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

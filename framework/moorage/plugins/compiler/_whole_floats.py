@@ -74,7 +74,8 @@ class _WholeConvolution(_Centred, ConvolutionPattern):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class _WholeProduct(_Centred, ProductPattern):
-    pass
+    def anchor(self) -> Anchor:
+        return replace(super().anchor(), exact=True)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -85,7 +86,7 @@ class _RunTimeProduct(ProductPattern):
     """For each factor, its zero point if it has one."""
 
     def anchor(self) -> Anchor:
-        return replace(super().anchor(), constant=False)
+        return replace(super().anchor(), constant=False, exact=True)
 
     def source(self, site: Site) -> StridedView:
         return _centred(site, super().source(site), self.zeros[0], None)

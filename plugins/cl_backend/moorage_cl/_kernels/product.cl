@@ -1,4 +1,4 @@
-// What the two kernels for matrix products share.
+// What the kernels for matrix products share.
 //
 // A convolution is a product too: a row is an output pixel, a column an output channel, and the
 // depth runs over the taps of the window and, within each tap, over the input channels.
@@ -28,9 +28,10 @@ INLINE int input_term(const Task *t, index at) {
 }
 
 INLINE whole multiply_add(whole sums, int value, whole factors) {
-    WholeLanes lanes = {factors};
-    UNROLL for (int i = 0; i < WIDTH; i++) lanes.lane[i] = dot_of_bytes(value, lanes.lane[i]);
-    return sums + lanes.all;
+    WholeLanes lanes = {sums}, others = {factors};
+    UNROLL for (int i = 0; i < WIDTH; i++)
+        lanes.lane[i] = add_dot_of_bytes(lanes.lane[i], value, others.lane[i]);
+    return lanes.all;
 }
 #else
 #define term float
