@@ -6,6 +6,8 @@ from typing import Protocol
 
 
 class Forkable(Protocol):
+    """An object that has to mend itself in a forked child."""
+
     def _after_fork(self) -> None: ...
 
 

@@ -11,6 +11,8 @@ logger = logging.getLogger("moorage.progress")
 
 
 class _Thread(threading.local):
+    """How many kernels the present thread has compiled."""
+
     compiled = 0
 
 

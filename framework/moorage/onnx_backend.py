@@ -27,6 +27,8 @@ class _DeclinedError(UnsupportedError, unittest.SkipTest):
 
 
 class _Prepared(base.BackendRep):
+    """A loaded model, as `onnx.backend` expects one."""
+
     def __init__(self, network: Network, outputs: Sequence[str]) -> None:
         self.network, self._outputs = network, outputs
         self._results = base.namedtupledict("Outputs", outputs)
@@ -38,7 +40,10 @@ class _Prepared(base.BackendRep):
 
 
 class Backend(base.Backend):
-    """Keyword arguments are those of `Runtime.load`. The device "CPU" is where the arrays are."""
+    """Moorage as an ONNX backend.
+
+    Keyword arguments are those of `Runtime.load`. The device "CPU" is where the arrays are.
+    """
 
     @classmethod
     def supports_device(cls, device: str) -> bool:

@@ -12,7 +12,7 @@ import pytest
 
 import moorage
 from moorage.errors import BackendError
-from moorage_cl import _device, _sighting
+from moorage_cl import _device, _gpu_probe
 from moorage_cl._driver import Executable
 from moorage_cl._trial import check_compiler
 from tests.cl.cases import product
@@ -163,16 +163,16 @@ def test_runtimes_share_a_context_but_not_a_queue_and_outlive_each_other():
     ],
 )
 def test_a_gpu_is_seen_without_opencl(tmp_path, monkeypatch, files, seen):
-    monkeypatch.setattr(_sighting.os, "environ", {})
+    monkeypatch.setattr(_gpu_probe.os, "environ", {})
     for file in files:
         (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / file).touch()
-    assert _sighting.may_have_gpu(tmp_path) is seen
+    assert _gpu_probe.may_have_gpu(tmp_path) is seen
 
 
 def test_with_no_gpu_a_default_load_leaves_opencl_closed(monkeypatch):
     with cl_runtime():  # or else it is skipped
-        monkeypatch.setattr(_sighting, "may_have_gpu", lambda: False)
+        monkeypatch.setattr(_gpu_probe, "may_have_gpu", lambda: False)
     monkeypatch.delenv("MOORAGE_CL_DEVICE", raising=False)
     model, _ = single("Gelu", np.ones(3, np.float32), domain="com.microsoft")
     with moorage.Runtime() as runtime:

@@ -54,7 +54,7 @@ def bench(
         )
         loaded = time.perf_counter() - start
         given = files.read_inputs(inputs, network.inputs, Preparation())
-        work = (timing.Stream if sizes.vary else timing.Repeat)(network, sizes, given)
+        work = (timing.RandomShapes if sizes.vary else timing.SameInputs)(network, sizes, given)
         result = {"load_seconds": loaded} | work.measure(seconds, concurrency)
         result |= {"peak_resident_bytes": _peak_resident(), "report": network.report().to_dict()}
         if against is not None:  # only now, or its memory would count as the network's

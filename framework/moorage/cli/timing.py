@@ -24,7 +24,7 @@ _WARM_RUNS = 3
 _FIRST_TRIES = 1000
 
 
-class Repeat:
+class SameInputs:
     """The same inputs in every run. The first few runs warm it up, and do not count."""
 
     def __init__(self, network: Network, sizes: Sizes, given: Mapping[str, Array]) -> None:
@@ -43,7 +43,7 @@ class Repeat:
         return _timed(self._network, self.feeds)
 
 
-class Stream:
+class RandomShapes:
     """Seeded random shapes within the ranges. Every run counts, since any may meet a new shape."""
 
     def __init__(self, network: Network, sizes: Sizes, given: Mapping[str, Array]) -> None:

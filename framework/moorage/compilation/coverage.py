@@ -114,6 +114,8 @@ def _is_switch(tensor: Tensor) -> bool:
 
 
 class _Search:
+    """A walk through the shapes within the ranges, which collects their variants."""
+
     def __init__(
         self,
         specialiser: Specialiser,

@@ -12,7 +12,7 @@ from functools import partial
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from moorage.compilation.placement import Lowered, Target, why_not
+from moorage.compilation.placement import LoweredFrom, Target, why_not
 from moorage.compilation.shape_values import is_if, is_planned, units
 from moorage.errors import ModelError
 from moorage.graph.edit import Names, bodies, map_bodies, walk, without_dead_code
@@ -25,6 +25,8 @@ from moorage.plugins.compiler import Compiler
 
 
 class _Rule(NamedTuple):
+    """How one operator is lowered, and for which backends."""
+
     is_for: Callable[[Target], bool]
     write: Callable[[Sketch], bool]
     """Sketches the parts of a node, or says that it cannot."""
@@ -45,7 +47,7 @@ _RULES: Mapping[str, _Rule] = {
 }
 
 
-def lowered(graph: Subgraph, targets: Sequence[Target]) -> tuple[Subgraph, dict[str, Lowered]]:
+def lowered(graph: Subgraph, targets: Sequence[Target]) -> tuple[Subgraph, dict[str, LoweredFrom]]:
     """The graph, and by the name of each part, what it is a part of."""
     nodes = list(walk(graph))
     for node in nodes:
@@ -95,9 +97,11 @@ def _rule(node: Node) -> _Rule | None:
 
 
 class _Lowering:
+    """One pass over a graph, which remembers the node that each part came from."""
+
     def __init__(self, targets: Sequence[Target], names: Names) -> None:
         self._targets, self._names = targets, names
-        self.origins: dict[str, Lowered] = {}
+        self.origins: dict[str, LoweredFrom] = {}
 
     def graph(self, graph: Subgraph) -> Subgraph:
         return replace(graph, nodes=tuple(self._nodes(graph)))
@@ -114,7 +118,9 @@ class _Lowering:
     def _placed(self, node: Node) -> Sequence[Node]:
         for target in self._targets:
             if parts := self._parts(node, target):
-                self.origins.update(dict.fromkeys((p.name for p in parts), Lowered(node, target)))
+                self.origins.update(
+                    dict.fromkeys((p.name for p in parts), LoweredFrom(node, target))
+                )
                 return parts
             if why_not(target, node) is None:
                 break

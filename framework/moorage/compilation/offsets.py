@@ -116,6 +116,8 @@ def _highest(heights: Sequence[int]) -> int:
 
 
 class _Trial(NamedTuple):
+    """One shape at which plans are compared: its buffers' sizes, and their lower bound."""
+
     symbols: Sequence[int]
     sizes: Sequence[int]
     bound: int

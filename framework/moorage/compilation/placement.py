@@ -35,7 +35,7 @@ class Target(Protocol):
         """Turns the backend's stray exceptions into errors that name it."""
 
 
-class Lowered(NamedTuple):
+class LoweredFrom(NamedTuple):
     """The node that another is a part of, and the backend that it was lowered for."""
 
     node: Node
@@ -48,7 +48,7 @@ class Placer:
 
     targets: Sequence[Target]
     shapes: ShapeValues
-    origins: Mapping[str, Lowered] = field(default_factory=dict)
+    origins: Mapping[str, LoweredFrom] = field(default_factory=dict)
     _verdicts: dict[tuple[str, str], str | None] = field(default_factory=dict)
 
     def by_runtime(self, node: Node) -> bool:

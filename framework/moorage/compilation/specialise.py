@@ -49,6 +49,8 @@ class _Join:
 
 
 class _Symbol(NamedTuple):
+    """One open size of a stage, and the values that it may take."""
+
     name: str | None
     range: tuple[int, int]
 

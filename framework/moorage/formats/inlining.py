@@ -32,6 +32,8 @@ def inline(model: onnx.ModelProto) -> onnx.ModelProto:
 
 
 class _Inliner:
+    """One pass over a model, which replaces each call by a copy of the function's body."""
+
     def __init__(self, model: onnx.ModelProto) -> None:
         self._functions = {(domain_of(f), f.name, f.overload): f for f in model.functions}
         self._opsets = {domain_of(each): each.version for each in model.opset_import}

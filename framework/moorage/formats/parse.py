@@ -51,6 +51,8 @@ _LEADS = {
 
 
 class _Field(NamedTuple):
+    """Where one field of a protobuf message lies in the file."""
+
     number: int
     wire_type: int
     start: int

@@ -29,6 +29,8 @@ class MissingFileError(FileError, FileNotFoundError):
 
 
 class Source(Protocol):
+    """Bytes that can be read at any offset: a file, a buffer, or a section of a compiled file."""
+
     name: str
     size: int
 

@@ -16,8 +16,7 @@ from moorage.graph.definitions import Definition, Operator, as_list
 from moorage.graph.formula import INDEX, Axis, Function
 from moorage.graph.operators import terms
 from moorage.graph.operators.builder import Builder, Combiner, Element, Operand
-from moorage.graph.operators.definition import DTYPES
-from moorage.graph.operators.definition import Operator as BuiltIn
+from moorage.graph.operators.definition import DTYPES, BuiltIn
 from moorage.graph.operators.elementwise import elementwise
 from moorage.graph.operators.terms import Index, Term, Value
 from moorage.graph.values import Array, Dim, Node, Tensor

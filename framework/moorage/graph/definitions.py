@@ -17,7 +17,7 @@ from moorage.graph.values import PRIVATE_DOMAIN, Array, Node, Subgraph
 if TYPE_CHECKING:
     import onnx
 
-    from moorage.graph.operators.definition import Operator as BuiltIn
+    from moorage.graph.operators.definition import BuiltIn
 
 _MEANINGS = ("expand", "elementwise", "formulas", "numpy")
 

@@ -41,6 +41,8 @@ class Component(NamedTuple):
 
 
 class Format(NamedTuple):
+    """A pixel format: its planes, and where each component lies in them."""
+
     planes: tuple[Plane, ...]
     components: tuple[Component, ...]
     """R, G and B; or Y, U and V; or brightness alone."""

@@ -16,7 +16,7 @@ from moorage.graph.formula import Expr, Formula
 from moorage.graph.interpreter import interpret
 from moorage.graph.operators import LOWERED, OPERATORS
 from moorage.graph.operators.builder import Builder
-from moorage.graph.operators.definition import Operator
+from moorage.graph.operators.definition import BuiltIn
 from moorage.graph.operators.terms import Term
 from moorage.graph.operators.windows import Window, window_of
 from moorage.graph.values import LOWERED_DOMAIN, Array, Node, Tensor
@@ -129,13 +129,13 @@ def _shortcut(
     return value
 
 
-def _found(node: Node) -> Operator | None:
+def _found(node: Node) -> BuiltIn | None:
     if node.domain == LOWERED_DOMAIN:
         return LOWERED.get(node.op)
     return node.definition.formulas if node.definition else OPERATORS.get((node.domain, node.op))
 
 
-def _operator(node: Node) -> Operator:
+def _operator(node: Node) -> BuiltIn:
     operator = _found(node)
     if operator is None:
         raise UnsupportedError(f"{node} cannot run here: {undefined(node)}.")

@@ -23,7 +23,9 @@ class Loan(NamedTuple):
 
 
 class Adaptor:
-    """Allocations take turns. A free takes no lock of the adaptor's, as a finaliser may make it.
+    """The base of allocators that take their blocks from another.
+
+    Allocations take turns. A free takes no lock of the adaptor's, as a finaliser may make it.
 
     In a forked child an adaptor starts afresh: what it inherited is the parent's to count and free.
     """

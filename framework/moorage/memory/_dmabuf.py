@@ -75,6 +75,8 @@ class _AnonymousFile:
 
 
 class _AnonymousFiles:
+    """The `_AnonymousFile`s of this process, by the open file that each stands for."""
+
     def __init__(self) -> None:
         self._known: weakref.WeakSet[_AnonymousFile] = weakref.WeakSet()
         self._after_fork()

@@ -22,6 +22,8 @@ _UDMABUF_LIMIT = Path("/sys/module/udmabuf/parameters/size_limit_mb")
 
 
 class _FdAllocator:
+    """The base of allocators that make a file descriptor for each block."""
+
     source: MemorySource
 
     def allocate(self, size: int, alignment: int) -> Block:

@@ -15,7 +15,7 @@ from moorage.memory._ledger import finalising, inside_allocator
 from moorage.memory._region import Region, Span
 
 
-class _Tenancy:
+class _Ownership:
     """What the leases of one region have in common."""
 
     def __init__(self, undo: ExitStack) -> None:
@@ -42,13 +42,13 @@ class _Tenancy:
 class Lease:
     """One holder's right to a region. `release` is explicit so that tracebacks hold no memory."""
 
-    __slots__ = ("_tenancy", "_token", "region")
+    __slots__ = ("_ownership", "_token", "region")
 
-    def __init__(self, region: Region, tenancy: _Tenancy) -> None:
+    def __init__(self, region: Region, ownership: _Ownership) -> None:
         self.region = region
-        self._tenancy = tenancy
+        self._ownership = ownership
         self._token = object()
-        tenancy.holders.add(self._token)
+        ownership.holders.add(self._token)
 
     @classmethod
     def open(
@@ -61,25 +61,25 @@ class Lease:
                 _pin(block, undo)
             region = opener(block)
             undo.callback(region.close)
-            return cls(region, _Tenancy(undo.pop_all()))
+            return cls(region, _Ownership(undo.pop_all()))
 
     def span(self, offset: int, size: int) -> Span:
         return Span(self.region, offset, size)
 
     def share(self) -> Lease:
-        if self._token not in self._tenancy.holders:
+        if self._token not in self._ownership.holders:
             raise StateError("This memory was released.")
-        return Lease(self.region, self._tenancy)
+        return Lease(self.region, self._ownership)
 
     @uninterrupted
     def release(self) -> None:
-        tenancy = self._tenancy
-        tenancy.holders.discard(self._token)
-        if not tenancy.holders and tenancy.process == os.getpid():
-            tenancy.end()
+        ownership = self._ownership
+        ownership.holders.discard(self._token)
+        if not ownership.holders and ownership.process == os.getpid():
+            ownership.end()
 
     def __del__(self) -> None:
-        if not sys.is_finalizing() and self._token in self._tenancy.holders:
+        if not sys.is_finalizing() and self._token in self._ownership.holders:
             _finalise(self.release)
 
 

@@ -22,7 +22,7 @@ from moorage.memory._sizes import format_size
 _Result = TypeVar("_Result")
 
 
-class Giver(Protocol):
+class AllocatorLike(Protocol):
     """What stands in front of an allocator: itself, a backend's wrapper or a memory manager."""
 
     def allocate(self, size: int, alignment: int) -> Block: ...
@@ -30,13 +30,15 @@ class Giver(Protocol):
 
 
 class _Thread(threading.local):
+    """What the present thread is doing inside allocators."""
+
     def __init__(self) -> None:
         self.inside: tuple[Ledger, ...] = ()
         self.finalising = False
         self.purpose = ""
 
 
-class _Shelf:
+class _Ledgers:
     """Ledgers by their allocator's identity: it need not be hashable or weakly referable."""
 
     def __init__(self) -> None:
@@ -54,7 +56,7 @@ class _Shelf:
 
 
 _thread = _Thread()
-_shelf = _Shelf()
+_ledgers = _Ledgers()
 _log = logging.getLogger("moorage.memory")
 
 
@@ -111,24 +113,26 @@ class Ledger:
         self.allocator = allocator
         self.source = source_of(allocator)
         self.held = 0
-        self._live: dict[int, tuple[Block, Giver, Extent, int]] = {}
+        self._live: dict[int, tuple[Block, AllocatorLike, Extent, int]] = {}
         self._ranges: dict[Hashable, list[Extent]] = {}
         self._after_fork()
         watch_forks(self)
 
     @classmethod
     def of(cls, allocator: Allocator) -> Ledger:
-        return _shelf.ledger_of(allocator)
+        return _ledgers.ledger_of(allocator)
 
     @property
     def name(self) -> str:
         return describe(self.allocator)
 
-    def allocate(self, size: int, alignment: int, why: str = "", via: Giver | None = None) -> Block:
-        giver = via or self.allocator
+    def allocate(
+        self, size: int, alignment: int, why: str = "", via: AllocatorLike | None = None
+    ) -> Block:
+        front = via or self.allocator
         outer, _thread.purpose = _thread.purpose, why or _thread.purpose
         try:
-            return self._in_turn(partial(self._take, giver, size, alignment))
+            return self._in_turn(partial(self._take, front, size, alignment))
         finally:
             _thread.purpose = outer
 
@@ -158,14 +162,14 @@ class Ledger:
         finally:
             _thread.inside = outer
 
-    def _take(self, giver: Giver, size: int, alignment: int) -> Block:
-        block = self._ask(giver, size, alignment)
-        self._admit(block, giver, size, alignment)
+    def _take(self, front: AllocatorLike, size: int, alignment: int) -> Block:
+        block = self._ask(front, size, alignment)
+        self._admit(block, front, size, alignment)
         return block
 
-    def _ask(self, giver: Giver, size: int, alignment: int) -> Block:
+    def _ask(self, front: AllocatorLike, size: int, alignment: int) -> Block:
         try:
-            return giver.allocate(size, alignment)
+            return front.allocate(size, alignment)
         except Exception as error:
             request = f"{format_size(size)} for {purpose() or 'a caller'}"
             cause = _first_cause(error)
@@ -178,7 +182,7 @@ class Ledger:
                 f"Allocator {self.name} failed to give {request}. {_told(cause)}"
             ) from error
 
-    def _admit(self, block: Block, giver: Giver, size: int, alignment: int) -> None:
+    def _admit(self, block: Block, front: AllocatorLike, size: int, alignment: int) -> None:
         if not isinstance(block, Block):
             raise AllocatorError(f"Allocator {self.name} returned {block!r:.60}, not a Block.")
         try:
@@ -189,7 +193,7 @@ class Ledger:
         at = bisect.bisect(ranges, extent)
         if id(block) in self._live or any(map(extent.overlaps, ranges[max(at - 1, 0) : at + 1])):
             raise AllocatorError(f"Allocator {self.name} returned memory that is already live.")
-        self._live[id(block)] = (block, giver, extent, os.getpid())
+        self._live[id(block)] = (block, front, extent, os.getpid())
         self.held += block.size
         self._ranges.setdefault(extent.space, ranges).insert(at, extent)
         if fault := self._fault(block, extent, size, alignment):
@@ -213,7 +217,7 @@ class Ledger:
 
     def _give_back(self, block: Block) -> None:
         self._check_live(block)
-        _, giver, extent, process = self._live[key := id(block)]
+        _, front, extent, process = self._live[key := id(block)]
         ranges = self._ranges[extent.space]
         del ranges[bisect.bisect_left(ranges, extent)], self._live[key]
         self.held -= extent.end - extent.start
@@ -222,7 +226,7 @@ class Ledger:
         if process != os.getpid():
             return  # inherited through a fork: the parent frees it
         try:
-            giver.free(block)
+            front.free(block)
         except Exception as error:
             raise AllocatorError(
                 f"Allocator {self.name} failed to free {block!r}. {_told(_first_cause(error))}"

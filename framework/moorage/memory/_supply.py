@@ -19,7 +19,7 @@ from moorage.errors import (
 )
 from moorage.memory._block import HOST_ADDRESSABLE, Block, MemorySource
 from moorage.memory._lease import Lease
-from moorage.memory._ledger import Giver, Ledger
+from moorage.memory._ledger import AllocatorLike, Ledger
 from moorage.memory._manager import MemoryManager
 from moorage.memory._padding import resized
 from moorage.memory._region import HandleFactory, Region
@@ -103,7 +103,7 @@ class Supply:
     """Turns requests for bytes into leases of open regions."""
 
     ledger: Ledger
-    adapted: Giver
+    adapted: AllocatorLike
     """The allocator as the backend's hook returned it."""
     manager: MemoryManager
     opener: Opener

@@ -17,6 +17,8 @@ from moorage.ort._values import OrtValue, array_at, check_device
 
 
 class _Session(Protocol):
+    """A session, as far as a binding needs to know it."""
+
     _runner: Runner
 
 

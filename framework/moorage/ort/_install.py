@@ -100,6 +100,8 @@ class _Finder(DistributionFinder):
 
 
 class _Distribution(Distribution):
+    """The metadata of a package `onnxruntime` that is not really installed."""
+
     def read_text(self, filename: str) -> str | None:
         metadata = f"Metadata-Version: 2.1\nName: {_THEIRS}\nVersion: {__version__}\n"
         return metadata if filename == "METADATA" else None
@@ -119,6 +121,8 @@ def _install_in_workers(again: Callable[[], None]) -> None:
 
 
 class _CalledWhenUnpickled:
+    """Has a function called in the worker process that receives it."""
+
     def __init__(self, function: Callable[[], None]) -> None:
         self._function = function
 

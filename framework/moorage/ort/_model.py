@@ -33,6 +33,8 @@ class NodeArg:
 
 @dataclass(frozen=True)
 class ModelMetadata:
+    """What `InferenceSession.get_modelmeta` returns."""
+
     producer_name: str
     graph_name: str
     domain: str

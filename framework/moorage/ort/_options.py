@@ -11,6 +11,8 @@ from moorage.ort import _errors
 
 
 class GraphOptimizationLevel(enum.IntEnum):
+    """How far onnxruntime would rewrite a graph. Moorage always does all that it can."""
+
     ORT_DISABLE_ALL = 0
     ORT_ENABLE_BASIC = 1
     ORT_ENABLE_EXTENDED = 2
@@ -19,11 +21,15 @@ class GraphOptimizationLevel(enum.IntEnum):
 
 
 class ExecutionMode(enum.IntEnum):
+    """Whether onnxruntime would run nodes side by side. It has no effect here."""
+
     ORT_SEQUENTIAL = 0
     ORT_PARALLEL = 1
 
 
 class ExecutionOrder(enum.IntEnum):
+    """How onnxruntime would order nodes. It has no effect here."""
+
     DEFAULT = 0
     PRIORITY_BASED = 1
     MEMORY_EFFICIENT = 2

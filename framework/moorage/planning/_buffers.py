@@ -15,7 +15,7 @@ LARGEST = 2**63 - 1
 
 @dataclass(frozen=True, slots=True)
 class Buffer:
-    """`size` bytes, in use from step `lower` up to, but not including, step `upper`."""
+    """Memory to plan: `size` bytes, in use from step `lower` until before step `upper`."""
 
     id: Hashable
     lower: int

@@ -73,6 +73,8 @@ def _quoted(cell: str) -> str:
 
 @dataclass(frozen=True)
 class _Header:
+    """A file's line of column titles, and the delimiter that it shows."""
+
     line: int
     delimiter: str
     titles: list[str]

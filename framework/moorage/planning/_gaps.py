@@ -17,6 +17,8 @@ UNPLACED: Span = (0, 0)
 
 
 class Packer(Protocol):
+    """A way to place one set of buffers in any order."""
+
     cost: int
     """Roughly the time of one `pack`, in visits to a neighbour."""
 

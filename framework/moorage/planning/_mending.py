@@ -33,6 +33,8 @@ def mend(
 
 
 class _Mender:
+    """A plan that is being lowered, within a budget of work."""
+
     def __init__(
         self, buffers: Sequence[Buffer], packer: ListPacker, spans: list[Span], budget: int
     ) -> None:

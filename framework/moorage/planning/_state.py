@@ -11,7 +11,7 @@ REASON_BYTES = 32 << 20
 
 
 class State(NamedTuple):
-    """Time is cut into sections. Buffers are sorted by their first section."""
+    """The search's arrays. Time is cut into sections. Buffers are sorted by their first section."""
 
     # For each buffer: the problem.
     first: NDArray[np.uint32]  # unsigned, so that loops over sections vectorise

@@ -50,6 +50,8 @@ def write_svg(
 
 @dataclass(frozen=True)
 class _Scale:
+    """From steps and bytes to a picture's coordinates."""
+
     start: int
     stop: int
     size: int

@@ -16,6 +16,8 @@ from typing import Any, NamedTuple
 
 
 class EntryPoint(NamedTuple):
+    """An object that an installed package advertises under a name."""
+
     name: str
     value: str
     """`module`, or `module:object`. Extras in brackets may follow."""

@@ -23,7 +23,10 @@ _BACKEND_ID = re.compile(r"\w[\w.:-]*")
 
 
 class Plugin:
-    """Each has a hook manager of its own, so that dropping it leaves nothing of it behind."""
+    """One registered plugin.
+
+    Each has a hook manager of its own, so that dropping it leaves nothing of it behind.
+    """
 
     def __init__(
         self, module: object, name: str, distribution: str | None, version: str | None = None

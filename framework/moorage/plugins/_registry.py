@@ -63,7 +63,7 @@ class PluginInfo:
 
 
 class Registry:
-    """Starts empty: `discover` loads what is installed."""
+    """A runtime's plugins by name. It starts empty: `discover` loads what is installed."""
 
     def __init__(
         self, allowed: Sequence[str] | None = None, blocked: Sequence[str] | None = None

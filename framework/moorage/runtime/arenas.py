@@ -146,12 +146,12 @@ class Workspace:
         release_all(leases)
 
 
-class _Claim:
+class _Ticket:
     """One thread's wish for workspaces, from its arrival until it has given them back."""
 
     __slots__ = ("bell", "thread")
     bell: SimpleQueue[None]
-    """Rung when it may be this claim's turn. Only one that waits has it."""
+    """Rung when it may be this ticket's turn. Only one that waits has it."""
 
     def __init__(self) -> None:
         self.thread = threading.get_ident()
@@ -173,7 +173,7 @@ class ArenaGroup:
 
     A warm run does not pay for holding signals back, so a KeyboardInterrupt can strike between any
     two lines of `lend`. Each change there is one operation on a built-in container, and `_leave`
-    undoes a claim however far it came, and however often it is called.
+    undoes a ticket however far it came, and however often it is called.
     """
 
     def __init__(self, count: int, own: Mapping[str, Supply] | None) -> None:
@@ -181,8 +181,8 @@ class ArenaGroup:
         """What `allocators=` gave. Without it, the networks follow the runtime's allocators."""
         self.members: weakref.WeakSet[Member] = weakref.WeakSet()
         self.workspaces = tuple(Workspace() for _ in range(count))
-        self._holders: dict[Workspace, _Claim] = {}
-        self._queue: deque[_Claim] = deque()
+        self._holders: dict[Workspace, _Ticket] = {}
+        self._queue: deque[_Ticket] = deque()
         self._inherited: list[Workspace] = []
         self._exiting = False
         watch_forks(self)
@@ -194,10 +194,10 @@ class ArenaGroup:
         *arguments: *_Arguments,
     ) -> _Result:
         """Call `work` with a workspace that nobody else uses meanwhile."""
-        claim = _Claim()
+        ticket = _Ticket()
         try:
-            if self._queue or (workspace := self._take_one(claim)) is None:
-                workspace = self._wait(claim, self._take_one)
+            if self._queue or (workspace := self._take_one(ticket)) is None:
+                workspace = self._wait(ticket, self._take_one)
             if self._exiting and threading.current_thread().daemon:
                 raise StateError("The interpreter is exiting, so a daemon thread cannot run.")
             result = work(workspace, *arguments)
@@ -206,17 +206,17 @@ class ArenaGroup:
                 self._ring()
             return result
         except BaseException:
-            self._leave(claim)
+            self._leave(ticket)
             raise
 
     @contextmanager
     def exclusively(self) -> Iterator[tuple[Workspace, ...]]:
         """Block new runs, and wait for those in flight. The caller must be `uninterrupted`."""
-        claim = _Claim()
+        ticket = _Ticket()
         try:
-            yield self._wait(claim, self._take_all)
+            yield self._wait(ticket, self._take_all)
         finally:
-            self._leave(claim)
+            self._leave(ticket)
 
     def vacate(self) -> None:
         """Free the arenas on backends that no member uses. The caller has all the workspaces."""
@@ -238,38 +238,38 @@ class ArenaGroup:
         return {backend for member in self.members for backend in member.backends}
 
     def refuse_reentry(self) -> None:
-        if any(claim.thread == threading.get_ident() for claim in self._holders.copy().values()):
+        if any(ticket.thread == threading.get_ident() for ticket in self._holders.copy().values()):
             raise StateError(
                 "This thread is inside a run of the network, and would wait for itself."
             )
 
-    def _take_one(self, claim: _Claim) -> Workspace | None:
+    def _take_one(self, ticket: _Ticket) -> Workspace | None:
         for workspace in self.workspaces:
-            if self._holders.setdefault(workspace, claim) is claim:
+            if self._holders.setdefault(workspace, ticket) is ticket:
                 return workspace
         return None
 
-    def _take_all(self, claim: _Claim) -> tuple[Workspace, ...] | None:
+    def _take_all(self, ticket: _Ticket) -> tuple[Workspace, ...] | None:
         """What it gets it keeps, until the others have come back too."""
-        holders = {self._holders.setdefault(workspace, claim) for workspace in self.workspaces}
-        return self.workspaces if holders == {claim} else None
+        holders = {self._holders.setdefault(workspace, ticket) for workspace in self.workspaces}
+        return self.workspaces if holders == {ticket} else None
 
-    def _wait(self, claim: _Claim, take: Callable[[_Claim], _Result | None]) -> _Result:
+    def _wait(self, ticket: _Ticket, take: Callable[[_Ticket], _Result | None]) -> _Result:
         refuse_inside_allocator("wait for a network")
         self.refuse_reentry()
-        claim.bell = SimpleQueue()
-        self._queue.append(claim)
-        while self._queue[0] is not claim or (taken := take(claim)) is None:
-            interruptibly(claim.bell.get)
+        ticket.bell = SimpleQueue()
+        self._queue.append(ticket)
+        while self._queue[0] is not ticket or (taken := take(ticket)) is None:
+            interruptibly(ticket.bell.get)
         self._queue.popleft()
         self._ring()
         return taken
 
-    def _leave(self, claim: _Claim) -> None:
+    def _leave(self, ticket: _Ticket) -> None:
         with suppress(ValueError):
-            self._queue.remove(claim)
+            self._queue.remove(ticket)
         for workspace in self.workspaces:
-            if self._holders.get(workspace) is claim:
+            if self._holders.get(workspace) is ticket:
                 del self._holders[workspace]
         self._ring()
 

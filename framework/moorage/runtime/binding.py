@@ -45,7 +45,10 @@ class BoundState(Protocol):
 
 
 class Binding:
-    """Made by `Network.bind`. It keeps its tensors alive, and survives a swap of allocators."""
+    """A network tied to a caller's input and output tensors.
+
+    Made by `Network.bind`. It keeps its tensors alive, and survives a swap of allocators.
+    """
 
     def __init__(
         self,

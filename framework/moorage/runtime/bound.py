@@ -30,7 +30,7 @@ from moorage.plugins import Backend
 from moorage.runtime import tasks
 from moorage.runtime.arenas import Workspace
 from moorage.runtime.calls import BoundCall
-from moorage.runtime.memory import ArenaPlans, NetworkMemory, Placed
+from moorage.runtime.memory import ArenaPlans, NetworkMemory, SizedLayout
 from moorage.runtime.ports import Port, Ports, StatePort
 from moorage.runtime.tasks import Task
 from moorage.symbolic import Evaluator, fingerprint, known, symbol
@@ -77,7 +77,9 @@ class BoundVariant:
         self._lent: Mapping[str, int] = _NOTHING
         """The addresses of the inputs that the programs now read where the caller has them."""
 
-    def resize(self, symbols: tuple[int, ...], placed: Placed, inputs: Mapping[str, Value]) -> None:
+    def resize(
+        self, symbols: tuple[int, ...], placed: SizedLayout, inputs: Mapping[str, Value]
+    ) -> None:
         self.symbols, lent = None, self._borrowable(inputs)
         homes = zip(self._lendable.items(), self._homes(placed.symbols), strict=True)
         offsets = (lent[name] - arena if name in lent else home for (name, arena), home in homes)

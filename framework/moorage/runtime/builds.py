@@ -15,8 +15,8 @@ from typing import Any, cast
 
 from moorage._arguments import items_of, mapping_of
 from moorage.compilation.compiled import CompiledNetwork
-from moorage.compilation.foresight import foreseen
 from moorage.compilation.layout import lay_out
+from moorage.compilation.spares import foreseen
 from moorage.errors import InputError, PluginError, UnsupportedError
 from moorage.formats.load import Model
 from moorage.graph.values import Tensor

@@ -17,7 +17,7 @@ from moorage.graph.values import Tensor
 from moorage.memory._transfers import Value, fetch, put
 from moorage.runtime.arenas import ArenaGroup, Workspace, release_all
 from moorage.runtime.bound import Binder, BoundVariant
-from moorage.runtime.memory import NetworkMemory, Placed
+from moorage.runtime.memory import NetworkMemory, SizedLayout
 from moorage.runtime.open_backend import OpenBackend
 from moorage.runtime.ports import Key, Port, Ports
 from moorage.runtime.queue import RunQueue
@@ -219,7 +219,7 @@ class Executor:
     def bind(
         self,
         match: Match,
-        placed: Placed,
+        placed: SizedLayout,
         memory: NetworkMemory,
         workspace: Workspace,
         ports: Ports,
@@ -240,7 +240,7 @@ class Executor:
         return bound
 
     def _grow(
-        self, workspace: Workspace, memory: NetworkMemory, placed: Placed, state: RunState
+        self, workspace: Workspace, memory: NetworkMemory, placed: SizedLayout, state: RunState
     ) -> None:
         alignment = placed.plan.layout.alignment
         sizes = {

@@ -27,20 +27,24 @@ from moorage.runtime.network import Network
 from moorage.runtime.open_backend import OpenBackend
 from moorage.runtime.report import ArenaPlan, BackendMemory, Report
 from moorage.runtime.request import LoadRequest
-from moorage.runtime.rooms import BlockPlan, Shapes, Slot
+from moorage.runtime.state_blocks import BlockPlan, Shapes, Slot
 from moorage.runtime.state_memory import StateMemory
 from moorage.runtime.tasks import RunState
 
 KEPT_SHAPES = 4
 
 
-class Member(NamedTuple, Generic[Note]):
+class ShapedNetwork(NamedTuple, Generic[Note]):
+    """A family's network for one set of shapes, with what its template noted of it."""
+
     network: Network
     note: Note
 
 
 class Family(Generic[Note]):
-    """One thread uses it at a time. Its state starts as zeros, and moves with a swap.
+    """The networks of one template, and the state that they share.
+
+    One thread uses it at a time. Its state starts as zeros, and moves with a swap.
 
     The state lies on the first backend that takes weights at run time.
     """
@@ -58,7 +62,7 @@ class Family(Generic[Note]):
         self._template, self._backends, self._networks = template, backends, networks
         self._planners = {pool: backends.planner(choice) for pool, choice in planners.items()}
         self._targets, self._options = _from_the_first_able(backends.candidates(wanted)), options
-        self._members: dict[tuple[tuple[int, ...], ...], Member[Note]] = {}
+        self._members: dict[tuple[tuple[int, ...], ...], ShapedNetwork[Note]] = {}
         """By the shapes of the inputs, the latest last."""
         self._after_fork()
         watch_forks(self)
@@ -89,14 +93,14 @@ class Family(Generic[Note]):
         if self._backends.all().get(home.id) is not home:
             raise StateError(f"Backend {home.id!r} was deregistered, and took the training along.")
 
-    def member(self, shapes: InputShapes) -> Member[Note]:
+    def member(self, shapes: InputShapes) -> ShapedNetwork[Note]:
         key, members = tuple(shapes.values()), self._members
         members[key] = members.pop(key) if key in members else self._load(shapes)
         if len(members) > KEPT_SHAPES:
             members.pop(next(iter(members))).network.unload()
         return members[key]
 
-    def run(self, member: Member[Note], inputs: Mapping[str, Array]) -> Mapping[str, Array]:
+    def run(self, member: ShapedNetwork[Note], inputs: Mapping[str, Array]) -> Mapping[str, Array]:
         """The caller has checked the inputs. The result has the outputs, among other things."""
         executor, values = member.network._executor, dict[str, Value](inputs)
         run = RunState(executor.signature.inputs, values)
@@ -144,7 +148,7 @@ class Family(Generic[Note]):
     def _latest(self) -> Network | None:
         return next((member.network for member in reversed(self._members.values())), None)
 
-    def _load(self, shapes: InputShapes) -> Member[Note]:
+    def _load(self, shapes: InputShapes) -> ShapedNetwork[Note]:
         graph, arrangement, note = self._template.instance(shapes)
         request = LoadRequest(
             name=self._template.name,
@@ -160,7 +164,7 @@ class Family(Generic[Note]):
             undo.callback(network.unload)
             self._check_home(network._executor.compiled.users)
             undo.pop_all()
-        return Member(network, note)
+        return ShapedNetwork(network, note)
 
     def _check_home(self, users: Mapping[str, Sequence[str]]) -> None:
         home = self._targets[0].id

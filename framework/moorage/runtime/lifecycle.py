@@ -181,13 +181,15 @@ class Networks:
 
     def remove(self, plugin: str) -> None:
         """Within a change: let a plugin go that no network needs, with all that it brought."""
-        from moorage.runtime import departure
+        from moorage.runtime import plugin_removal
 
         registry = self._backends.registry
         planners = [registry.planners()[name] for name in registry.plugins[plugin].planners]
         self._backends.remove(plugin)
         executors = list(self.loaded.values())
-        departure.withdraw(plugin, planners, self._backends.by_id, executors, list(self.residents))
+        plugin_removal.withdraw(
+            plugin, planners, self._backends.by_id, executors, list(self.residents)
+        )
 
     @uninterrupted
     def close(self) -> None:

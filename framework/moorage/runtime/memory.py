@@ -131,7 +131,7 @@ def packed(backend: OpenBackend, constant: Constant, source: Tensor) -> Array:
         return np.ascontiguousarray(array)
 
 
-class Placed(NamedTuple):
+class SizedLayout(NamedTuple):
     """A layout with the numbers of one shape."""
 
     plan: ArenaPlans
@@ -165,16 +165,19 @@ class ArenaPlans:
         """How many there are with these."""
         self._evaluate = Evaluator([*(arena.size for arena in layout.arenas.values()), *offsets])
 
-    def at(self, symbols: Sequence[int]) -> Placed:
+    def at(self, symbols: Sequence[int]) -> SizedLayout:
         keys, numbers = self.layout.arenas, self._evaluate(symbols)
-        return Placed(
+        return SizedLayout(
             self, dict(zip(keys, numbers, strict=False)), (*symbols, *numbers[len(keys) :])
         )
 
 
 @dataclass(frozen=True, eq=False)
 class NetworkMemory:
-    """A swap builds a new one beside the old, and then changes one reference."""
+    """One network's allocators, weights and layouts.
+
+    A swap builds a new one beside the old, and then changes one reference.
+    """
 
     compiled: CompiledNetwork
     backends: Mapping[str, OpenBackend]
@@ -246,7 +249,7 @@ class NetworkMemory:
     def layout(self, variant: Variant) -> Layout:
         return self._plans(variant).layout
 
-    def place(self, variant: Variant, symbols: Sequence[int]) -> Placed:
+    def place(self, variant: Variant, symbols: Sequence[int]) -> SizedLayout:
         """It plans again only if an arena outgrows what its backend can open as one buffer."""
         placed = self._plans(variant).at(symbols)
         if variant.symbolic and any(size > self.limit(key) for key, size in placed.arenas.items()):

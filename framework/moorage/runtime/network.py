@@ -28,7 +28,10 @@ if TYPE_CHECKING:  # a first result needs none of these
 
 
 class Network:
-    """Made by `Runtime.load`. Any number of threads may run it; `concurrency` of them at once."""
+    """A loaded model.
+
+    Made by `Runtime.load`. Any number of threads may run it; `concurrency` of them at once.
+    """
 
     def __init__(
         self,

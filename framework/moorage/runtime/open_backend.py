@@ -239,10 +239,14 @@ def _close(backend: Backend, process: int) -> None:
 
 
 class _UnknownBackend(InputError, KeyError):
+    """A lookup of a backend that no plugin has."""
+
     __str__ = InputError.__str__
 
 
 class _UnavailableBackend(BackendError, KeyError):
+    """A lookup of a backend that cannot run on this machine."""
+
     __str__ = BackendError.__str__
 
 

@@ -18,6 +18,8 @@ from moorage.plugins import Backend
 
 @dataclass(frozen=True)
 class TimedStep:
+    """One fused step, and the time that it took."""
+
     backend: str
     label: str
     nodes: tuple[str, ...]
@@ -28,7 +30,10 @@ class TimedStep:
 
 @dataclass(frozen=True)
 class Profile:
-    """Steps in the order in which they ran. Transfers are not among them."""
+    """The timed steps of one run.
+
+    Steps in the order in which they ran. Transfers are not among them.
+    """
 
     steps: tuple[TimedStep, ...]
 

@@ -18,6 +18,8 @@ _Result = TypeVar("_Result")
 
 
 class _Thread(threading.local):
+    """Whether the present thread is one that serves a queue."""
+
     is_worker = False
 
 

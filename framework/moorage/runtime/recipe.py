@@ -19,7 +19,10 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
-    """Each field is the argument of `Runtime.load` that has its name, as the caller gave it."""
+    """What a compiled file keeps of a load's arguments.
+
+    Each field is the argument of `Runtime.load` that has its name, as the caller gave it.
+    """
 
     backends: Sequence[str] | None = None
     shapes: Shapes | None = None

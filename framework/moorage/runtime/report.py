@@ -75,7 +75,10 @@ class BackendMemory:
 
 @dataclass(frozen=True)
 class Report:
-    """Plans, steps, crossings and unplanned tensors are those of the last run, or of the load."""
+    """Where a network's nodes run, and what memory they take.
+
+    Plans, steps, crossings and unplanned tensors are those of the last run, or of the load.
+    """
 
     network: str
     protected: bool

@@ -26,7 +26,7 @@ from moorage.runtime.executor import Executor
 from moorage.runtime.ports import Ports
 from moorage.runtime.profile import Profile, Profiler
 from moorage.runtime.queue import on_worker
-from moorage.runtime.rooms import Shapes, end_to_end
+from moorage.runtime.state_blocks import Shapes, end_to_end
 from moorage.runtime.state_memory import StateMemory
 from moorage.runtime.tasks import RunState
 
@@ -45,7 +45,7 @@ class Owner(Protocol):
 
 
 class State:
-    """Made by `Network.state`: one for each conversation or stream.
+    """The memory of one conversation or stream. `Network.state` makes it.
 
     Calls take effect in the order in which they were made. One that fails changes nothing.
     """

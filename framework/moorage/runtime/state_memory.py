@@ -38,7 +38,7 @@ from moorage.memory._transfers import Value, fetch, put
 from moorage.runtime.arenas import Workspace, release_all
 from moorage.runtime.open_backend import OpenBackend
 from moorage.runtime.ports import Ports, StatePort
-from moorage.runtime.rooms import Packer, Rooms, Shapes
+from moorage.runtime.state_blocks import Packer, Shapes, StateBlocks
 from moorage.runtime.tasks import RunState
 
 _Result = TypeVar("_Result")
@@ -77,7 +77,7 @@ class StateMemory:
         self._pack, self._owner, self._ranges = pack, owner, ranges
         self._inputs: tuple[Shapes, dict[str, Tensor]] = ({}, {})
         """Its tensors as a run's inputs, and the shapes that they were made for."""
-        self._rooms: Rooms | None = None
+        self._blocks: StateBlocks | None = None
         self._ports: weakref.WeakKeyDictionary[Ports, dict[int, Ports]] = (
             weakref.WeakKeyDictionary()
         )
@@ -95,14 +95,14 @@ class StateMemory:
 
     @property
     def released(self) -> bool:
-        return self._rooms is None
+        return self._blocks is None
 
-    def require(self) -> Rooms:
-        if (rooms := self._rooms) is None:
+    def require(self) -> StateBlocks:
+        if (blocks := self._blocks) is None:
             raise StateError(
                 f"This state of {self._owner!r} was released, or its network was unloaded."
             )
-        return rooms
+        return blocks
 
     @property
     def length(self) -> int:
@@ -110,7 +110,7 @@ class StateMemory:
         return max((shapes[t.name][t.stored_axis] for t in self._growing), default=0)
 
     def nbytes(self, backend: str) -> int:
-        leases = rooms.leases.get(backend, ()) if (rooms := self._rooms) else ()
+        leases = blocks.leases.get(backend, ()) if (blocks := self._blocks) else ()
         return sum(lease.region.block.size for lease in leases)
 
     def locked(
@@ -149,10 +149,10 @@ class StateMemory:
 
     def ports(self, own: Ports) -> Ports:
         """A caller's ports, with those of the state as it now lies."""
-        rooms, side = self.require(), self.contents.side
+        blocks, side = self.require(), self.contents.side
         sides = self._ports.get(own) or self._ports.setdefault(own, {})
         if side not in sides:
-            sides[side] = Ports(own.by_name, self._state_ports(rooms, side))
+            sides[side] = Ports(own.by_name, self._state_ports(blocks, side))
         return sides[side]
 
     def when_full(
@@ -176,9 +176,9 @@ class StateMemory:
             grown[name] = Tensor(name, tensor.dtype, tuple(shape))
         return grown
 
-    def _state_ports(self, rooms: Rooms, side: int) -> dict[str, StatePort]:
+    def _state_ports(self, blocks: StateBlocks, side: int) -> dict[str, StatePort]:
         return {
-            end: StatePort(tensor, rooms.slot(name, slot), rooms.shapes[name])
+            end: StatePort(tensor, blocks.slot(name, slot), blocks.shapes[name])
             for name, tensor in self.tensors.items()
             for end, slot in ((name, side), (tensor.output, 1 - side))
         }
@@ -219,8 +219,8 @@ class StateMemory:
     ) -> None:
         """Start again with these shapes, and with zeros where there is no value."""
         with ExitStack() as retire:
-            if self._rooms is None:
-                self._rooms = self._moved(self._room_for(shapes), supplies, Contents({}))
+            if self._blocks is None:
+                self._blocks = self._moved(self._room_for(shapes), supplies, Contents({}))
             self._make_room(shapes, retire, Contents({}))
             for name, tensor in self.tensors.items():
                 slot, size = self.require().slot(name, 0), _nbytes(tensor, shapes)
@@ -232,11 +232,11 @@ class StateMemory:
 
     @uninterrupted
     def copy(self) -> StateMemory:
-        rooms, tensors = self.require(), list(self.tensors.values())
+        blocks, tensors = self.require(), list(self.tensors.values())
         twin = StateMemory(
             tensors, self._pack, self._owner, self._ranges, self.capacity, own=self.own
         )
-        twin._rooms = self._moved(rooms.shapes, rooms.supplies, self.contents)
+        twin._blocks = self._moved(blocks.shapes, blocks.supplies, self.contents)
         twin.contents = self.contents
         return twin
 
@@ -267,48 +267,48 @@ class StateMemory:
         self, backend: OpenBackend, supply: Supply, undo: ExitStack
     ) -> Callable[[], list[Lease]]:
         """Make a copy. The result commits to it, which cannot fail, and returns the old memory."""
-        if self.own or self._rooms is None or backend.id not in self._rooms.leases:
+        if self.own or self._blocks is None or backend.id not in self._blocks.leases:
             return list
-        supplies = {**self._rooms.supplies, backend.id: supply}
+        supplies = {**self._blocks.supplies, backend.id: supply}
         with backend.blamed("copy a state to the new allocator"):
-            rooms = self._moved(self._rooms.shapes, supplies, self.contents)
-        undo.callback(release_all, rooms.held())
-        return lambda: self._replace(rooms)
+            blocks = self._moved(self._blocks.shapes, supplies, self.contents)
+        undo.callback(release_all, blocks.held())
+        return lambda: self._replace(blocks)
 
     def vacate(self) -> list[Lease]:
         """Give up the memory, which is then the caller's to release."""
         return self._replace(None)
 
-    def _replace(self, rooms: Rooms | None) -> list[Lease]:
+    def _replace(self, blocks: StateBlocks | None) -> list[Lease]:
         self._ports.clear()  # programs go before the memory that they point to
-        old, self._rooms = self._rooms, rooms
+        old, self._blocks = self._blocks, blocks
         return old.held() if old else []
 
     def _room_for(self, shapes: Shapes) -> Shapes:
-        rooms = dict(shapes)
+        roomy = dict(shapes)
         for tensor in self._growing:
             shape, axis = shapes[tensor.name], tensor.stored_axis
-            rooms[tensor.name] = (*shape[:axis], self.capacity, *shape[axis + 1 :])
-        return rooms
+            roomy[tensor.name] = (*shape[:axis], self.capacity, *shape[axis + 1 :])
+        return roomy
 
     def _make_room(self, shapes: Shapes, retire: ExitStack, keep: Contents) -> None:
         """Move, if the batch has changed, or a tensor that is kept has outgrown its slot."""
-        rooms, wanted = self.require(), dict(self._room_for(shapes))
+        blocks, wanted = self.require(), dict(self._room_for(shapes))
         for name, tensor in self.tensors.items():
             if tensor.kind is StateKind.KEPT:
-                sizes = (rooms.shapes[name], wanted[name])
+                sizes = (blocks.shapes[name], wanted[name])
                 wanted[name] = max(sizes, key=math.prod)
-        if wanted != rooms.shapes:
-            retire.callback(release_all, self._replace(self._moved(wanted, rooms.supplies, keep)))
+        if wanted != blocks.shapes:
+            retire.callback(release_all, self._replace(self._moved(wanted, blocks.supplies, keep)))
 
-    def _moved(self, shapes: Shapes, supplies: Mapping[str, Supply], keep: Contents) -> Rooms:
+    def _moved(self, shapes: Shapes, supplies: Mapping[str, Supply], keep: Contents) -> StateBlocks:
         with ExitStack() as undo:
-            rooms = Rooms.allocate(self._pack, shapes, supplies, undo)
+            blocks = StateBlocks.allocate(self._pack, shapes, supplies, undo)
             for name in keep.shapes:
                 size = _nbytes(self.tensors[name], keep.shapes)
-                put(self.require().slot(name, keep.side), rooms.slot(name, keep.side), size)
+                put(self.require().slot(name, keep.side), blocks.slot(name, keep.side), size)
             undo.pop_all()
-        return rooms
+        return blocks
 
     def _after_fork(self) -> None:
         self._lock = threading.RLock()

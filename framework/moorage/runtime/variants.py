@@ -19,6 +19,8 @@ _REMEMBERED_SHAPES = 1024
 
 
 class VariantMaker(Protocol):
+    """What specialises a network for inputs that none of its variants suits."""
+
     def variant(self, stage: Stage, given: Mapping[str, Tensor]) -> Variant:
         """A new one for these inputs. One thread calls it at a time."""
 

@@ -20,7 +20,10 @@ from moorage.symbolic._expressions import (
 
 
 class Algebra:
-    """Without `bounds`, it uses only what holds for all integers. A truth is 1 or 0."""
+    """Builds simplified expressions.
+
+    Without `bounds`, it uses only what holds for all integers. A truth is 1 or 0.
+    """
 
     def __init__(self, bounds: Bounds | None, equalities: Mapping[Expr, Value]) -> None:
         """Each atom among `equalities` is replaced whenever it is made."""

@@ -13,7 +13,7 @@ from onnx import TensorProto
 
 from moorage.graph.values import Array
 from moorage.testing._case import Case
-from moorage.testing._sketch import Operand, Sketch
+from moorage.testing._model_builder import ModelBuilder, Operand
 
 _IMAGE = (1, 4, 9, 8)
 _BLOCK = (3, 4, 5)
@@ -35,7 +35,7 @@ def variations() -> tuple[Case, ...]:
 def _case(
     op: str, *operands: Operand, opset: int = 21, outputs: int = 1, **attributes: Any
 ) -> Case:
-    net = Sketch(opset=opset)
+    net = ModelBuilder(opset=opset)
     net.nodes(op, net.operands(*operands), outputs, attributes)
     listed = ", ".join(f"{name}={value}" for name, value in attributes.items())
     return net.case(f"{op}-{opset} with {listed}", oracle="formulas")

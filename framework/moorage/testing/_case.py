@@ -25,6 +25,8 @@ _TOLERANCES = {2: 1e-2, 4: 1e-4, 8: 1e-6}
 
 @dataclass(frozen=True, eq=False)
 class Case:
+    """A model to check a backend on, with its inputs and its oracle."""
+
     name: str
     model: onnx.ModelProto
     inputs: Mapping[str, Array]
@@ -137,6 +139,8 @@ def _evaluated(graph: Subgraph, inputs: Mapping[str, Array]) -> dict[str, Array]
 
 
 class _Differs(ConformanceError):
+    """A result that is not the oracle's."""
+
     place: tuple[int, ...]
 
 

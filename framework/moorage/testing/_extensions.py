@@ -24,9 +24,9 @@ from moorage.runtime.network import Network
 from moorage.testing._case import Case, compare
 from moorage.testing._language import indexing
 from moorage.testing._memory import swapped
+from moorage.testing._model_builder import ModelBuilder
 from moorage.testing._networks import in_float16, networks
 from moorage.testing._rig import rig_of
-from moorage.testing._sketch import Sketch
 from moorage.testing._subject import Trial
 from moorage.testing._verdict import ConformanceError, NotChecked, during
 
@@ -72,7 +72,7 @@ def _powers_of_two(largest: int, *shape: int) -> Array:
 
 def _quantised_network(dtype: str, zero: int) -> Case:
     """Its scales are powers of two, so integers and floats give the very same levels."""
-    net = Sketch(opset=21)
+    net = ModelBuilder(opset=21)
     point = net.stored(np.array(zero, dtype))
 
     def rounded(x: str, scale: float) -> str:
@@ -97,7 +97,7 @@ def _quantised_network(dtype: str, zero: int) -> Case:
 
 def _quantised_layers(dtype: str, zero: int) -> Case:
     """Each output is the levels that one kernel stores."""
-    net = Sketch(opset=21)
+    net = ModelBuilder(opset=21)
     point, none = net.stored(np.array(zero, dtype)), net.stored(np.array(0, np.int8))
     step, wide = net.stored(1 / 32), net.stored(1 / 4)
 
@@ -126,7 +126,7 @@ def _quantised_layers(dtype: str, zero: int) -> Case:
 
 
 def _dynamic() -> Case:
-    net = Sketch(opset=21)
+    net = ModelBuilder(opset=21)
     x, scale, zero = net.nodes("DynamicQuantizeLinear", [net.input(3, 5, 19)], 3, {})
     sums = net.node("MatMulInteger", x, net.stored(_levels("int8", 19, 21)), zero)
     scales = net.node("Mul", scale, net.stored(_powers_of_two(-7, 21)))
@@ -137,7 +137,7 @@ def _dynamic() -> Case:
 def _integer_products() -> Iterator[Case]:
     """The first row and column are extreme, so that a 16-bit sum of two products would overflow."""
     for dtype, zero in (("uint8", 3), ("int8", -5)):
-        net, left, right = Sketch(opset=21), _levels(dtype, 7, 67), _levels("int8", 67, 21)
+        net, left, right = ModelBuilder(opset=21), _levels(dtype, 7, 67), _levels("int8", 67, 21)
         left[0], right[:, 0] = np.iinfo(dtype).max, -128
         net.node("MatMulInteger", *net.operands(left, right, np.array(zero, dtype)))
         yield net.case(f"MatMulInteger of {dtype} at its extremes")
@@ -168,7 +168,7 @@ def _narrow_weights() -> Iterator[Case]:
         ),
     }
     for name, (op, parts, attributes) in forms.items():
-        net = Sketch(opset=21)
+        net = ModelBuilder(opset=21)
         weights = net.node(op, *map(net.stored, parts), **attributes)
         found = net.node("Gather", weights, net.fed(np.array([36, 0, 17, -2, 5])))
         products = [net.node("Gemm", x, weights, transB=1) for x in (found, net.input(1, depth))]
@@ -232,7 +232,7 @@ def caches_in_place(trial: Trial) -> str:
 
 
 def _decoder(old: int, new: int) -> Case:
-    net = Sketch(sizes={"old": old, "new": new}, symbolic=True)
+    net = ModelBuilder(sizes={"old": old, "new": new}, symbolic=True)
     x, past = net.input(1, 2, "new", 6), net.input(1, 2, "old", 6)
     present = net.node("Concat", past, net.node("MatMul", x, net.weight(6, 6)), axis=2)
     scores = net.node("MatMul", x, net.node("Transpose", present, perm=[0, 1, 3, 2]))

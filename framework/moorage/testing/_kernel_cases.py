@@ -4,20 +4,20 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import cache
 
 from moorage.testing._case import Case
-from moorage.testing._sketch import Sketch
+from moorage.testing._model_builder import ModelBuilder
 
 _SAME = [1] * 4
 
 
-def _part(net: Sketch, x: str, axis: int, start: int, end: int, step: int = 1) -> str:
+def _part(net: ModelBuilder, x: str, axis: int, start: int, end: int, step: int = 1) -> str:
     return net.node("Slice", x, *(net.stored([each]) for each in (start, end, axis, step)))
 
 
-def _turned(net: Sketch, x: str, *order: int) -> str:
+def _turned(net: ModelBuilder, x: str, *order: int) -> str:
     return net.node("Transpose", x, perm=order)
 
 
-def _attention(net: Sketch, leading: tuple[int, ...], mask: tuple[int, ...] | None) -> str:
+def _attention(net: ModelBuilder, leading: tuple[int, ...], mask: tuple[int, ...] | None) -> str:
     """Its queries and keys differ in number, and its keys and values in length."""
     rank = len(leading)
     query, key, value = (net.input(*leading, *shape) for shape in ((5, 12), (21, 12), (21, 7)))
@@ -27,7 +27,7 @@ def _attention(net: Sketch, leading: tuple[int, ...], mask: tuple[int, ...] | No
     return net.node("MatMul", net.node("Softmax", scores), value)
 
 
-_FORMS: Mapping[str, Callable[[Sketch], str]] = {
+_FORMS: Mapping[str, Callable[[ModelBuilder], str]] = {
     "a product of a transposed input": lambda net: net.node(
         "Gemm", net.input(7, 5), net.weight(7, 20), transA=1
     ),
@@ -79,7 +79,7 @@ _FORMS: Mapping[str, Callable[[Sketch], str]] = {
     "attention with no heads": lambda net: _attention(net, (2,), (5, 21)),
 }
 
-_Kernel = tuple[Callable[[Sketch], str], tuple[int, ...]]
+_Kernel = tuple[Callable[[ModelBuilder], str], tuple[int, ...]]
 """What makes a result, and the shape of one value for each channel."""
 _IMAGE, _ROWS = (2, 11, 6, 5), (3, 5, 11)
 _KERNELS: Mapping[str, _Kernel] = {
@@ -117,7 +117,7 @@ _KERNELS: Mapping[str, _Kernel] = {
 def kernel_forms() -> tuple[Case, ...]:
     cases = []
     for name, build in _FORMS.items():
-        build(net := Sketch())
+        build(net := ModelBuilder())
         cases.append(net.case(name, oracle="formulas"))
     return (*cases, *_with_extras())
 
@@ -125,7 +125,7 @@ def kernel_forms() -> tuple[Case, ...]:
 def _with_extras() -> Iterator[Case]:
     """The residual is a result of the same kernel, so that the output may lie on it."""
     for name, (build, channels) in _KERNELS.items():
-        net = Sketch()
+        net = ModelBuilder()
         residual = build(net)
         x = net.node("Add", net.node("Mul", build(net), net.input(1)), net.input(*channels))
         net.node("Relu", net.node("Sub", x, residual))

@@ -13,8 +13,8 @@ from moorage.errors import InputError
 from moorage.graph.values import Array
 from moorage.plugins.compiler import Compiler
 from moorage.testing._case import Case
+from moorage.testing._model_builder import ModelBuilder
 from moorage.testing._rig import rig_of
-from moorage.testing._sketch import Sketch
 from moorage.testing._subject import Trial
 from moorage.testing._verdict import ConformanceError, NotChecked, during, expect, explain
 
@@ -93,7 +93,7 @@ def _operands(dtype: np.dtype[Any]) -> dict[str, Array]:
 @cache
 def _functions(dtype: str, only: int | None = None) -> Case:
     """One model with a node for each step, since compiling many small ones takes long."""
-    net, operands = Sketch(dtype, opset=21), _operands(np.dtype(dtype))
+    net, operands = ModelBuilder(dtype, opset=21), _operands(np.dtype(dtype))
     steps = _steps(dtype) if only is None else [_steps(dtype)[only]]
     used = dict.fromkeys(letter for _, letters, _ in steps for letter in letters)
     names = {k: (net.stored if k in "klx" else net.fed)(operands[k]) for k in used}
@@ -113,7 +113,7 @@ def _functions(dtype: str, only: int | None = None) -> Case:
 
 
 def _long_sum() -> Case:
-    net = Sketch()
+    net = ModelBuilder()
     net.node("ReduceSum", net.fed(np.full((2, 1 << 18), 0.6, np.float32)), net.stored([1]))
     return net.case("a sum so long that a running float32 total drifts", oracle="formulas")
 
@@ -173,11 +173,11 @@ def _indexing_cases() -> Iterator[Case]:
         ("ScatterElements", (2, 5), places, (2, 3), {"axis": 1}),
         ("ScatterND", (5, 3), places[0].reshape(3, 1), (3, 3), {}),
     ):
-        net = Sketch()
+        net = ModelBuilder()
         data, more = net.input(*shape), [net.input(*updates)] if updates else []
         net.node(op, data, net.fed(index), *more, **attributes)
         yield net.case(f"{op} with indices from an input", oracle="formulas")
-    net = Sketch()
+    net = ModelBuilder()
     rows = net.node("Gather", net.input(7, 5), net.fed(places[0]))
     net.node("Gather", rows, net.fed(places), axis=1)
     yield net.case("the second of two Gathers")

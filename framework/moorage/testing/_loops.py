@@ -8,8 +8,8 @@ import onnx.parser
 
 from moorage.testing._attribute_cases import scan
 from moorage.testing._case import Case
+from moorage.testing._model_builder import ModelBuilder
 from moorage.testing._operators import sweep_streams
-from moorage.testing._sketch import Sketch
 from moorage.testing._subject import Trial
 from moorage.testing._verdict import NotChecked
 
@@ -53,7 +53,7 @@ def counts(trial: Trial) -> str:
 
 @cache
 def _selected(limit: float) -> Case:
-    net = Sketch()
+    net = ModelBuilder()
     x, flags = net.input(67, 5), net.input(67)
     least = net.fed(np.array(limit, np.float32))
     rows = net.node("Compress", x, net.node("Greater", flags, least), axis=0)
@@ -63,7 +63,7 @@ def _selected(limit: float) -> Case:
 
 @cache
 def _suppressed(limit: float) -> Case:
-    net, random = Sketch(), np.random.default_rng(0)
+    net, random = ModelBuilder(), np.random.default_rng(0)
     corners = random.uniform(0, 20, (2, 40, 2))
     boxes = np.concatenate([corners, corners + random.uniform(4, 12, corners.shape)], 2)
     given = (net.fed(boxes.astype(np.float32)), net.input(2, 3, 40), net.stored([11]))
@@ -100,7 +100,7 @@ def _doubling() -> Iterator[Case]:
 
 
 def _layer(length: int) -> Case:
-    net = Sketch(sizes={"length": length}, symbolic=True)
+    net = ModelBuilder(sizes={"length": length}, symbolic=True)
     operands = (net.input("length", 2, 7), net.weight(2, 36, 7), net.weight(2, 36, 9))
     net.nodes("LSTM", operands, 3, {"hidden_size": 9, "direction": "bidirectional"})
     return net.case("a bidirectional LSTM", oracle="formulas")

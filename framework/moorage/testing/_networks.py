@@ -9,12 +9,12 @@ from functools import cache
 import numpy as np
 
 from moorage.testing._case import Case
-from moorage.testing._sketch import Sketch
+from moorage.testing._model_builder import ModelBuilder
 
 _SAME = [1] * 4
 
 
-def _convolutional(net: Sketch) -> Sequence[str]:
+def _convolutional(net: ModelBuilder) -> Sequence[str]:
     x = net.input("n", 5, "h", "w")
     stem = net.node("Relu", net.node("Conv", x, net.weight(17, 5, 3, 3), pads=_SAME))
     side = net.node("Conv", stem, net.weight(17, 17, 1, 1), net.weight(17))
@@ -23,7 +23,7 @@ def _convolutional(net: Sketch) -> Sequence[str]:
     return [net.node("Gemm", pooled, net.weight(3, 34), net.weight(3), transB=1)]
 
 
-def _residual(net: Sketch) -> Sequence[str]:
+def _residual(net: ModelBuilder) -> Sequence[str]:
     """Each kind of extra in an epilogue, and a residual that may be overwritten or may not."""
 
     def convolved(x: str, channels: int = 11) -> str:
@@ -36,7 +36,7 @@ def _residual(net: Sketch) -> Sequence[str]:
     return [convolved(x)]
 
 
-def _branching(net: Sketch) -> Sequence[str]:
+def _branching(net: ModelBuilder) -> Sequence[str]:
     """Kernels that may write straight into their part of a Concat."""
     x = net.node("Conv", net.input("n", 4, "h", "w"), net.weight(6, 4, 1, 1))
     branches = [
@@ -49,7 +49,7 @@ def _branching(net: Sketch) -> Sequence[str]:
     return [net.node("Conv", joined, net.weight(7, 26, 3, 3), strides=[2, 2], pads=_SAME)]
 
 
-def _transformer(net: Sketch) -> Sequence[str]:
+def _transformer(net: ModelBuilder) -> Sequence[str]:
     def linear(x: str, inputs: int, outputs: int) -> str:
         return net.node(
             "Add", net.node("MatMul", x, net.weight(inputs, outputs)), net.weight(outputs)
@@ -69,7 +69,7 @@ def _transformer(net: Sketch) -> Sequence[str]:
     return [net.node("Add", linear(net.node("Tanh", linear(x, 30, 37)), 37, 30), x)]
 
 
-def _decoder(net: Sketch) -> Sequence[str]:
+def _decoder(net: ModelBuilder) -> Sequence[str]:
     """An RMS norm, and four heads that share two keys. One query sees no key, and gives zeros."""
     x = net.input("n", 4, 3, 10)
     square = net.node("ReduceMean", net.node("Pow", x, net.stored(2.0)), axes=[-1])
@@ -88,7 +88,7 @@ def _decoder(net: Sketch) -> Sequence[str]:
     return [net.node("MatMul", shares, shared())]
 
 
-def _views(net: Sketch) -> Sequence[str]:
+def _views(net: ModelBuilder) -> Sequence[str]:
     """Strides of every sign, with an offset, and a tensor that is read in two orders."""
     x = net.input("n", 3, "h", 4, "w")
     limits = ([-1, 1], [-99, 4], [2, 3], [-1, 2])
@@ -99,7 +99,7 @@ def _views(net: Sketch) -> Sequence[str]:
     return [net.node("ReduceSum", turned, net.stored([1, 3])), turned, both]
 
 
-def _layers(net: Sketch) -> Sequence[str]:
+def _layers(net: ModelBuilder) -> Sequence[str]:
     """Kernels that differ only in a scalar, and so may be one."""
     x = net.input("n", "w", 13)
     for layer in range(5):
@@ -107,7 +107,7 @@ def _layers(net: Sketch) -> Sequence[str]:
     return [x]
 
 
-_NETWORKS: Mapping[str, Callable[[Sketch], Sequence[str]]] = {
+_NETWORKS: Mapping[str, Callable[[ModelBuilder], Sequence[str]]] = {
     "a small convolutional network": _convolutional,
     "a residual network": _residual,
     "a network with branches": _branching,
@@ -119,7 +119,7 @@ _NETWORKS: Mapping[str, Callable[[Sketch], Sequence[str]]] = {
 
 
 def in_float16() -> Case:
-    net = Sketch("float16", sizes={"n": 2, "h": 11, "w": 9})
+    net = ModelBuilder("float16", sizes={"n": 2, "h": 11, "w": 9})
     return net.case("a convolutional network in float16", _convolutional(net), oracle="formulas")
 
 
@@ -127,6 +127,6 @@ def in_float16() -> Case:
 def networks(n: int = 2, h: int = 11, w: int = 9, *, symbolic: bool = False) -> tuple[Case, ...]:
     cases = []
     for name, build in _NETWORKS.items():
-        net = Sketch(sizes={"n": n, "h": h, "w": w}, symbolic=symbolic)
+        net = ModelBuilder(sizes={"n": n, "h": h, "w": w}, symbolic=symbolic)
         cases.append(net.case(name, build(net)))
     return tuple(cases)

@@ -6,9 +6,9 @@ from itertools import islice
 
 from moorage.testing import _own_cases
 from moorage.testing._case import Case
+from moorage.testing._model_builder import ModelBuilder
 from moorage.testing._networks import networks
 from moorage.testing._rig import rig_of
-from moorage.testing._sketch import Sketch
 from moorage.testing._subject import Trial
 from moorage.testing._verdict import NotChecked, during
 
@@ -64,7 +64,7 @@ def _chain(trial: Trial, batches: Sequence[int]) -> list[Sequence[Case]]:
 
 @cache
 def _fold(op: str, length: int) -> Case:
-    net = Sketch(opset=18, sizes={"n": length}, symbolic=True)
+    net = ModelBuilder(opset=18, sizes={"n": length}, symbolic=True)
     net.node(op, net.input(3, "n"), net.stored([1]))
     return net.case(f"{op} along an open axis", oracle="formulas")
 

@@ -5,7 +5,7 @@ from functools import cache
 from typing import Any
 
 from moorage.testing._case import Case
-from moorage.testing._sketch import Sketch
+from moorage.testing._model_builder import ModelBuilder
 
 _UNARY = ("Tanh", "Relu", "Sigmoid", "Neg", "Abs")
 _BINARY = ("Add", "Mul", "Sub")
@@ -15,7 +15,7 @@ def chains(rows: int = 37, *, symbolic: bool = False) -> Iterator[Case]:
     """Small networks on rows of 131 elements. Most backends take one; the richest come first."""
     yield _perceptron(rows, symbolic)
     for op in (*_BINARY, "MatMul", *_UNARY):
-        net = Sketch(sizes={"batch": rows}, symbolic=symbolic)
+        net = ModelBuilder(sizes={"batch": rows}, symbolic=symbolic)
         x = net.input("batch", 131)
         shape = (131, 131) if op == "MatMul" else (131,)
         for _ in range(3):
@@ -24,7 +24,7 @@ def chains(rows: int = 37, *, symbolic: bool = False) -> Iterator[Case]:
 
 
 def _perceptron(rows: int, symbolic: bool) -> Case:
-    net = Sketch(sizes={"batch": rows}, symbolic=symbolic)
+    net = ModelBuilder(sizes={"batch": rows}, symbolic=symbolic)
     x = net.input("batch", 131)
     hidden = net.node("Add", net.node("MatMul", x, net.weight(131, 67)), net.weight(67))
     net.node("Add", net.node("MatMul", net.node("Relu", hidden), net.weight(67, 131)), x)
@@ -36,7 +36,7 @@ def awkward() -> tuple[Case, ...]:
     """The operators that backends tile, at sizes that leave a remainder everywhere."""
     cases = []
     for name, op, shapes, attributes in _AWKWARD:
-        net = Sketch()
+        net = ModelBuilder()
         net.node(op, *net.operands(*shapes), **attributes)
         cases.append(net.case(f"{op}, {name}"))
     return tuple(cases)
@@ -67,7 +67,7 @@ _AWKWARD: Sequence[tuple[str, str, Sequence[tuple[int, ...]], dict[str, Any]]] =
 def of_dtype(dtype: str) -> Iterator[Case]:
     """Single nodes that compute on this element type."""
     for op in ("And", "Or", "Equal") if dtype == "bool" else ("Add", "Mul", "Max", "Equal"):
-        net = Sketch(dtype)
+        net = ModelBuilder(dtype)
         net.node(op, net.input(5, 7), net.input(5, 7))
         yield net.case(f"{op} of {dtype}")
 
@@ -79,7 +79,7 @@ def weighted(*, constant: bool) -> Iterator[Case]:
         ("Gemm", [(5, 19), (19, 7), (7,)]),
         ("Conv", [(1, 3, 7, 7), (5, 3, 3, 3), (5,)]),
     ):
-        net = Sketch()
+        net = ModelBuilder()
         make = net.weight if constant else net.input
         net.node(op, net.input(*shapes[0]), *(make(*shape) for shape in shapes[1:]))
         yield net.case(f"{op} with {'stored' if constant else 'run-time'} weights")

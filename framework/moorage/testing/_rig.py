@@ -75,7 +75,7 @@ class Rig:
         _check_steps(self.program, self._sizes, set(self._given))
 
     @contextmanager
-    def bound(self) -> Iterator[Bound]:
+    def bound(self) -> Iterator[BoundRig]:
         """The program, in memory of its own."""
         alignment = max(self.program.alignment, self._opened.capabilities.alignment)
         offsets, end = {}, _GUARD_BYTES
@@ -93,9 +93,9 @@ class Rig:
             expect(untouched, "`bind` wrote to its memory. Nothing may touch it before a run.")
             for name, data in self._given.items():
                 image[offsets[name] : offsets[name] + data.size] = data
-            yield Bound(run, lease.region, memory, image, frozenset(self._given))
+            yield BoundRig(run, lease.region, memory, image, frozenset(self._given))
 
-    def check_contained(self, bound: Bound, *, finished: bool) -> None:
+    def check_contained(self, bound: BoundRig, *, finished: bool) -> None:
         """After a run on bad input: it wrote nowhere else, and no guard bytes reached a result."""
         after = contents(bound.region, 0, bound.image.size)
         bound.check_strays(after)
@@ -105,7 +105,7 @@ class Rig:
             copied = np.isnan(now.view(np.float32)) & (now.view(np.uint32) != was.view(np.uint32))
             expect(not copied.any(), f"a run read outside a tensor, into output {tensor.name!r}.")
 
-    def verify(self, bound: Bound) -> None:
+    def verify(self, bound: BoundRig) -> None:
         """Run, and check every byte."""
         bound.reset()
         bound.run()
@@ -125,7 +125,9 @@ class Rig:
 
 
 @dataclass(frozen=True)
-class Bound:
+class BoundRig:
+    """A rig's program, bound to memory that the check can inspect and spoil."""
+
     call: Run
     region: Region
     memory: Mapping[str, Span]

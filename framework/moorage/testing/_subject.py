@@ -46,6 +46,8 @@ _Named = TypeVar("_Named", Case, OwnModel)
 
 @dataclass(frozen=True)
 class Subject:
+    """The backend under test, and what its check was asked for."""
+
     id: str
     plugin: object | None
     options: Mapping[str, Any]

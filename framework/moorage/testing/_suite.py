@@ -128,7 +128,9 @@ def _gaps(results: Sequence[Result]) -> Iterator[str]:
 
 
 class BackendSuite:
-    """Subclass it as `Test...` and set `backend`: pytest then runs each check as a test.
+    """The conformance kit as a pytest class.
+
+    Subclass it as `Test...` and set `backend`: pytest then runs each check as a test.
 
     The other attributes are the arguments of `check_backend`.
     """

@@ -25,6 +25,8 @@ _HEAVY = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
 @dataclass(frozen=True)
 class TrainingStep:
+    """The graph of one step, and the tensors at its ends."""
+
     graph: Subgraph
     output: Tensor
     """The model's."""
@@ -46,6 +48,8 @@ def derive(
 
 
 class _Derivation:
+    """Reverse-mode differentiation of one sized model."""
+
     def __init__(
         self,
         forward: Subgraph,

@@ -14,6 +14,8 @@ from moorage.training._tape import Tape
 
 
 class Loss(Protocol):
+    """A loss function, as nodes of a training step."""
+
     def targets(self, tape: Tape, output: Tensor) -> Tensor:
         """The input that holds the targets for this output."""
 
@@ -25,7 +27,10 @@ class Loss(Protocol):
 
 
 class CrossEntropy:
-    """The output holds logits, with the classes along axis 1; the targets are class numbers."""
+    """The cross-entropy of a softmax.
+
+    The output holds logits, with the classes along axis 1; the targets are class numbers.
+    """
 
     def targets(self, tape: Tape, output: Tensor) -> Tensor:
         if len(output.dims) < 2:
@@ -56,6 +61,8 @@ class CrossEntropy:
 
 
 class MeanSquared:
+    """The mean squared error. The targets have the output's shape."""
+
     def targets(self, tape: Tape, output: Tensor) -> Tensor:
         return tape.input("targets", np.float32, output.dims)
 

@@ -40,6 +40,8 @@ _VIEWS = ("Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 
 @dataclass(frozen=True)
 class Weight:
+    """A constant of the model that learns."""
+
     name: str
     shape: tuple[int, ...]
     axes: tuple[int, ...] | None
@@ -55,7 +57,7 @@ class Weight:
 
 
 class Model:
-    """After `leave_file`, only `export` reads the file."""
+    """A model that is being trained. After `leave_file`, only `export` reads the file."""
 
     def __init__(
         self, source: loader.Model, output: str | None, trainable: Iterable[str] | None

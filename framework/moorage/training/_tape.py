@@ -22,6 +22,8 @@ _VIEWS = ("Expand", "Reshape", "Slice", "Transpose")
 
 
 class Tape:
+    """The nodes of a training step so far. Calling it adds one."""
+
     def __init__(self, forward: Subgraph, reserved: Iterable[str] = ()) -> None:
         self.nodes: list[Node] = []
         self.subject = ""

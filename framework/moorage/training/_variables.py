@@ -40,7 +40,7 @@ def state_tensors(
 
 
 class Variables:
-    """Reads and writes them in the model's own layout. Region 0 holds the weights."""
+    """A trainer's weights and optimiser variables, in the model's own layout."""
 
     def __init__(
         self, store: Store, weights: Sequence[Weight], regions: Mapping[str, Sequence[StateTensor]]

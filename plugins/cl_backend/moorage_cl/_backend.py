@@ -73,6 +73,8 @@ _OPTIONS = {
 
 
 class OpenCLBackend(Compiler):
+    """Runs networks on one OpenCL device, in kernels that it generates."""
+
     id = "cl"
     node_kernels = frozenset({"RoiAlign", "Suppress"})
     options = MappingProxyType(_OPTIONS)
@@ -106,7 +108,7 @@ class OpenCLBackend(Compiler):
         self.linker = KernelLinker(self.memory.buffers, options.get("cache_dir"))
 
     def foreseen_priority(self, options: Mapping[str, Any]) -> int | None:
-        from moorage_cl._sighting import may_have_gpu
+        from moorage_cl._gpu_probe import may_have_gpu
 
         chosen = options.get("device") or os.environ.get("MOORAGE_CL_DEVICE")
         return None if chosen or may_have_gpu() else _PRIORITIES["cpu"]

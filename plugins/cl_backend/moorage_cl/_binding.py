@@ -22,6 +22,8 @@ VECTOR_BYTES = 16
 
 
 class Operand(NamedTuple):
+    """One buffer of a launch, as the driver knows it."""
+
     buffer: cl.Buffer
     offset: int
     size: int
@@ -37,6 +39,8 @@ class Operand(NamedTuple):
 
 
 class Work(NamedTuple):
+    """A dispatch with its buffers."""
+
     dispatch: Dispatch
     tiling: Tiling | None
     operands: Sequence[Operand]
@@ -53,7 +57,7 @@ class Work(NamedTuple):
 
 
 class Request(NamedTuple):
-    """For one kernel object."""
+    """What one kernel object is to be built for."""
 
     work: Work
     words: NDArray[np.int64]

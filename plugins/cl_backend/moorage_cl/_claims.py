@@ -24,9 +24,9 @@ from moorage.plugins.sizes import known
 from moorage_cl import _winograd
 from moorage_cl._menus import Job
 from moorage_cl._products import Product
-from moorage_cl._transformers import Attending, Rows, keys_at_once
+from moorage_cl._transformers import AttentionJob, RowsJob, keys_at_once
 from moorage_cl._weights import QUAD, packing, panels_of
-from moorage_cl._windows import Sliding, Taps
+from moorage_cl._windows import Taps, WindowJob
 
 if TYPE_CHECKING:
     from moorage_cl._device import Limits
@@ -79,18 +79,18 @@ def launches(
 ) -> Sequence[Launch] | None:
     match task:
         case Convolution(packing=Taps()):
-            return _launch(Sliding(task), "depthwise", task, task.input, task.weights)
+            return _launch(WindowJob(task), "depthwise", task, task.input, task.weights)
         case Convolution():
             job = _placed(Product.of_convolution(task), task, limits, precision)
             return _convolution(job, task, limits, winograd and not task.exact)
         case MatMul():
             return _product(_placed(Product.of_matmul(task), task, limits, precision), task)
         case Pool() if limits.kind == "cpu" or _is_small(task):
-            return _launch(Sliding(task), "pool", task, task.input)
+            return _launch(WindowJob(task), "pool", task, task.input)
         case Softmax() | LayerNorm():
-            return _launch(Rows(task), "rows", task, task.input, in_place=(task.input.buffer,))
+            return _launch(RowsJob(task), "rows", task, task.input, in_place=(task.input.buffer,))
         case Attention() if keys_at_once(task.key.shape[3], task.value.shape[3], limits):
-            return _attention(Attending(task), limits)
+            return _attention(AttentionJob(task), limits)
     return None
 
 
@@ -99,7 +99,7 @@ def _placed(job: Product, task: Convolution | MatMul, limits: Limits, precision:
     return job.on_tensor_cores(precision) if limits.tensor_cores and not task.exact else job
 
 
-def _attention(job: Attending, limits: Limits) -> list[Launch]:
+def _attention(job: AttentionJob, limits: Limits) -> list[Launch]:
     _, *inputs = job.views.values()
     label = "attention on float16 tensor cores" if job.uses_cores(limits) else "attention"
     return _launch(job, label, job.task, *inputs)

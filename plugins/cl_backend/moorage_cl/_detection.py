@@ -34,7 +34,7 @@ _IMAGE_STRIDES = ("image_stride", "channel_stride", "row_stride", "pixel_stride"
 
 
 @dataclass(frozen=True, slots=True)
-class Ready:
+class FixedJob:
     """A job that has only one kernel."""
 
     dispatch: Dispatch
@@ -60,7 +60,9 @@ def suppression(task: NodeTask, limits: Limits) -> list[Launch]:
     )
     buffers = (picks.buffer, counts.buffer, "lists", *(view.buffer for view in inputs))
     lists = {"lists": 4 * images * classes * length}
-    return [Launch(kernel=Ready(dispatch), buffers=buffers, temporaries=lists, label="suppression")]
+    return [
+        Launch(kernel=FixedJob(dispatch), buffers=buffers, temporaries=lists, label="suppression")
+    ]
 
 
 def roi_align(task: NodeTask, limits: Limits) -> list[Launch] | None:
@@ -88,7 +90,7 @@ def roi_align(task: NodeTask, limits: Limits) -> list[Launch] | None:
         numbers=numbers,
     )
     buffers = (output.buffer, x.buffer, boxes.buffer, owners.buffer, "status")
-    return [Launch(kernel=Ready(dispatch), buffers=buffers, label="regions")]
+    return [Launch(kernel=FixedJob(dispatch), buffers=buffers, label="regions")]
 
 
 NODE_KERNELS = {"RoiAlign": roi_align, "Suppress": suppression}

@@ -33,6 +33,8 @@ _WORD = 8
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Dispatch:
+    """One kernel's source and parameters, and the work-groups to launch."""
+
     code: str
     operands: Mapping[str, str]
     """The element type of each of the launch's buffers, by the kernel's name for it."""

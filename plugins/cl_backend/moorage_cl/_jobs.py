@@ -14,8 +14,8 @@ from moorage_cl._dispatch import is_open
 from moorage_cl._menus import Job, Menu
 from moorage_cl._nests import NestJob
 from moorage_cl._products import Product
-from moorage_cl._transformers import Rows
-from moorage_cl._windows import Sliding
+from moorage_cl._transformers import RowsJob
+from moorage_cl._windows import WindowJob
 from moorage_cl._winograd import Transform
 
 if TYPE_CHECKING:
@@ -76,7 +76,7 @@ def _code(job: Job) -> Nest | Epilogue | None:
             return job.nest
         case Product() | Transform():
             return job.epilogue
-        case Sliding() | Rows():
+        case WindowJob() | RowsJob():
             return job.task.epilogue
     return None
 
@@ -87,8 +87,8 @@ def _with_code(job: Job, code: Any) -> Job:
             return replace(job, nest=code)
         case Product() | Transform():
             return replace(job, epilogue=code)
-        case Sliding():
-            return Sliding(replace(job.task, epilogue=code))
-        case Rows():
-            return Rows(replace(job.task, epilogue=code))
+        case WindowJob():
+            return WindowJob(replace(job.task, epilogue=code))
+        case RowsJob():
+            return RowsJob(replace(job.task, epilogue=code))
     return job

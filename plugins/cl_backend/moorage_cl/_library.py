@@ -27,7 +27,10 @@ Binaries: TypeAlias = Mapping[str, tuple[str, bytes]]
 
 
 class Library:
-    """It keeps the kernels last used. One that a bound kernel needs lives as long as that does."""
+    """One device's compiled kernels.
+
+    It keeps the kernels last used. One that a bound kernel needs lives as long as that does.
+    """
 
     def __init__(self, device: Device, folder: str | None) -> None:
         self.device = device

@@ -16,13 +16,15 @@ _LONGEST_BATCH = 2048
 
 
 class _Loop(NamedTuple):
+    """A branch of the tree: steps that repeat."""
+
     step: int
     """The number of its `Repeat`."""
     conditional: bool
     body: list[int | _Loop]
 
 
-class Route:
+class LoopTree:
     """A program's steps, as the tree that its loops make of them."""
 
     def __init__(self, steps: Sequence[Step]) -> None:

@@ -49,6 +49,8 @@ class Walk(enum.IntEnum):
 
 @dataclass(frozen=True, slots=True)
 class NestJob:
+    """A loop nest, with the numbers that it is launched with."""
+
     nest: Nest
     arguments: tuple[int, ...]
 

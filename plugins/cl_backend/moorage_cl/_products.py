@@ -47,7 +47,7 @@ _FLOAT = np.dtype(np.float32)
 
 
 class Strides(NamedTuple):
-    """Of a factor. `line` goes to the left factor's next row, or the right one's next column."""
+    """The strides of a factor. `line` goes to the left's next row, or the right's next column."""
 
     batch: int
     line: int
@@ -66,7 +66,10 @@ class Image(NamedTuple):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Product:
-    """Its buffers are the output, the input, the weights, any zero point, and the extras."""
+    """A batch of matrix products.
+
+    Its buffers are the output, the input, the weights, any zero point, and the extras.
+    """
 
     sizes: Sizes
     input: Strides

@@ -17,7 +17,7 @@ from moorage_cl._device import refuse_fork
 from moorage_cl._dispatch import NARROW_INDICES, groups_for, is_open
 from moorage_cl._driver import Kernel
 from moorage_cl._library import Library
-from moorage_cl._loops import Route
+from moorage_cl._loops import LoopTree
 from moorage_cl._queues import Queues, time_kernels
 from moorage_cl._ranking import Rule
 from moorage_cl._tiles import TILES, AnyTile
@@ -72,8 +72,8 @@ class BoundProgram:
         works = [choice.work for choice in self._choices]
         self._status = program.data.status
         self._status_span = memory[self._status.buffer] if self._status else None
-        self._route = Route(program.steps)
-        repeats = self._route.repeats
+        self._loop_tree = LoopTree(program.steps)
+        repeats = self._loop_tree.repeats
         self._conditions = {at: memory[r.condition] for at, r in repeats.items() if r.condition}
         self._tuned = TunedTiles(tuner, works, tuning)
 
@@ -124,7 +124,7 @@ class BoundProgram:
         return self
 
     def __call__(self) -> None:
-        if self._route.repeats:
+        if self._loop_tree.repeats:
             for _, kernels in self._batches():
                 self._queues.run(kernels)
         else:
@@ -146,7 +146,7 @@ class BoundProgram:
         """Kernels to launch together, with the numbers of their steps."""
         active = (self._choices[at].step for at in self._picks[0])
         kernels = dict(zip(active, self._kernels, strict=True))
-        counts = dict(zip(self._route.repeats, self._counts.tolist(), strict=True))
+        counts = dict(zip(self._loop_tree.repeats, self._counts.tolist(), strict=True))
         offsets = dict(zip(self._conditions, self._condition_offsets.tolist(), strict=True))
 
         def goes_on(loop: int) -> bool:
@@ -154,7 +154,7 @@ class BoundProgram:
             self._conditions[loop].region.read(offsets[loop], truth)
             return bool(truth[0])
 
-        for batch in self._route.batches(counts, goes_on):
+        for batch in self._loop_tree.batches(counts, goes_on):
             steps = [step for step in batch if step in kernels]
             yield steps, [kernels[step] for step in steps]
 

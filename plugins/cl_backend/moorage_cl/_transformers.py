@@ -33,8 +33,11 @@ _GROUP_ON_CORES = 128
 
 
 @dataclass(frozen=True, slots=True)
-class Rows:
-    """Its buffers are the output, the input and the epilogue's extras."""
+class RowsJob:
+    """A softmax or a normalisation.
+
+    Its buffers are the output, the input and the epilogue's extras.
+    """
 
     task: Softmax | LayerNorm
 
@@ -62,7 +65,9 @@ class Rows:
 
 
 @dataclass(frozen=True, slots=True)
-class Attending:
+class AttentionJob:
+    """An attention, in one kernel."""
+
     task: Attention
 
     @property

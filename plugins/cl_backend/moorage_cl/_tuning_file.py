@@ -14,6 +14,8 @@ _LARGEST_FILE = 16 << 20
 
 
 class Choice(NamedTuple):
+    """The tile that was quickest for a product, and the level of tuning that found it."""
+
     tile: tuple[int, ...]
     level: str
 

@@ -44,8 +44,11 @@ class Taps(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Sliding:
-    """Its buffers are the output, the input, a convolution's weights and the epilogue's extras."""
+class WindowJob:
+    """A depthwise convolution or a pool.
+
+    Its buffers are the output, the input, a convolution's weights and the epilogue's extras.
+    """
 
     task: Convolution | Pool
 

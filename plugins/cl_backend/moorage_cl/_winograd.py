@@ -40,7 +40,7 @@ _PLAIN = Epilogue(
 
 
 class Stage(enum.IntEnum):
-    """`winograd.cl` knows these numbers."""
+    """Which transform a kernel does. `winograd.cl` knows these numbers."""
 
     WEIGHTS = 0
     INPUT = 1
@@ -49,6 +49,8 @@ class Stage(enum.IntEnum):
 
 @dataclass(frozen=True, slots=True)
 class Transform:
+    """One of the three transforms, as a job."""
+
     stage: Stage
     plane: int
     numbers: Mapping[str, int]

@@ -21,7 +21,7 @@ from moorage_cpu._executable import Executable
 from moorage_cpu._jit import targets
 from moorage_cpu._jit.library import Library
 from moorage_cpu._jit.linker import check_executable
-from moorage_cpu._jit.threads import Team
+from moorage_cpu._jit.threads import ThreadPool
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -29,10 +29,10 @@ if TYPE_CHECKING:
     from moorage.plugins.compiler import Anchor, Claim, Launch, NodeTask, Task
     from moorage_cpu._kernels.panels import Panels
     from moorage_cpu._kernels.winograd import Filters
-    from moorage_cpu._kernels.work import Machine
+    from moorage_cpu._kernels.work import Processor
 
 _MOST_THREADS = 1024
-_USUAL_TEAMS = (4, 16)
+_USUAL_THREADS = (4, 16)
 """Unless it is told how many threads there will be, `compile` makes builds for these as well."""
 _SOURCES = frozenset({MemorySource.HOST, MemorySource.DMA_BUF})
 _INTEGERS = (f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
@@ -75,6 +75,8 @@ _OPTIONS = {
 
 
 class CpuBackend(Compiler):
+    """Runs networks on the host's cores, in kernels that LLVM compiles."""
+
     id = "cpu"
     node_kernels = frozenset({"NonZero", "RoiAlign", "Suppress", "TopK"})
     options = MappingProxyType(_OPTIONS)
@@ -84,29 +86,29 @@ class CpuBackend(Compiler):
 
     def __init__(self) -> None:
         super().__init__()
-        self._team: Team | None = None
+        self._thread_pool: ThreadPool | None = None
 
     def open(self, options: Mapping[str, Any]) -> None:
         self._target, self._threads = _best_target(options), _threads(options)
         self._folder = options["cache_dir"]
         self._library = Library(self._target, self._folder)
         check_executable()
-        self._team = Team(self._threads)
+        self._thread_pool = ThreadPool(self._threads)
 
     @property
-    def _machine(self) -> Machine:
-        from moorage_cpu._kernels.work import Machine
+    def _processor(self) -> Processor:
+        from moorage_cpu._kernels.work import Processor
 
-        return Machine(self._target, self._threads)
+        return Processor(self._target, self._threads)
 
     def close(self) -> None:
-        if self._team:
-            self._team.close()
+        if self._thread_pool:
+            self._thread_pool.close()
 
     def after_fork(self) -> None:
-        if self._team:
+        if self._thread_pool:
             self._library.after_fork()
-            self._team.after_fork()
+            self._thread_pool.after_fork()
 
     def capabilities(self) -> Capabilities:
         return Capabilities(
@@ -134,7 +136,7 @@ class CpuBackend(Compiler):
     def claim(self, anchor: Anchor, options: Mapping[str, Any]) -> Claim:
         from moorage_cpu import _claims
 
-        return _claims.claim(anchor, self._machine.target, options["transforms"])
+        return _claims.claim(anchor, self._processor.target, options["transforms"])
 
     def pack_weights(self, note: Hashable, weights: NDArray[Any]) -> NDArray[Any]:
         return cast("Panels | Filters", note).pack(weights)
@@ -142,17 +144,17 @@ class CpuBackend(Compiler):
     def launches(self, task: Task, options: Mapping[str, Any]) -> Sequence[Launch]:
         from moorage_cpu import _claims
 
-        return _claims.launches(task, self._machine)
+        return _claims.launches(task, self._processor)
 
     def node_launches(self, task: NodeTask) -> Sequence[Launch] | None:
         from moorage_cpu import _claims
 
-        return _claims.NODE_KERNELS[task.op](task, self._machine)
+        return _claims.NODE_KERNELS[task.op](task, self._processor)
 
     def specialise(self, prepared: Prepared, tensors: Mapping[str, Tensor]) -> Program:
         from moorage_cpu._jobs import with_jobs
 
-        return with_jobs(super().specialise(prepared, tensors), self._machine)
+        return with_jobs(super().specialise(prepared, tensors), self._processor)
 
     def bind(self, program: Program, memory: Mapping[str, Span]) -> Executable:
         return self.bind_symbolic(program, memory)(())
@@ -160,7 +162,9 @@ class CpuBackend(Compiler):
     def bind_symbolic(
         self, program: Program, memory: Mapping[str, Span]
     ) -> Callable[[Sequence[int]], Executable]:
-        return Executable(program, memory, self._library, cast("Team", self._team)).resized
+        return Executable(
+            program, memory, self._library, cast("ThreadPool", self._thread_pool)
+        ).resized
 
     def profile(self, program: Program, memory: Mapping[str, Span]) -> Sequence[float]:
         return self.bind(program, memory).profile()
@@ -168,8 +172,8 @@ class CpuBackend(Compiler):
     def machines(self, options: Mapping[str, Any]) -> Sequence[plugins.Machine]:
         own = options["target"] in (None, "auto")
         target = _best_target(options).name if own else options["target"]
-        teams = {_threads(options), *(() if options["threads"] else _USUAL_TEAMS)}
-        return [{"target": target, "threads": threads} for threads in sorted(teams)]
+        counts = {_threads(options), *(() if options["threads"] else _USUAL_THREADS)}
+        return [{"target": target, "threads": threads} for threads in sorted(counts)]
 
     def compiler(self, machine: plugins.Machine) -> Self:
         other = copy.copy(self)
@@ -183,7 +187,7 @@ class CpuBackend(Compiler):
         return with_code(program, self._library)
 
     def fit(self, machine: plugins.Machine) -> tuple[int, ...]:
-        """The best instruction set, and then the smallest team that leaves no thread idle."""
+        """The best instruction set, and then the fewest threads that leave none of ours idle."""
         own, supported = self._target, targets.supported()
         allowed = [target.name for target in supported[supported.index(own) :]]
         if machine["target"] not in allowed:

@@ -35,7 +35,7 @@ from moorage_cpu._kernels.integer import claims as integer
 from moorage_cpu._kernels.panels import Panels
 from moorage_cpu._kernels.tiles import Tile
 from moorage_cpu._kernels.winograd import Filters
-from moorage_cpu._kernels.work import Machine
+from moorage_cpu._kernels.work import Processor
 from moorage_cpu._transforms import Layer, is_plain
 
 _HALVES = frozenset({"float16"})
@@ -95,25 +95,25 @@ def _depthwise(filters: int, channels: int, groups: int) -> bool:
     return channels == 1 and filters == groups > 1
 
 
-def launches(task: Task, machine: Machine) -> list[Launch]:
+def launches(task: Task, processor: Processor) -> list[Launch]:
     match task:
         case Convolution() | MatMul() if task.input.dtype.name in integer.DTYPES:
-            return integer.launches(task, machine)
+            return integer.launches(task, processor)
         case Convolution(packing=Filters() as filters):
-            return winograd.winograd(task, filters, machine)
+            return winograd.winograd(task, filters, processor)
         case Convolution() if _depthwise(task.weights.shape[0], task.weights.shape[1], task.groups):
-            return channelwise.depthwise(task, machine)
+            return channelwise.depthwise(task, processor)
         case Convolution():
-            return linear.convolution(task, machine)
+            return linear.convolution(task, processor)
         case MatMul(packing=PanelLayout() as layout) if layout.storage.coarse:
-            return blocks.matmul(task, layout, machine)
+            return blocks.matmul(task, layout, processor)
         case MatMul():
-            return linear.matmul(task, machine)
+            return linear.matmul(task, processor)
         case Pool():
-            return channelwise.pool(task, machine)
+            return channelwise.pool(task, processor)
         case Softmax():
-            return rows.softmax(task, machine)
+            return rows.softmax(task, processor)
         case LayerNorm():
-            return rows.layer_norm(task, machine)
+            return rows.layer_norm(task, processor)
         case Attention():
-            return attention.attention(task, machine)
+            return attention.attention(task, processor)

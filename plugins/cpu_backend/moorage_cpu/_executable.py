@@ -13,7 +13,7 @@ from moorage.plugins import Program
 from moorage.plugins.sizes import Evaluator, SymInt
 from moorage_cpu._jit import board
 from moorage_cpu._jit.library import Kernel, Library
-from moorage_cpu._jit.threads import Team
+from moorage_cpu._jit.threads import ThreadPool
 
 if TYPE_CHECKING:
     from moorage.plugins.compiler import Status
@@ -45,18 +45,24 @@ class Summary(NamedTuple):
 
 
 class Executable:
-    """Calling it runs the program, for the shape that it was last `resized` to.
+    """A bound program.
+
+    Calling it runs the program, for the shape that it was last `resized` to.
 
     One array holds the table, then each job's addresses and arguments, and last the two words
     that only Python reads.
     """
 
     def __init__(
-        self, program: Program, memory: Mapping[str, Span], library: Library, team: Team
+        self,
+        program: Program,
+        memory: Mapping[str, Span],
+        library: Library,
+        thread_pool: ThreadPool,
     ) -> None:
         jobs: list[Job] = _with_spans([step.data for step in program.steps])
-        self._team, self._steps, self._status = team, len(jobs), program.data.status
-        team.equip(library.load(program.data.scheduler))
+        self._thread_pool, self._steps, self._status = thread_pool, len(jobs), program.data.status
+        thread_pool.equip(library.load(program.data.scheduler))
         self._codes = library.load([job.kernel for job in jobs])
         addresses = {name: span.address for name, span in memory.items()}
 
@@ -86,7 +92,7 @@ class Executable:
         return self
 
     def __call__(self, times: int = 0) -> None:
-        self._team.run(self._address, self._steps, self._shared, times)
+        self._thread_pool.run(self._address, self._steps, self._shared, times)
         if self._status:
             self._status.check(self._fault.value)
 

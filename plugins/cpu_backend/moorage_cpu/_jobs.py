@@ -11,14 +11,14 @@ from moorage_cpu._jit import scheduler
 from moorage_cpu._jit.library import Library
 from moorage_cpu._kernels.jumps import jump
 from moorage_cpu._kernels.nest import Loops
-from moorage_cpu._kernels.work import Machine
+from moorage_cpu._kernels.work import Processor
 
 _SMALL_PROGRAM = 200_000
 """With fewer cycles than this to share, a program ends before a sleeping helper would wake."""
 _MANY_TURNS = 64
 
 
-def with_jobs(program: Program, machine: Machine) -> Program:
+def with_jobs(program: Program, processor: Processor) -> Program:
     given = [step.data for step in program.steps]
     launches = [each if isinstance(each, Launch) else jump(each) for each in given]
     codes = [_code(launch) for launch in launches]
@@ -31,7 +31,7 @@ def with_jobs(program: Program, machine: Machine) -> Program:
         if isinstance(shared, Nest):
             fresh = Loops.of(shared, arguments)
             kernel = loops.setdefault(fresh, fresh)
-            arguments = kernel.arguments(arguments, machine)
+            arguments = kernel.arguments(arguments, processor)
         elif shared is not code:
             kernel = replace(kernel, epilogue=shared)
         items, width, cycles, *own = arguments

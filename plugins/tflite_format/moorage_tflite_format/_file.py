@@ -44,7 +44,7 @@ _INDEX_VECTORS = _names(tflite.SparseIndexVector)
 
 @dataclass(frozen=True, eq=False)
 class Quantisation:
-    """An integer `q` stands for `(q - zero_point) * scale`."""
+    """A tensor's scales and zero points. An integer `q` stands for `(q - zero_point) * scale`."""
 
     scale: Array
     """A scalar, or a vector along `axis`; so is `zero_point`."""
@@ -61,6 +61,8 @@ class Quantisation:
 
 @dataclass(frozen=True, eq=False)
 class FileTensor:
+    """A tensor, as the file describes it."""
+
     name: str
     dtype: np.dtype[Any]
     shape: tuple[int | None, ...]
@@ -79,6 +81,8 @@ class FileTensor:
 
 @dataclass(frozen=True, eq=False)
 class FileOperator:
+    """An operator, as the file describes it."""
+
     name: str
     """A built-in operator's name in the schema, or a custom one's own."""
     inputs: Sequence[FileTensor | None]
@@ -90,6 +94,8 @@ class FileOperator:
 
 @dataclass(frozen=True, eq=False)
 class FileGraph:
+    """A subgraph, as the file describes it."""
+
     inputs: Sequence[FileTensor]
     outputs: Sequence[FileTensor]
     operators: Sequence[FileOperator]

@@ -24,6 +24,8 @@ _LONGEST_STEM = 120
 
 
 class Graph:
+    """The nodes and constants so far. Calling it adds a node."""
+
     def __init__(self, budgets: Budgets) -> None:
         self.model = onnx.ModelProto(ir_version=_IR_VERSION, producer_name="tflite_format")
         self.model.opset_import.add(version=_OPSET)

@@ -20,7 +20,10 @@ NO_ACTIVATION, RELU, RELU_N1_TO_1, RELU6, TANH = range(5)
 
 
 class Layer:
-    """Inputs and outputs go by their positions. Values are the names of ONNX tensors."""
+    """An operator to translate.
+
+    Inputs and outputs go by their positions. Values are the names of ONNX tensors.
+    """
 
     def __init__(self, operator: FileOperator, graph: Graph, tensors: Tensors, call: Call) -> None:
         self.operator, self.options = operator, operator.options

@@ -25,6 +25,8 @@ class Budget:
 
 
 class Budgets:
+    """All the budgets of one file."""
+
     def __init__(self) -> None:
         self.operators = Budget(200_000, "operators")
         self.nodes = Budget(200_000, "nodes")

@@ -32,6 +32,8 @@ def plain(rank: int) -> Axes:
 
 
 class Held(NamedTuple):
+    """The ONNX tensor that holds one of the file's, and the order of its axes."""
+
     name: str
     axes: Axes
     real: str | None = None

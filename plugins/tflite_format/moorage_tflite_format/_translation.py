@@ -25,6 +25,8 @@ def translate(file: ModelFile) -> onnx.ModelProto:
 
 
 class _Translation:
+    """The translation of one file."""
+
     def __init__(self, file: ModelFile) -> None:
         budgets = Budgets()
         self._file, self._flatbuffer, self._graph = file, Flatbuffer(file, budgets), Graph(budgets)

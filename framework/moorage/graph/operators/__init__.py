@@ -30,7 +30,7 @@ from moorage.graph.operators import (
     training,
     views,
 )
-from moorage.graph.operators.definition import Operator
+from moorage.graph.operators.definition import BuiltIn
 
 FAMILIES = (
     activations,
@@ -60,14 +60,14 @@ FAMILIES = (
 )
 
 
-def members(family: ModuleType) -> Iterator[Operator]:
+def members(family: ModuleType) -> Iterator[BuiltIn]:
     """The operators that a module defines, singly or in its `TABLE`."""
-    yield from (value for value in vars(family).values() if isinstance(value, Operator))
+    yield from (value for value in vars(family).values() if isinstance(value, BuiltIn))
     yield from getattr(family, "TABLE", ())
 
 
-OPERATORS: Mapping[tuple[str, str], Operator] = MappingProxyType(
+OPERATORS: Mapping[tuple[str, str], BuiltIn] = MappingProxyType(
     {(member.domain, member.name): member for family in FAMILIES for member in members(family)}
 )
-LOWERED: Mapping[str, Operator] = MappingProxyType({each.name: each for each in members(counted)})
+LOWERED: Mapping[str, BuiltIn] = MappingProxyType({each.name: each for each in members(counted)})
 """Those of the domain that only lowering writes."""

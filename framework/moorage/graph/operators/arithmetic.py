@@ -11,7 +11,7 @@ import numpy as np
 
 from moorage.graph.formula import INDEX, Function
 from moorage.graph.operators.builder import Builder
-from moorage.graph.operators.definition import DTYPES, Operator, operator
+from moorage.graph.operators.definition import DTYPES, BuiltIn, operator
 from moorage.graph.operators.elementwise import elementwise
 from moorage.graph.operators.terms import (
     BOOL,
@@ -39,12 +39,12 @@ def _applying(function: Function) -> Callable[..., Term]:
     return lambda op, *args: call(function, *args)
 
 
-def _plain(name: str, signature: str, function: Function, numpy: Any = None) -> Operator:
+def _plain(name: str, signature: str, function: Function, numpy: Any = None) -> BuiltIn:
     # Before opset 7, `broadcast` asked for rules that are not NumPy's.
     return elementwise(name, signature, _applying(function), numpy, choices={"broadcast": (0,)})
 
 
-def _test(name: str, signature: str, function: Callable[..., Term], numpy: Any = None) -> Operator:
+def _test(name: str, signature: str, function: Callable[..., Term], numpy: Any = None) -> BuiltIn:
     choices = {"broadcast": (0,)}
     return elementwise(name, signature, function, numpy, lambda op, _: BOOL, choices=choices)
 
@@ -57,7 +57,7 @@ def _fold(function: Function, args: Sequence[Term]) -> Term:
     return call(function, _fold(function, args[:half]), _fold(function, args[half:]))
 
 
-def _folding(name: str, function: Function, numpy: Any) -> Operator:
+def _folding(name: str, function: Function, numpy: Any) -> BuiltIn:
     return elementwise(
         name,
         "N*",

@@ -35,7 +35,7 @@ def as_ratio(number: float) -> Ratio:
 
 
 @dataclass(frozen=True, slots=True)
-class Stretch:
+class ResizedAxis:
     """One axis, from `source` elements to `target`."""
 
     source: int
@@ -65,26 +65,26 @@ class Stretch:
         return size(self.source - 1, FLOAT32)
 
 
-def _half_pixel(x: Term, axis: Stretch) -> Term:
+def _half_pixel(x: Term, axis: ResizedAxis) -> Term:
     return (x + 0.5) / axis.scale - 0.5
 
 
-def _symmetric(x: Term, axis: Stretch) -> Term:
+def _symmetric(x: Term, axis: ResizedAxis) -> Term:
     source, target = size(axis.source, FLOAT32), size(axis.target, FLOAT32)
     return source * 0.5 * (1 - target / (axis.scale * source)) + _half_pixel(x, axis)
 
 
-def _corners(x: Term, axis: Stretch) -> Term:
+def _corners(x: Term, axis: ResizedAxis) -> Term:
     return x * axis.last / size(maximum(axis.target - 1, 1), FLOAT32)
 
 
-def _crop(x: Term, axis: Stretch) -> Term:
+def _crop(x: Term, axis: ResizedAxis) -> Term:
     if axis.target == 1:
         return 0.5 * (axis.start + axis.end) * axis.last
     return axis.start * axis.last + _corners(x * (axis.end - axis.start), axis)
 
 
-COORDINATES: Mapping[str, Callable[[Term, Stretch], Term]] = {
+COORDINATES: Mapping[str, Callable[[Term, ResizedAxis], Term]] = {
     "half_pixel": _half_pixel,
     "half_pixel_symmetric": _symmetric,
     "pytorch_half_pixel": lambda x, axis: _half_pixel(x, axis) if axis.target > 1 else x,
@@ -107,7 +107,7 @@ class Line:
     """Whether no size has a part in these numbers, so that code may hold them."""
 
     @classmethod
-    def of(cls, transform: str, axis: Stretch) -> Line:
+    def of(cls, transform: str, axis: ResizedAxis) -> Line:
         """The same as `COORDINATES[transform]`, exactly."""
         above, below = axis.ratio
         fixed = axis.factor is not None and below == 1
@@ -128,7 +128,7 @@ class Line:
         return cls(2 * below, below - above, 2 * above, fixed)
 
     @classmethod
-    def _cropping(cls, axis: Stretch) -> Line:
+    def _cropping(cls, axis: ResizedAxis) -> Line:
         bounds = [Fraction(*as_ratio(bound)) for bound in (axis.start, axis.end)]
         unit = min(math.lcm(*(bound.denominator for bound in bounds)), _FINEST)
         start, end = (round(bound * unit) for bound in bounds)

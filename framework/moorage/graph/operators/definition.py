@@ -33,6 +33,8 @@ Define: TypeAlias = Callable[[Builder], None]
 
 @dataclass(frozen=True, slots=True)
 class Parameter:
+    """One input of a built-in operator, as its definition's signature describes it."""
+
     variable: str
     static: bool
     optional: bool
@@ -40,8 +42,8 @@ class Parameter:
 
 
 @dataclass(frozen=True)
-class Operator:
-    """One operator, in every opset."""
+class BuiltIn:
+    """An operator that Moorage defines itself, in every opset."""
 
     name: str
     signature: str
@@ -109,6 +111,6 @@ class Operator:
         return None
 
 
-def operator(name: str, signature: str, **details: Any) -> Callable[[Define], Operator]:
-    """Make a function the definition of an operator. `details` are the fields of `Operator`."""
-    return lambda define: Operator(name, signature, define, **details)
+def operator(name: str, signature: str, **details: Any) -> Callable[[Define], BuiltIn]:
+    """Make a function the definition of an operator. `details` are the fields of `BuiltIn`."""
+    return lambda define: BuiltIn(name, signature, define, **details)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from moorage.graph.operators.builder import Builder
-from moorage.graph.operators.definition import Operator
+from moorage.graph.operators.definition import BuiltIn
 from moorage.graph.operators.terms import DType, Index, Term, wide
 
 Result = Callable[[Builder, list[DType]], DType]
@@ -23,7 +23,7 @@ def elementwise(
     numpy: Callable[..., Any] | None = None,
     result: Result = _like_first,
     **details: Any,
-) -> Operator:
+) -> BuiltIn:
     """`function` takes the builder and a term for each input; `numpy` takes the arrays."""
 
     def define(op: Builder) -> None:
@@ -40,4 +40,4 @@ def elementwise(
         value = function(op, *(arg and arg.to(wide(arg.dtype)) for arg in args))
         return value.to(result(op, [arg.dtype for arg in args if arg]))
 
-    return Operator(name, signature, define, pointwise=pointwise, **details)
+    return BuiltIn(name, signature, define, pointwise=pointwise, **details)

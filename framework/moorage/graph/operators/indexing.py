@@ -8,7 +8,7 @@ from collections.abc import Callable
 from moorage.errors import InputError
 from moorage.graph.formula import INDEX, Function
 from moorage.graph.operators.builder import Builder, Operand, Shape, replaced
-from moorage.graph.operators.definition import Operator, operator
+from moorage.graph.operators.definition import BuiltIn, operator
 from moorage.graph.operators.terms import BOOL, Index, Term, call, checked, size, where
 from moorage.graph.values import Array
 
@@ -155,7 +155,7 @@ def reverse_sequence(op: Builder) -> None:
 
 
 TABLE = tuple(
-    Operator(name, "T X T", define, choices={"reduction": ("none", *_REDUCTIONS)})
+    BuiltIn(name, "T X T", define, choices={"reduction": ("none", *_REDUCTIONS)})
     for name, define in {
         "Scatter": _scatter_elements,
         "ScatterElements": _scatter_elements,

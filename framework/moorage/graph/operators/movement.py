@@ -12,7 +12,7 @@ import numpy as np
 from moorage import symbolic
 from moorage.graph.formula import INDEX
 from moorage.graph.operators.builder import Builder, Operand, Reader, Shape, replaced
-from moorage.graph.operators.definition import Operator, operator
+from moorage.graph.operators.definition import BuiltIn, operator
 from moorage.graph.operators.terms import (
     Index,
     Term,
@@ -130,7 +130,7 @@ def slice_(op: Builder) -> None:
     op.shortcut = lambda array, *_: array[tuple(cuts)]
 
 
-dynamic_slice = Operator("DynamicSlice", "T X! X! X!?", slice_.define)
+dynamic_slice = BuiltIn("DynamicSlice", "T X! X! X!?", slice_.define)
 """The experimental forerunner of opset 10's Slice."""
 
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from moorage.graph.formula import INDEX
 from moorage.graph.operators.builder import Builder, Shape
-from moorage.graph.operators.definition import DTYPES, Operator, operator
+from moorage.graph.operators.definition import DTYPES, BuiltIn, operator
 from moorage.graph.operators.terms import (
     FLOAT32,
     DType,
@@ -67,7 +67,7 @@ def _normal(op: Builder, bits: Term, dtype: DType) -> Term:
     return standard * op.number("scale", 1.0) + op.number("mean", 0.0)
 
 
-def _drawing(name: str, draw: Callable[[Builder, Term, DType], Term]) -> Operator:
+def _drawing(name: str, draw: Callable[[Builder, Term, DType], Term]) -> BuiltIn:
     def define(op: Builder) -> None:
         like = op.optional(1)
         shape = like.shape if like else op.ints("shape")
@@ -75,7 +75,7 @@ def _drawing(name: str, draw: Callable[[Builder, Term, DType], Term]) -> Operato
         op.require(dtype.kind == "f", "its result must be of a float type")
         op.output(dtype, shape, lambda index: draw(op, _bits(op, index, shape), dtype))
 
-    return Operator(name, "X T?", define, domain=PRIVATE_DOMAIN, choices={"dtype": _FLOATS})
+    return BuiltIn(name, "X T?", define, domain=PRIVATE_DOMAIN, choices={"dtype": _FLOATS})
 
 
 TABLE = (

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from moorage.graph.operators.builder import Builder, replaced
-from moorage.graph.operators.definition import Operator
+from moorage.graph.operators.definition import BuiltIn
 from moorage.graph.operators.terms import (
     FLOAT64,
     Index,
@@ -27,6 +27,8 @@ Step = Callable[[Term, Term, Term], tuple[Term, Term]]
 
 
 class _Scan:
+    """The formulas of one running total."""
+
     def __init__(self, op: Builder, axis: int, ufunc: np.ufunc) -> None:
         self.op, self.x, self.identity = op, op.input(0), ufunc.identity
         self.axis, self.reverse = op.axis(axis, self.x.rank), op.integer("reverse", 0)
@@ -109,7 +111,7 @@ def _log_sums(op: Builder) -> None:
 
 
 TABLE = (
-    Operator("CumSum", "N X!", _sums),
-    Operator("CumProd", "N X!", _products),
-    Operator("LogCumSumExp", "F", _log_sums),
+    BuiltIn("CumSum", "N X!", _sums),
+    BuiltIn("CumProd", "N X!", _products),
+    BuiltIn("LogCumSumExp", "F", _log_sums),
 )

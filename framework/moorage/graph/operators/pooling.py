@@ -7,7 +7,7 @@ import math
 from moorage.graph.formula import INDEX
 from moorage.graph.operators import attributes
 from moorage.graph.operators.builder import Builder, Combiner, Reader
-from moorage.graph.operators.definition import Operator, operator
+from moorage.graph.operators.definition import BuiltIn, operator
 from moorage.graph.operators.terms import (
     Index,
     Number,
@@ -30,6 +30,8 @@ from moorage.symbolic import known
 
 
 class _Pool:
+    """One pooling node: its window, and the reductions over that."""
+
     def __init__(self, op: Builder) -> None:
         self.op, self.x, self.window = op, op.input(0), window_of(op)
         self.shape = (*self.x.shape[:2], *self.window.output)
@@ -141,10 +143,10 @@ def _disputed(node: Node) -> str | None:
 
 
 TABLE = (
-    Operator("MaxPool", "N", _max_pool, outputs=2, choices=AUTO_PADS),
-    Operator("AveragePool", "F", _average_pool, choices=AUTO_PADS, refusal=_disputed),
-    Operator("LpPool", "F", _lp_pool, choices=AUTO_PADS),
-    Operator("GlobalMaxPool", "F", _max_pool),
-    Operator("GlobalAveragePool", "F", _average_pool),
-    Operator("GlobalLpPool", "F", _lp_pool),
+    BuiltIn("MaxPool", "N", _max_pool, outputs=2, choices=AUTO_PADS),
+    BuiltIn("AveragePool", "F", _average_pool, choices=AUTO_PADS, refusal=_disputed),
+    BuiltIn("LpPool", "F", _lp_pool, choices=AUTO_PADS),
+    BuiltIn("GlobalMaxPool", "F", _max_pool),
+    BuiltIn("GlobalAveragePool", "F", _average_pool),
+    BuiltIn("GlobalLpPool", "F", _lp_pool),
 )

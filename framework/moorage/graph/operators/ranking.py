@@ -30,7 +30,7 @@ def _bits(count: int) -> int:
 
 
 class _Ranking:
-    """Works on rows of positions, whose lengths are powers of two."""
+    """The formulas of one TopK. Works on rows of positions, whose lengths are powers of two."""
 
     def __init__(self, op: Builder, axis: int) -> None:
         self.op, self.x, self.axis = op, op.input(0), axis

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from moorage.graph.formula import INDEX
 from moorage.graph.operators.activations import elu, softplus
 from moorage.graph.operators.builder import Builder, Operand, Reader, Shape
-from moorage.graph.operators.definition import Operator
+from moorage.graph.operators.definition import BuiltIn
 from moorage.graph.operators.terms import (
     Index,
     Term,
@@ -176,6 +176,8 @@ class _Pass:
 
 
 class _Plain(_Pass):
+    """The cell of an RNN."""
+
     gates, defaults = 1, ("tanh",)
 
     def cell(self, time: Term, state: Reader) -> Reader:
@@ -183,6 +185,8 @@ class _Plain(_Pass):
 
 
 class _Gated(_Pass):
+    """The cell of a GRU."""
+
     gates, defaults = 3, ("sigmoid", "tanh")
 
     def __init__(self, op: Builder, number: int, directions: int) -> None:
@@ -209,6 +213,8 @@ class _Gated(_Pass):
 
 
 class _LongShort(_Pass):
+    """The cell of an LSTM."""
+
     gates, defaults = 4, ("sigmoid", "tanh", "tanh")
 
     def __init__(self, op: Builder, number: int, directions: int) -> None:
@@ -244,7 +250,7 @@ def _odd_activation(node: Node) -> str | None:
     return None
 
 
-def _recurrent(name: str, signature: str, outputs: int, kind: type[_Pass]) -> Operator:
+def _recurrent(name: str, signature: str, outputs: int, kind: type[_Pass]) -> BuiltIn:
     def define(op: Builder) -> None:
         directions = 2 if op.text("direction", "forward") == "bidirectional" else 1
         passes = [kind(op, number, directions) for number in range(directions)]
@@ -258,7 +264,7 @@ def _recurrent(name: str, signature: str, outputs: int, kind: type[_Pass]) -> Op
             each.deliver(sequence, finals)
 
     choices = {"direction": ("forward", "reverse", "bidirectional")}
-    return Operator(name, signature, define, outputs, choices=choices, refusal=_odd_activation)
+    return BuiltIn(name, signature, define, outputs, choices=choices, refusal=_odd_activation)
 
 
 TABLE = (

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from moorage.graph.formula import INDEX
 from moorage.graph.operators.builder import Builder, Combiner, Operand, Reader
-from moorage.graph.operators.definition import Operator
+from moorage.graph.operators.definition import BuiltIn
 from moorage.graph.operators.slices import Slices
 from moorage.graph.operators.terms import (
     BOOL,
@@ -37,14 +37,14 @@ def _output(op: Builder, slices: Slices, dtype: DType, result: Reader) -> None:
         op.output(dtype, slices.keys, result)
 
 
-def _reducing(name: str, kind: str, reduction: Reduction) -> Operator:
+def _reducing(name: str, kind: str, reduction: Reduction) -> BuiltIn:
     def define(op: Builder) -> None:
         x, named = op.input(0), op.static(1, "axes")
         everything = () if op.integer("noop_with_empty_axes", 0) else range(x.rank)
         slices = Slices(op, x.shape, {op.axis(axis, x.rank) for axis in named or everything})
         _output(op, slices, x.dtype, reduction(slices, x))
 
-    return Operator(name, f"{kind} X!?", define)
+    return BuiltIn(name, f"{kind} X!?", define)
 
 
 def _simple(
@@ -123,7 +123,7 @@ def position_of(slices: Slices, x: Operand, function: Combiner, last: bool = Fal
     return result
 
 
-def _arg(name: str, function: Combiner) -> Operator:
+def _arg(name: str, function: Combiner) -> BuiltIn:
     def define(op: Builder) -> None:
         x = op.input(0)
         slices = Slices(op, x.shape, [op.axis(op.integer("axis", 0), x.rank)])
@@ -131,7 +131,7 @@ def _arg(name: str, function: Combiner) -> Operator:
         last = bool(op.integer("select_last_index", 0))
         _output(op, slices, INDEX, position_of(slices, x, function, last))
 
-    return Operator(name, "N", define)
+    return BuiltIn(name, "N", define)
 
 
 TABLE = (

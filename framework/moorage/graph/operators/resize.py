@@ -7,8 +7,8 @@ from dataclasses import replace
 
 from moorage.graph.formula import INDEX
 from moorage.graph.operators.builder import Builder, Operand, Reader, replaced
-from moorage.graph.operators.coordinates import COORDINATES, Line, Stretch
-from moorage.graph.operators.definition import Operator
+from moorage.graph.operators.coordinates import COORDINATES, Line, ResizedAxis
+from moorage.graph.operators.definition import BuiltIn
 from moorage.graph.operators.terms import (
     FLOAT32,
     Index,
@@ -50,7 +50,9 @@ def cubic(distance: Term, a: float) -> Term:
 
 
 class _Resize:
-    def __init__(self, op: Builder, axes: Sequence[Stretch]) -> None:
+    """One Resize or Upsample node, with its attributes decoded."""
+
+    def __init__(self, op: Builder, axes: Sequence[ResizedAxis]) -> None:
         self.op, self.x, self.old = op, op.input(0), op.node.opset < 11
         default = "asymmetric" if self.old else "half_pixel"
         self.transform = op.text("coordinate_transformation_mode", default)
@@ -76,7 +78,7 @@ class _Resize:
             read = step(read, position, axis)
         op.output(self.x.dtype, self.shape, lambda index: self._extrapolated(read, index))
 
-    def _coordinate(self, part: Term, axis: Stretch) -> Term:
+    def _coordinate(self, part: Term, axis: ResizedAxis) -> Term:
         return COORDINATES[self.transform](part.to(FLOAT32), axis)
 
     def _extrapolated(self, read: Reader, index: Index) -> Term:
@@ -87,13 +89,13 @@ class _Resize:
         outside = const(self.op.number("extrapolation_value", 0.0), FLOAT32)
         return where(within, value, outside.to(value.dtype))
 
-    def _line(self, axis: Stretch) -> Line:
+    def _line(self, axis: ResizedAxis) -> Line:
         line = Line.of(self.transform, axis)
         fits = line.fits(axis.target) and axis.source * line.divisor < 2**62
         self.op.require(fits, "an axis is too long for exact coordinates")
         return line
 
-    def _nearest(self, read: Reader, position: int, axis: Stretch) -> Reader:
+    def _nearest(self, read: Reader, position: int, axis: ResizedAxis) -> Reader:
         if self.old:
             rounding = "ceil" if axis.target < axis.source else "floor"
         else:
@@ -108,7 +110,7 @@ class _Resize:
             pick = self.op.temporary(f"picks{position}", INDEX, (axis.target,), place).__getitem__
         return lambda index: read(replaced(index, position, pick((index[position],))))
 
-    def _linear(self, read: Reader, position: int, axis: Stretch) -> Reader:
+    def _linear(self, read: Reader, position: int, axis: ResizedAxis) -> Reader:
         def element(index: Index) -> Term:
             low, high, weight = between(self._coordinate(index[position], axis), axis.source)
             first, second = (read(replaced(index, position, place)) for place in (low, high))
@@ -117,7 +119,7 @@ class _Resize:
 
         return element
 
-    def _filtered(self, read: Reader, position: int, axis: Stretch) -> Reader:
+    def _filtered(self, read: Reader, position: int, axis: ResizedAxis) -> Reader:
         starts, weights = self._filter(position, axis)
 
         def element(index: Index) -> Term:
@@ -130,7 +132,7 @@ class _Resize:
 
         return element
 
-    def _filter(self, position: int, axis: Stretch) -> tuple[Operand, Operand]:
+    def _filter(self, position: int, axis: ResizedAxis) -> tuple[Operand, Operand]:
         """For each output along an axis, the first input that it reads, and the weights."""
         op, is_cubic = self.op, self.op.text("mode") == "cubic"
         (above, below), reach = axis.ratio, 2 if is_cubic else 1
@@ -157,11 +159,11 @@ class _Resize:
         return starts, op.temporary(f"weights{position}", wide(self.x.dtype), shape, weight)
 
 
-def _scaled(op: Builder, dims: Sequence[int], scales: Sequence[float]) -> list[Stretch]:
+def _scaled(op: Builder, dims: Sequence[int], scales: Sequence[float]) -> list[ResizedAxis]:
     op.require(len(scales) == len(dims), "it needs a scale for each axis")
     op.require(all(0 < scale < 2**30 for scale in scales), "a scale is out of range")
     return [
-        Stretch(dim, _times(dim, scale), scale) for dim, scale in zip(dims, scales, strict=True)
+        ResizedAxis(dim, _times(dim, scale), scale) for dim, scale in zip(dims, scales, strict=True)
     ]
 
 
@@ -173,18 +175,18 @@ def _times(dim: int, scale: float) -> int:
     return length
 
 
-def _sized(op: Builder, dims: Sequence[int], sizes: Sequence[int]) -> list[Stretch]:
+def _sized(op: Builder, dims: Sequence[int], sizes: Sequence[int]) -> list[ResizedAxis]:
     op.require(len(sizes) == len(dims), "it needs a size for each axis")
     policy = op.text("keep_aspect_ratio_policy", "stretch")
     if policy == "stretch":
-        return list(map(Stretch, dims, sizes))
+        return list(map(ResizedAxis, dims, sizes))
     op.require(all(length > 0 for length in (*dims, *sizes)), "an empty axis has no aspect ratio")
     above, below = sizes[0], dims[0]
     for length, dim in zip(sizes, dims, strict=True):
         if (length * below < above * dim) == (policy == "not_larger"):
             above, below = length, dim
     lengths = ((2 * dim * above + below) // (2 * below) for dim in dims)
-    return [Stretch(*ends, lengths=(above, below)) for ends in zip(dims, lengths, strict=True)]
+    return [ResizedAxis(*ends, lengths=(above, below)) for ends in zip(dims, lengths, strict=True)]
 
 
 def _resize(op: Builder) -> None:
@@ -199,7 +201,7 @@ def _resize(op: Builder) -> None:
         region = op.static(1) or region
         op.require(len(region) == 2 * len(dims), "it needs a start and an end for each axis")
         op.require(all(abs(bound) < 2**10 for bound in region), "its region is out of range")
-    axes = [Stretch(dim, dim) for dim in x.shape]
+    axes = [ResizedAxis(dim, dim) for dim in x.shape]
     for place, position in enumerate(named):
         axes[position] = replace(targets[place], start=region[place], end=region[place + len(dims)])
     _Resize(op, axes).declare()
@@ -220,6 +222,6 @@ _CHOICES = {
     "keep_aspect_ratio_policy": ("stretch", "not_larger", "not_smaller"),
 }
 TABLE = (
-    Operator("Resize", "T F!? F2!? X!?", _resize, choices=_CHOICES, refusal=_blends_integers),
-    Operator("Upsample", "T F!?", _resize, choices=_CHOICES, refusal=_blends_integers),
+    BuiltIn("Resize", "T F!? F2!? X!?", _resize, choices=_CHOICES, refusal=_blends_integers),
+    BuiltIn("Upsample", "T F!?", _resize, choices=_CHOICES, refusal=_blends_integers),
 )

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 
 from moorage.graph.operators.builder import Builder
-from moorage.graph.operators.definition import DTYPES, Operator, operator
+from moorage.graph.operators.definition import DTYPES, BuiltIn, operator
 from moorage.graph.operators.terms import FLOAT32, Index, Term, call, size, total, where, wide
 
 
-def _window(name: str, *defaults: float) -> Operator:
+def _window(name: str, *defaults: float) -> BuiltIn:
     def define(op: Builder) -> None:
         length, dtype = op.static_scalar(0), DTYPES[op.integer("output_datatype", 1)]
         period = length if op.integer("periodic", 1) else length - 1
@@ -22,7 +22,7 @@ def _window(name: str, *defaults: float) -> Operator:
 
         op.output(dtype, (length,), element)
 
-    return Operator(name, "X!", define, choices={"output_datatype": DTYPES})
+    return BuiltIn(name, "X!", define, choices={"output_datatype": DTYPES})
 
 
 @operator("STFT", "F X! F? X!?")

@@ -11,7 +11,7 @@ from moorage.symbolic import maximum
 
 
 class Slices:
-    """The other axes give each slice its key."""
+    """A tensor, and the axes that its slices lie along. The other axes give each slice its key."""
 
     def __init__(self, op: Builder, shape: Shape, axes: Iterable[int]) -> None:
         self._op, self._shape = op, shape

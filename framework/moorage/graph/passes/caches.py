@@ -28,7 +28,7 @@ _OPSET = 17
 _Item = TypeVar("_Item")
 
 
-class Extension(NamedTuple):
+class Append(NamedTuple):
     """How a node makes the present of the past."""
 
     axis: int
@@ -62,7 +62,7 @@ class Makers:
     def __init__(self, graph: Subgraph) -> None:
         self._nodes = {tensor.name: node for node in walk(graph) for tensor in node.writes}
 
-    def extension(self, present: str, past: Tensor) -> Extension | None:
+    def extension(self, present: str, past: Tensor) -> Append | None:
         """How `present` extends `past`, at least on one side of each `If` that it comes out of."""
         node = self._nodes.get(present)
         if node is None or node.domain or not past.shape:
@@ -73,11 +73,11 @@ class Makers:
         axis = node.attributes.get("axis", -2) % len(past.shape)
         first, rest = node.input(0), [*node.reads][1:]
         if node.op == "Concat" and first and first.name == past.name:
-            return Extension(axis, tuple(rest))
+            return Append(axis, tuple(rest))
         if node.op == "TensorScatter" and first and len(rest) == 2:
             pads = self._open_pads(first, past)
             if pads and node.attributes.get("mode", "linear") == "linear":
-                return Extension(axis, (rest[0],), (rest[1], pads))
+                return Append(axis, (rest[0],), (rest[1], pads))
         return None
 
     def is_computed_from(self, result: str, source: str) -> bool:
@@ -130,6 +130,8 @@ def _stored(tensor: Tensor, cache: Cache) -> Tensor:
 
 
 class _Rewriter:
+    """One pass over a graph, which puts the tokens of its caches along their first axis."""
+
     def __init__(self, graph: Subgraph) -> None:
         nodes = list(walk(graph))
         tensors = (tensor for node in nodes for tensor in (*node.reads, *node.writes))
@@ -199,7 +201,7 @@ class _Rewriter:
     def _extend(
         self,
         node: Node,
-        extension: Extension,
+        extension: Append,
         cache: Cache,
         views: Mapping[str, Tensor],
         nodes: list[Node],

@@ -16,6 +16,8 @@ from moorage.graph.values import Dim, Tensor
 
 
 class _Factor(NamedTuple):
+    """One input of an Einsum, with the label of each of its axes."""
+
     tensor: Tensor
     labels: Sequence[str]
 

@@ -19,6 +19,8 @@ _MAX_STEPS = 16
 
 
 class Folder:
+    """The constant folder of one load."""
+
     def __init__(self) -> None:
         self._steps: dict[str, int] = {}
 

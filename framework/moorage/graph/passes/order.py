@@ -33,6 +33,8 @@ _Trail: TypeAlias = "tuple[int, _Trail] | None"
 
 
 class _State(NamedTuple):
+    """A partial order of the nodes, and the most bytes that it has had alive."""
+
     peak: int
     live: int
     done: int

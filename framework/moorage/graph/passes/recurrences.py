@@ -238,6 +238,8 @@ class _Cell:
 
 
 class _Plain(_Cell):
+    """A step of an RNN."""
+
     gates, defaults = 1, ("tanh",)
 
     def step(self, inputs: Tensor, *states: Tensor) -> list[Tensor]:
@@ -245,6 +247,8 @@ class _Plain(_Cell):
 
 
 class _Gated(_Cell):
+    """A step of a GRU."""
+
     gates, defaults = 3, ("sigmoid", "tanh")
 
     def bias(self) -> Tensor | None:
@@ -266,6 +270,8 @@ class _Gated(_Cell):
 
 
 class _LongShort(_Cell):
+    """A step of an LSTM."""
+
     gates, states, defaults = 4, 2, ("sigmoid", "tanh", "tanh")
 
     def step(self, inputs: Tensor, *states: Tensor) -> list[Tensor]:

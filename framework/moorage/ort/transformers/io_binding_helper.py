@@ -14,6 +14,8 @@ _ELEMENTS = {f"tensor({type_name(code)})": code for code in onnx.TensorProto.Dat
 
 
 class TypeHelper:
+    """Converts names such as "tensor(float)"."""
+
     @staticmethod
     def ort_type_to_numpy_type(ort_type: str) -> type[Any]:
         if ort_type not in _ELEMENTS:

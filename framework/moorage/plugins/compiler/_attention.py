@@ -50,7 +50,9 @@ class _Turn(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class AttentionPattern(Pattern):
-    """Its inputs are the query, the key, the value, and perhaps a mask.
+    """The nodes of one attention.
+
+    Its inputs are the query, the key, the value, and perhaps a mask.
 
     The key is transposed, unless nodes are `skipped`: then it and the value are their sources.
     """

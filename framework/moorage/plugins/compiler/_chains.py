@@ -147,6 +147,8 @@ def epilogue(
 
 
 class _EpilogueAssembler(Assembler):
+    """Turns a chain into the instructions of an epilogue."""
+
     def __init__(self, chain: Chain) -> None:
         super().__init__()
         self._positions = {operand.key: place for place, operand in enumerate(chain.operands)}

@@ -97,16 +97,16 @@ class Compiler(Backend):
         return prepare(subgraph, Fuser(claim, self.task_dtypes, self.weight_dtypes), options)
 
     def pack(self, constant: Constant, value: Array) -> Array:
-        from moorage.plugins.compiler._fusion import Recipe
-        from moorage.plugins.compiler._shelf import Shelved
+        from moorage.plugins.compiler._fusion import PackedWeights
+        from moorage.plugins.compiler._panel_constants import PanelConstant
 
-        recipe = constant.packing
-        if isinstance(recipe, Shelved):
-            return recipe.pack(value)
-        if not isinstance(recipe, Recipe):
+        how = constant.packing
+        if isinstance(how, PanelConstant):
+            return how.pack(value)
+        if not isinstance(how, PackedWeights):
             return value
-        weights = recipe.pattern.weights(recipe.pattern.widened(value))
-        return self.pack_weights(recipe.packing.note, weights) if recipe.packing else weights
+        weights = how.pattern.weights(how.pattern.widened(value))
+        return self.pack_weights(how.packing.note, weights) if how.packing else weights
 
     def specialise(self, prepared: Prepared, tensors: Mapping[str, Tensor]) -> Program:
         from moorage.plugins.compiler._answers import checked_launches

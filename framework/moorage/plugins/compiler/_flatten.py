@@ -35,7 +35,7 @@ from moorage.plugins.compiler._nest import (
     Number,
     Read,
 )
-from moorage.plugins.compiler._offsets import Loop, Offset, Survey
+from moorage.plugins.compiler._offsets import MergedAxes, Offset, Survey
 from moorage.plugins.compiler._strides import StridedView, is_unit, is_zero
 
 STATUS = np.dtype(np.int32)
@@ -113,6 +113,8 @@ def _varying(values: Sequence[Instruction], loops: Sequence[int] = ()) -> tuple[
 
 @dataclass(frozen=True, slots=True)
 class Flat:
+    """A formula's nest, with the numbers and the tensors to launch it with."""
+
     nest: Nest
     arguments: tuple[int, ...]
     tensors: tuple[str, ...]
@@ -127,6 +129,8 @@ def flatten(formula: Formula, places: Mapping[str, StridedView], fault: Callable
 
 
 class _Flattener(Assembler):
+    """Turns one formula into a nest, for tensors in given places."""
+
     def __init__(
         self, formula: Formula, places: Mapping[str, StridedView], fault: Callable[[], int]
     ) -> None:
@@ -215,10 +219,10 @@ class _Flattener(Assembler):
         astray = {load.tensor for load, offset in loads if not offset.is_same(store)}
         return tuple(tensor for tensor in self._tensors[1:] if tensor not in astray)
 
-    def _reserve(self, loops: Sequence[Loop]) -> tuple[int, ...]:
+    def _reserve(self, loops: Sequence[MergedAxes]) -> tuple[int, ...]:
         return tuple(self._argument(loop.extent) for loop in loops)
 
-    def _enter(self, loops: Sequence[Loop], numbers: Sequence[int]) -> None:
+    def _enter(self, loops: Sequence[MergedAxes], numbers: Sequence[int]) -> None:
         self._loops.update(zip((loop.axis for loop in loops), numbers, strict=True))
 
     def _given(self, value: int) -> Instruction:

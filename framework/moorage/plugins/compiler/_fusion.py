@@ -23,9 +23,9 @@ from moorage.plugins.compiler._claims import Anchor, Claim, Packing
 from moorage.plugins.compiler._flow import Flow, loaded, scalar
 from moorage.plugins.compiler._matching import patterns
 from moorage.plugins.compiler._moving import moving_levels
+from moorage.plugins.compiler._panel_constants import PanelConstants
 from moorage.plugins.compiler._patterns import Pattern, dims
 from moorage.plugins.compiler._quantisers import Quantiser
-from moorage.plugins.compiler._shelf import Shelf
 from moorage.plugins.compiler._tasks import Epilogue
 from moorage.plugins.compiler._units import Joined, Looped, Mapped, Single, Tuned, Unit
 
@@ -36,7 +36,7 @@ _ROUNDED = Term(RESULT).to(FLOAT16).expr
 
 
 @dataclass(frozen=True, slots=True)
-class Recipe:
+class PackedWeights:
     """How stored weights are made from their source."""
 
     pattern: Pattern = field(compare=False)
@@ -54,7 +54,7 @@ class Fuser:
         weight_dtypes: Collection[str],
     ) -> None:
         self._claim, self._dtypes = claim, dtypes
-        self.shelf = Shelf(weight_dtypes)
+        self.panel_constants = PanelConstants(weight_dtypes)
         self.stored: dict[str, Constant] = {}
 
     def units(
@@ -95,14 +95,16 @@ class Fuser:
                 roots.append(tails[node])
         made |= {t[-1]: Mapped(tuple(t), chained(t)) for t in roots if t[-1] not in made}
         units = (made[node] for node in flow.nodes if node in made)
-        return _with_joins([self.shelf.lookup(unit) or unit for unit in units])
+        return _with_joins([self.panel_constants.lookup(unit) or unit for unit in units])
 
     def _tuned(self, node: Node, flow: Flow, compound: bool) -> Tuned | None:
         for pattern in patterns(node, flow, self._dtypes, compound=compound):
-            anchor, weights = self.shelf.offer(pattern)
+            anchor, weights = self.panel_constants.offer(pattern)
             claim = self._claim(anchor)
             if claim and (claim.packing or not pattern.needs_packing):
-                stored = self.shelf.add(weights, claim) or self._store(pattern, claim.packing)
+                stored = self.panel_constants.add(weights, claim) or self._store(
+                    pattern, claim.packing
+                )
                 return Tuned(
                     nodes=pattern.nodes,
                     pattern=pattern,
@@ -130,7 +132,7 @@ class Fuser:
             source=source.name,
             shape=packing.shape if packing else Tensor("", FLOAT32, anchor.weights).dims,
             dtype=packing.dtype if packing else FLOAT32,
-            packing=Recipe(pattern, packing),
+            packing=PackedWeights(pattern, packing),
         )
         return name
 

@@ -60,6 +60,8 @@ def is_sound(node: Node, image: Tensor, weights: Tensor) -> bool:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class _ImagePattern(Pattern):
+    """The base of patterns whose task reads and writes an image."""
+
     channel: ClassVar[int | None] = 1
 
     def reads(self, claim: Claim) -> Order | None:
@@ -98,6 +100,8 @@ class _ImagePattern(Pattern):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class PoolPattern(_ImagePattern):
+    """A pooling node, sliding or global."""
+
     function: Literal["max", "mean", "padded_mean"]
 
     def anchor(self) -> Anchor:
@@ -114,6 +118,8 @@ class PoolPattern(_ImagePattern):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class ConvolutionPattern(_ImagePattern):
+    """A Conv in one or two dimensions."""
+
     def anchor(self) -> Anchor:
         return replace(
             self._anchor(Convolution),

@@ -54,6 +54,8 @@ class _Integer(Pattern):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class _IntegerConvolution(_Integer, ConvolutionPattern):
+    """A convolution of 8-bit levels."""
+
     def anchor(self) -> Anchor:
         return self._with_range(super().anchor())
 
@@ -63,6 +65,8 @@ class _IntegerConvolution(_Integer, ConvolutionPattern):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class _IntegerProduct(_Integer, ProductPattern):
+    """A matrix product of 8-bit levels."""
+
     def anchor(self) -> Anchor:
         return self._with_range(super().anchor())
 

@@ -30,6 +30,8 @@ def following(shape: Shape, sources: Iterable[StridedView]) -> Order:
 
 
 class Layouts:
+    """The layouts of one program's tensors, each chosen when its writer first asks."""
+
     def __init__(self, schedule: Schedule, builder: ProgramBuilder) -> None:
         self._schedule, self._builder = schedule, builder
         self._joins: dict[str, tuple[StridedView, list[StridedView]]] = {}

@@ -24,6 +24,7 @@ from moorage.plugins.compiler._images import (
 )
 from moorage.plugins.compiler._integers import in_integers, pool_of_levels, reads_levels
 from moorage.plugins.compiler._norms import norm, spelt_layer_norm, spelt_rms_norm
+from moorage.plugins.compiler._panel_constants import PanelConstants
 from moorage.plugins.compiler._patterns import (
     Pattern,
     ProductPattern,
@@ -31,7 +32,6 @@ from moorage.plugins.compiler._patterns import (
     dims,
     fields_of,
 )
-from moorage.plugins.compiler._shelf import Shelf
 from moorage.plugins.compiler._volumes import VolumePattern
 from moorage.plugins.compiler._whole_floats import in_floats, run_time_product
 
@@ -56,7 +56,7 @@ def anchors(subgraph: Subgraph, op: str, weight_dtypes: Collection[str] = ()) ->
     flow = Flow(subgraph.nodes, {tensor.name for tensor in subgraph.outputs})
     for node in (node for node in flow.nodes if node.op == op):
         found = patterns(node, flow, compound=False)
-        yield from (Shelf(weight_dtypes).offer(pattern)[0] for pattern in found)
+        yield from (PanelConstants(weight_dtypes).offer(pattern)[0] for pattern in found)
 
 
 def _quantised(node: Node, flow: Flow, dtypes: Collection[str]) -> Iterator[Pattern | None]:

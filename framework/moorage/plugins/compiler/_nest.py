@@ -35,6 +35,8 @@ class Address:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class _Value:
+    """The base of instructions, each of which defines one numbered value."""
+
     id: int
     dtype: np.dtype[Any]
     varies: tuple[int, ...] = ()

@@ -17,6 +17,8 @@ from moorage.plugins.compiler._tasks import LayerNorm, Task
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class NormPattern(Pattern):
+    """The nodes of one layer or RMS normalisation."""
+
     epsilon: float
     centred: bool = True
 

@@ -58,7 +58,7 @@ def _whole(value: float) -> int:
 
 
 @dataclass(frozen=True, slots=True)
-class Loop:
+class MergedAxes:
     """Neighbouring axes as one. It moves as the innermost of them, `axis`, does."""
 
     axis: int
@@ -111,24 +111,24 @@ class Survey:
                 self._reductions.append(expr)
                 self._visit(expr.body)
 
-    def _outer_loops(self) -> list[Loop]:
+    def _outer_loops(self) -> list[MergedAxes]:
         axes = list(self._formula.axes)
         if not self._formula.serial and not self.store.others:
             axes.sort(key=lambda axis: -abs(typical(self.store.strides.get(axis.number, 0))))
-        return self._merged(axes) or [Loop(-1, 1)]
+        return self._merged(axes) or [MergedAxes(-1, 1)]
 
-    def _fold_loops(self, reduction: Reduce) -> list[Loop]:
+    def _fold_loops(self, reduction: Reduce) -> list[MergedAxes]:
         def reach(axis: Axis) -> int:
             return sum(abs(typical(each.strides.get(axis.number, 0))) for each in self._offsets)
 
         return self._merged(sorted(reduction.axes, key=reach, reverse=True))
 
-    def _merged(self, axes: Sequence[Axis]) -> list[Loop]:
-        loops: list[Loop] = []
+    def _merged(self, axes: Sequence[Axis]) -> list[MergedAxes]:
+        loops: list[MergedAxes] = []
         for axis in axes:
             if not is_unit(axis.extent):
                 outside = loops.pop().extent if loops and self._joins(loops[-1].axis, axis) else 1
-                loops.append(Loop(axis.number, outside * axis.extent))
+                loops.append(MergedAxes(axis.number, outside * axis.extent))
         return loops
 
     def _joins(self, outer: int, inner: Axis) -> bool:

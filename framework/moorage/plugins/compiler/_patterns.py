@@ -154,6 +154,8 @@ def dims(tensor: Tensor) -> tuple[Dim, ...]:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class ProductPattern(Pattern):
+    """A MatMul or a Gemm."""
+
     turned: tuple[bool, bool] = (False, False)
     """Which of the factors are transposed."""
 
@@ -223,6 +225,8 @@ def _stack(
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class SoftmaxPattern(Pattern):
+    """A softmax over some axes."""
+
     axes: tuple[int, ...]
 
     channel = None

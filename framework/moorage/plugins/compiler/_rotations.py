@@ -15,6 +15,8 @@ from moorage.plugins.compiler._patterns import dims
 
 
 class _Rotation(NamedTuple):
+    """The nodes that spell out one rotary embedding."""
+
     nodes: Sequence[Node]
     inputs: tuple[Tensor, Tensor, Tensor]
     """The heads, the cosines and the sines."""
@@ -23,6 +25,8 @@ class _Rotation(NamedTuple):
 
 
 class _Product(NamedTuple):
+    """A Mul, and its two inputs."""
+
     node: Node
     factor: Tensor
     other: Tensor

@@ -31,7 +31,7 @@ def prepare(subgraph: Subgraph, fuser: Fuser, options: Mapping[str, Any]) -> Pre
         homes=_homes(units, outputs),
         options=options,
     )
-    constants = (*plain.values(), *fuser.stored.values(), *fuser.shelf.constants.values())
+    constants = (*plain.values(), *fuser.stored.values(), *fuser.panel_constants.constants.values())
     return Prepared(constants=constants, data=schedule)
 
 

@@ -44,7 +44,7 @@ def dense_strides(shape: Shape, order: Order | None = None) -> Shape:
 
 
 class StridedView(NamedTuple):
-    """Element `i` lies `offset + sum(i * strides)` elements into `buffer`."""
+    """A tensor's place. Element `i` lies `offset + sum(i * strides)` elements into `buffer`."""
 
     buffer: str
     dtype: np.dtype[Any]

@@ -18,7 +18,9 @@ from moorage.plugins.compiler._nest import Digested, Instruction
 
 @dataclass(frozen=True, slots=True)
 class View:
-    """Element `i` lies `sum(i * strides)` elements into a buffer. A stride of 0 broadcasts.
+    """Where a tensor's elements lie.
+
+    Element `i` lies `sum(i * strides)` elements into a buffer. A stride of 0 broadcasts.
 
     The stride of an axis of size 1 is the one that it would have if it were longer, or 0.
     """
@@ -70,6 +72,8 @@ class Epilogue(Digested):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class _Task:
+    """What every task has."""
+
     output: View
     epilogue: Epilogue
     packing: object = None
@@ -78,7 +82,9 @@ class _Task:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Convolution(_Task):
-    """[N, C, H, W] with weights [M, C / groups, KH, KW] gives [N, M, OH, OW]. Bias is an extra.
+    """A convolution of images.
+
+    [N, C, H, W] with weights [M, C / groups, KH, KW] gives [N, M, OH, OW]. Bias is an extra.
 
     Shapes are in that order whatever the layout. Weights that are not packed are row-major,
     unless the claim has `strided_weights`.
@@ -99,7 +105,9 @@ class Convolution(_Task):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class MatMul(_Task):
-    """[B, M, K] by [B, K, N] gives a row-major [B, M, N]. Bias is an extra.
+    """A batch of matrix products.
+
+    [B, M, K] by [B, K, N] gives a row-major [B, M, N]. Bias is an extra.
 
     A batch stride may be 0. In each factor, one of the other two strides is 1: a transposed
     factor is one whose last stride is not. Where `weights` is one matrix and the rows of `input`
@@ -116,7 +124,9 @@ class MatMul(_Task):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Pool(_Task):
-    """[N, C, H, W] gives [N, C, OH, OW]. A global pool has a window as large as its input.
+    """A pool over a window.
+
+    [N, C, H, W] gives [N, C, OH, OW]. A global pool has a window as large as its input.
 
     The part of the padding that is `window.overhang` never counts. An 8-bit input is read as
     float32.
@@ -130,14 +140,16 @@ class Pool(_Task):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Softmax(_Task):
-    """Along each row of a row-major [rows, columns]."""
+    """The softmax of each row of a row-major [rows, columns]."""
 
     input: View
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class LayerNorm(_Task):
-    """`(x - mean) / sqrt(variance + epsilon)` along each row of a row-major [rows, columns].
+    """A normalisation of rows.
+
+    `(x - mean) / sqrt(variance + epsilon)` along each row of a row-major [rows, columns].
 
     Scale and bias are extras.
     """
@@ -150,7 +162,9 @@ class LayerNorm(_Task):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Attention(_Task):
-    """`softmax(scale * query @ key.T + mask) @ value`, for each batch entry and head.
+    """Scaled dot-product attention.
+
+    `softmax(scale * query @ key.T + mask) @ value`, for each batch entry and head.
 
     `query` is [B, H, S, D], `key` [B, H, T, D], `value` [B, H, T, E] and `output` [B, H, S, E].
     Their last strides are 1, and the others anything. The epilogue has nothing to do, but to round

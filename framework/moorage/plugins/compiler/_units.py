@@ -110,6 +110,8 @@ Unit: TypeAlias = Single | Lookup | Looped | Joined | Mapped | Tuned
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Schedule:
+    """What `prepare` makes of a subgraph: its units in order, and hints for their layouts."""
+
     units: tuple[Unit, ...]
     outputs: Mapping[str, Tensor]
     constants: Mapping[str, str]

@@ -19,7 +19,9 @@ from moorage.plugins.compiler._tasks import View
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class VolumePattern(ConvolutionPattern):
-    """Each plane of the output is an image of the batch.
+    """A Conv in three dimensions.
+
+    Each plane of the output is an image of the batch.
 
     A nest first gathers the planes under the kernel, so that taps in depth become channels.
     """

@@ -30,7 +30,10 @@ _EXACT_SUM = 2**24 // 255
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class _Centred(Pattern):
-    """Each factor less its zero point. That of the first, if there is one, is the third input."""
+    """The base of products of levels that are computed in floats.
+
+    Each factor less its zero point. That of the first, if there is one, is the third input.
+    """
 
     zero: Array
     """The weights' zero points, shaped so as to broadcast."""
@@ -68,19 +71,26 @@ def _centred(
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class _WholeConvolution(_Centred, ConvolutionPattern):
+    """A convolution of 8-bit levels, in floats."""
+
     def anchor(self) -> Anchor:
         return replace(super().anchor(), exact=True)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class _WholeProduct(_Centred, ProductPattern):
+    """A matrix product of 8-bit levels, in floats."""
+
     def anchor(self) -> Anchor:
         return replace(super().anchor(), exact=True)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class _RunTimeProduct(ProductPattern):
-    """Both factors are centred in each run, as in a quantised attention."""
+    """A product of two 8-bit activations.
+
+    Both factors are centred in each run, as in a quantised attention.
+    """
 
     zeros: tuple[tuple[Tensor, ...], ...]
     """For each factor, its zero point if it has one."""

@@ -27,7 +27,10 @@ _NEEDS = {
 
 
 class DeviceMemory:
-    """It needs no closing: regions and allocators keep it, and its device, alive."""
+    """One device's routes and allocators.
+
+    It needs no closing: regions and allocators keep it, and its device, alive.
+    """
 
     def __init__(self, device: Device) -> None:
         self.device = device

@@ -115,6 +115,8 @@ class Ownership:
 
 
 class _QualcommDmaBuf(ctypes.Structure):
+    """What `cl_qcom_ext_host_ptr` takes in place of a host pointer."""
+
     _fields_ = (
         ("allocation_type", c_uint32),
         ("host_cache_policy", c_uint32),

@@ -51,7 +51,10 @@ class Variable(Generic[Held]):
 
 
 class Builder:
-    """The function is `void kernel(int64 *buffers, int64 *arguments, int64 item, int64 thread)`."""
+    """The function of one kernel, as it is being written.
+
+    The function is `void kernel(int64 *buffers, int64 *arguments, int64 item, int64 thread)`.
+    """
 
     def __init__(self, target: Target) -> None:
         self.target = target

@@ -35,6 +35,8 @@ _LIBRARIES = (None, "libm.so.6", "libgcc_s.so.1")
 
 
 class _Section(NamedTuple):
+    """A section header of an ELF64 file."""
+
     name: int
     kind: int
     flags: int

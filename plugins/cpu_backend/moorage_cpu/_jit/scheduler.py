@@ -49,7 +49,10 @@ _FUTEX_WAIT_PRIVATE, _FUTEX_WAKE_PRIVATE = 128, 129
 
 @dataclass(frozen=True, slots=True)
 class Leader:
-    """Called with the board, the table, its number of steps, and 0 or where to add the times."""
+    """The part of the thread that runs a program.
+
+    Called with the board, the table, its number of steps, and 0 or where to add the times.
+    """
 
     def emit(self, k: Builder) -> None:
         board, times = k.buffers, k.pointer(k.thread, INT64)
@@ -61,7 +64,7 @@ class Leader:
             following[0] = index + 1
             _add_time(k, times + index, -1)
             step = k.arguments + index * STEP_WORDS
-            width = k.min(step[WIDTH], board[SIZE])  # it may be compiled for a larger team
+            width = k.min(step[WIDTH], board[SIZE])  # it may be compiled for more threads
             shared = width > 1
             # While another run has the helpers, this one works alone and asks again at each step.
             with k.when(shared & ~leading.value):
@@ -97,15 +100,15 @@ class Helper:
 
 
 @dataclass(frozen=True, slots=True)
-class Dismissal:
-    """Called with the board: tells the helpers to end."""
+class Shutdown:
+    """The kernel that tells the helpers to end. It is called with the board."""
 
     def emit(self, k: Builder) -> None:
         _publish(k.buffers + STOP, k.number(1))
         _announce(k, k.buffers)
 
 
-KERNELS = (Leader(), Helper(), Dismissal())
+KERNELS = (Leader(), Helper(), Shutdown())
 
 
 def _share(k: Builder, board: Pointer, step: Pointer, width: Value) -> None:
@@ -147,7 +150,7 @@ def _announce(k: Builder, board: Pointer) -> None:
 
 
 def _step_aside(k: Builder, board: Pointer, thread: Value) -> None:
-    """Leave a core on which an earlier thread of the team works, if another one is allowed.
+    """Leave a core on which an earlier thread of the pool works, if another one is allowed.
 
     Linux often wakes a thread on its waker's core, above all in a virtual machine, and may leave
     both there for half a second while a core idles. The thread's affinity ends as it began.

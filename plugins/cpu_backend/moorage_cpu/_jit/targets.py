@@ -10,6 +10,8 @@ from moorage.errors import BackendError
 
 @dataclass(frozen=True, slots=True)
 class Target:
+    """An instruction set that kernels can be compiled for."""
+
     family: str
     """The instruction set for floats: avx512, avx2, sse4 or neon."""
     machine: str

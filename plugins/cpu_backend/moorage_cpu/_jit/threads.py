@@ -16,8 +16,11 @@ from moorage_cpu._jit.linker import Code
 _Native = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
 
 
-class Team:
-    """Helpers start with the first program that can use them. Without them, programs still run."""
+class ThreadPool:
+    """A runtime's helper threads.
+
+    Helpers start with the first program that can use them. Without them, programs still run.
+    """
 
     def __init__(self, size: int) -> None:
         self._codes: list[Sequence[Code]] = []
@@ -29,7 +32,7 @@ class Team:
         """Each program offers the scheduler's three kernels, and the first offer holds."""
         if not self._codes:
             self._codes.append(codes)  # two threads may get here, and must agree
-        leader, self._helper, self._dismissal = self._codes[0]
+        leader, self._helper, self._shutdown = self._codes[0]
         self._lead = _Native(leader.address)
 
     def _renew(self) -> None:
@@ -37,19 +40,19 @@ class Team:
         self._board[SIZE] = self._size
         self._address = self._board.ctypes.data
         self._lock = threading.Lock()
-        self._dismiss: weakref.finalize[[], Team] | None = None
+        self._stop: weakref.finalize[[], ThreadPool] | None = None
 
     def run(self, table: int, steps: int, shared: bool, times: int) -> None:
         """Run a table in one native call, which not even a KeyboardInterrupt cuts short."""
-        if shared and self._dismiss is None:
+        if shared and self._stop is None:
             self._start()
         self._lead(self._address, table, steps, times)
 
     def close(self) -> None:
         with self._lock:
             self._closed = True
-            if self._dismiss:
-                self._dismiss()
+            if self._stop:
+                self._stop()
 
     def after_fork(self) -> None:
         """The child has none of the threads, and the board may show a run that was under way."""
@@ -57,17 +60,17 @@ class Team:
 
     def _start(self) -> None:
         with self._lock:
-            if self._dismiss is None and not self._closed:
-                helpers = _Helpers(self._board, self._helper, self._dismissal)
-                self._dismiss = weakref.finalize(self, helpers.dismiss)
+            if self._stop is None and not self._closed:
+                helpers = _Helpers(self._board, self._helper, self._shutdown)
+                self._stop = weakref.finalize(self, helpers.stop)
                 helpers.start(range(1, self._size))
 
 
 class _Helpers:
     """Holds all that the threads use, until they have ended."""
 
-    def __init__(self, board: NDArray[np.int64], life: Code, dismissal: Code) -> None:
-        self._board, self._life, self._dismissal = board, life, dismissal
+    def __init__(self, board: NDArray[np.int64], life: Code, shutdown: Code) -> None:
+        self._board, self._life, self._shutdown = board, life, shutdown
         self._libc = ctypes.CDLL(None)
         self._process = os.getpid()
         self._threads: list[tuple[ctypes.c_ulong, ctypes.Array[ctypes.c_int64]]] = []
@@ -93,10 +96,10 @@ class _Helpers:
         else:
             self._libc.pthread_setname_np(thread, b"moorage-cpu")
 
-    def dismiss(self) -> None:
+    def stop(self) -> None:
         if os.getpid() != self._process:
             return
-        _Native(self._dismissal.address)(self._board.ctypes.data, None, 0, None)
+        _Native(self._shutdown.address)(self._board.ctypes.data, None, 0, None)
         # A KeyboardInterrupt must not free the code under a thread: `map` runs no bytecode.
         threads = [thread for thread, _ in self._threads if thread.value]
         list(map(self._libc.pthread_join, threads, [None] * len(threads)))

@@ -25,7 +25,7 @@ from moorage_cpu._kernels.sums import Totals, carry_pass
 from moorage_cpu._kernels.tiles import MOST_DEPTH, Block, Interleaved, Left, Panel, Strided, Tile
 from moorage_cpu._kernels.transpose import load_columns, store_columns
 from moorage_cpu._kernels.work import (
-    Machine,
+    Processor,
     Spread,
     arguments,
     ceil_div,
@@ -46,6 +46,8 @@ _QUERY, _KEY, _VALUE, _OUTPUT, _MASK = range(5)
 
 
 class _Sizes(NamedTuple):
+    """The arguments of `Attend`."""
+
     heads: int
     members: int
     """The heads of the query for each head of the key."""
@@ -79,6 +81,8 @@ class _Head:
 
 @dataclass(frozen=True, slots=True)
 class Attend:
+    """The kernel of attention for many queries."""
+
     tile: Tile
     mask: Literal["none", "by_key", "full"]
     zero_for_nan: bool
@@ -204,6 +208,8 @@ class Attend:
 
 
 class _Widening(NamedTuple):
+    """The arguments of `Widen`."""
+
     heads: int
     keys: int
     depth: int
@@ -226,33 +232,33 @@ class Widen:
                 (target + column).store(cast((source + column).load(k.lanes, mask), FLOAT), mask)
 
 
-def attention(task: Attention, machine: Machine) -> list[Launch]:
-    direct = decoding.few_queries(task, machine)
+def attention(task: Attention, processor: Processor) -> list[Launch]:
+    direct = decoding.few_queries(task, processor)
     few = task.query.shape[2] <= decoding.MOST_QUERIES if direct else False
     used, launches = where(few, 0, 1), list[Launch]()
-    key, value = (_widened(view, machine, used, launches) for view in (task.key, task.value))
-    launches.append(_by_bundles(replace(task, key=key, value=value), machine, used))
+    key, value = (_widened(view, processor, used, launches) for view in (task.key, task.value))
+    launches.append(_by_bundles(replace(task, key=key, value=value), processor, used))
     choices = ((few == 0, launches), (few, direct))
     return [each for truth, some in choices for one in some for each in only_if(truth, one)]
 
 
-def _widened(view: View, machine: Machine, used: int, launches: list[Launch]) -> View:
+def _widened(view: View, processor: Processor, used: int, launches: list[Launch]) -> View:
     if view.dtype == FLOAT:
         return view
     (batch, heads, keys, depth), name = view.shape, f"wide {view.buffer}"
-    work, spread = machine.spread(rows := batch * heads * keys, rows * depth // 4)
+    work, spread = processor.spread(rows := batch * heads * keys, rows * depth // 4)
     sizes, room = _Widening(heads, keys, depth, *view.strides[:3]), {name: 4 * used * rows * depth}
     launches.append(launch(Widen(), work, (view.buffer, name), spread, sizes, temporaries=room))
     return View(name, view.shape, (heads * keys * depth, keys * depth, depth, 1))
 
 
-def _by_bundles(task: Attention, machine: Machine, used: int) -> Launch:
+def _by_bundles(task: Attention, processor: Processor, used: int) -> Launch:
     """`used` is 1 for the shapes that it runs for, and 0 for those that need no scratch."""
     (batch, heads, queries, depth), (_, groups, keys, value_depth) = (
         task.query.shape,
         task.value.shape,
     )
-    tile = Tile.of(2, machine.target)
+    tile = Tile.of(2, processor.target)
     room = [
         round_up(rows, tile.lanes) * tile.columns for rows in (maximum(depth, value_depth), keys)
     ]
@@ -261,7 +267,7 @@ def _by_bundles(task: Attention, machine: Machine, used: int) -> Launch:
         (heads, heads // groups, bundles, queries, keys, depth, value_depth, *room, scale)
     )
     cycles = batch * heads * tile.cycles(keys, queries, depth + value_depth + 24)
-    work = machine.work(batch * heads * sizes.bundles, cycles)
+    work = processor.work(batch * heads * sizes.bundles, cycles)
     views = [task.query, task.key, task.value, task.output, *filter(None, [task.mask])]
     if task.mask is None:
         kernel = Attend(tile, "none", task.zero_for_nan)

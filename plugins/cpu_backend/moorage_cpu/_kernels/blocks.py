@@ -24,7 +24,7 @@ from moorage_cpu._kernels.narrow import AHEAD_BYTES, LINE_BYTES, Form, Records, 
 from moorage_cpu._kernels.output import Output, output_buffers
 from moorage_cpu._kernels.product import Ending
 from moorage_cpu._kernels.tiles import Tile
-from moorage_cpu._kernels.work import Machine, Spread, arguments, ceil_div, launch, share
+from moorage_cpu._kernels.work import Processor, Spread, arguments, ceil_div, launch, share
 
 VECTORS = 2
 """The width of a panel."""
@@ -56,6 +56,8 @@ def _shift(form: Form, target: Target) -> int:
 
 
 class _Sizes(NamedTuple):
+    """The arguments of this module's kernels."""
+
     rows: int
     depth: int
     blocks: int
@@ -67,7 +69,10 @@ class _Sizes(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Round:
-    """Buffers: the rows, and room for them rounded. A unit of work is one row."""
+    """The kernel that rounds rows to 8 bits.
+
+    Buffers: the rows, and room for them rounded. A unit of work is one row.
+    """
 
     form: Form
     block: int
@@ -122,7 +127,10 @@ def _across(function: str, vector: Value) -> Value:
 
 @dataclass(frozen=True, slots=True)
 class BlockProduct:
-    """Buffers: the rounded rows, the weights, and the output's. A unit is a band by a panel."""
+    """The kernel that multiplies rounded rows by quantised weights.
+
+    Buffers: the rounded rows, the weights, and the output's. A unit is a band by a panel.
+    """
 
     form: Form
     block: int
@@ -238,20 +246,20 @@ def _add_in_halves(sums: _Sums, rows: Sequence[Pointer], quads: Iterator[list[Va
         total.value = dots.add_halves(total.value, half)
 
 
-def matmul(task: MatMul, layout: PanelLayout, machine: Machine) -> list[Launch]:
+def matmul(task: MatMul, layout: PanelLayout, processor: Processor) -> list[Launch]:
     (_, rows, depth), form, block = task.input.shape, Form.of(layout), layout.storage.block
-    row_bytes, strip = layout.blocks * (block + _TRAILER), _strip_rows(machine.target)
+    row_bytes, strip = layout.blocks * (block + _TRAILER), _strip_rows(processor.target)
     band = max(_BAND_BYTES // row_bytes // strip, 1) * strip
     stride = task.input.strides[1]
     sizes = _Sizes(rows, depth, layout.blocks, stride, layout.columns, layout.panels, band)
 
-    work, spread = machine.spread(rows, rows * depth)
+    work, spread = processor.spread(rows, rows * depth)
     buffers, room = (task.input.buffer, _ROUNDED), {_ROUNDED: rows * row_bytes}
     kernel = Round(form, block, ragged=depth % block > 0)
     rounding = launch(kernel, work, buffers, spread, sizes, temporaries=room)
 
     cycles = reading_cycles(layout) + rows * layout.panels * VECTORS * depth // 6
-    work, spread = machine.spread(ceil_div(rows, band) * layout.panels, cycles)
+    work, spread = processor.spread(ceil_div(rows, band) * layout.panels, cycles)
     product = launch(
         BlockProduct(form, block, task.epilogue),
         work,

@@ -19,7 +19,7 @@ from moorage_cpu._kernels.output import Output, output_buffers
 from moorage_cpu._kernels.panels import PACKED, Panels, Source
 from moorage_cpu._kernels.sums import Totals
 from moorage_cpu._kernels.work import (
-    Machine,
+    Processor,
     Spread,
     arguments,
     ceil_div,
@@ -36,6 +36,8 @@ _RUN = 7
 
 
 class _Channels(NamedTuple):
+    """How a pixel's channels are shared out, as a kernel's arguments."""
+
     channels: int
     out_pitch: int
     weights_pitch: int = 0
@@ -118,6 +120,8 @@ class Sweep:
 
 @dataclass(frozen=True, slots=True)
 class _Pixel:
+    """One output pixel, and the part of its window that lies in the image."""
+
     corner: Pointer
     top: Value
     left: Value
@@ -202,31 +206,31 @@ def depthwise_panels(channels: int, taps: int, target: Target) -> Panels:
     return Panels(1, channels, taps, round_up(channels, target.lanes))
 
 
-def depthwise(task: Convolution, machine: Machine) -> list[Launch]:
+def depthwise(task: Convolution, processor: Processor) -> list[Launch]:
     g = _dense(task)
     channels, taps = task.input.shape[1], g.taps_y * g.taps_x
-    panels = depthwise_panels(channels, taps, machine.target)
+    panels = depthwise_panels(channels, taps, processor.target)
     launches, weights = [], task.weights.buffer
     if task.packing is None:
-        launches.append(panels.launch(weights, Source.of(task), machine))
+        launches.append(panels.launch(weights, Source.of(task), processor))
         weights = PACKED
     record = _Channels(channels, output_pitch(task), panels.width)
     buffers = (task.input.buffer, weights, *output_buffers(task))
     runs = _suits_runs(g, task.window.after[1])
-    sweep = _sweep(Sweep("weighted", task.epilogue), task, record, buffers, machine)
-    work, spread = machine.spread(task.input.shape[0] * g.out_height, _cycles(task, machine))
-    halved = machine.target.lanes > 4 and known(2 * channels <= machine.target.lanes)
+    sweep = _sweep(Sweep("weighted", task.epilogue), task, record, buffers, processor)
+    work, spread = processor.spread(task.input.shape[0] * g.out_height, _cycles(task, processor))
+    halved = processor.target.lanes > 4 and known(2 * channels <= processor.target.lanes)
     kernel = Depthwise(int(g.taps_x), g.stride_x, task.epilogue, halved)
     in_runs = launch(kernel, work, buffers, spread, g, record)
     return [*launches, *only_if(runs == 0, sweep), *only_if(runs, in_runs)]
 
 
-def pool(task: Pool, machine: Machine) -> list[Launch]:
+def pool(task: Pool, processor: Processor) -> list[Launch]:
     bottom, right = map(operator.sub, task.window.after, task.window.overhang)
     record = _Channels(task.input.shape[1], output_pitch(task), bottom=bottom, right=right)
     buffers = (task.input.buffer, *output_buffers(task))
     kernel = Sweep(task.function, task.epilogue, task.input.dtype)
-    return [replace(_sweep(kernel, task, record, buffers, machine), dtype=kernel.dtype.name)]
+    return [replace(_sweep(kernel, task, record, buffers, processor), dtype=kernel.dtype.name)]
 
 
 def _suits_runs(g: Geometry, right: int) -> bool:
@@ -241,14 +245,14 @@ def _sweep(
     task: Convolution | Pool,
     record: _Channels,
     buffers: Sequence[str],
-    machine: Machine,
+    processor: Processor,
 ) -> Launch:
-    g, cycles = _dense(task), _cycles(task, machine)
+    g, cycles = _dense(task), _cycles(task, processor)
     pixels = task.input.shape[0] * g.out_height * g.out_width
-    wanted = ceil_div(machine.pieces(cycles), pixels)
-    length = round_up(ceil_div(record.channels, wanted), _VECTORS * machine.target.lanes)
+    wanted = ceil_div(processor.pieces(cycles), pixels)
+    length = round_up(ceil_div(record.channels, wanted), _VECTORS * processor.target.lanes)
     record = record._replace(slices=ceil_div(record.channels, length), slice_length=length)
-    work, spread = machine.spread(pixels * record.slices, cycles)
+    work, spread = processor.spread(pixels * record.slices, cycles)
     return launch(kernel, work, buffers, spread, g, record)
 
 
@@ -258,7 +262,7 @@ def _dense(task: Convolution | Pool) -> Geometry:
     return Geometry.of(task)._replace(image_pitch=height * row, row_pitch=row)
 
 
-def _cycles(task: Convolution | Pool, machine: Machine) -> int:
+def _cycles(task: Convolution | Pool, processor: Processor) -> int:
     images, channels, height, width = task.output.shape
-    vectors = images * height * width * ceil_div(channels, machine.target.lanes)
+    vectors = images * height * width * ceil_div(channels, processor.target.lanes)
     return vectors * (math.prod(task.window.kernel) + 4)

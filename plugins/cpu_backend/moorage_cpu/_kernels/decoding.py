@@ -23,7 +23,7 @@ from moorage_cpu._jit.values import FLOAT, DType, Pointer, Value
 from moorage_cpu._kernels.sums import Totals
 from moorage_cpu._kernels.tiles import LINE
 from moorage_cpu._kernels.work import (
-    Machine,
+    Processor,
     Spread,
     arguments,
     ceil_div,
@@ -41,12 +41,16 @@ _PARTIALS = "partials"
 
 
 class _Sizes(NamedTuple):
+    """The arguments that `Weigh` and `Merge` share."""
+
     heads: int
     queries: int
     chunks: int
 
 
 class _Weighing(NamedTuple):
+    """The further arguments of `Weigh`."""
+
     groups: int
     members: int
     """The heads of the query for each head of the cache."""
@@ -56,6 +60,8 @@ class _Weighing(NamedTuple):
 
 
 class _Strides(NamedTuple):
+    """The strides of one tensor, as a kernel's arguments."""
+
     batch: Any
     head: Any
     row: Any
@@ -103,7 +109,10 @@ def _gathered(sums: Callable[[int], list[Value]], first: int, count: int) -> lis
 
 @dataclass(frozen=True, slots=True)
 class Weigh:
-    """Its buffers are the partials, the query, the key, the value and perhaps a mask."""
+    """The kernel that attends to one chunk of the cache.
+
+    Its buffers are the partials, the query, the key, the value and perhaps a mask.
+    """
 
     depth: int
     value_depth: int
@@ -236,7 +245,7 @@ def _dot(left: Sequence[Value], right: Sequence[Value]) -> Value:
 
 @dataclass(frozen=True, slots=True)
 class Merge:
-    """Its buffers are the partials and the output."""
+    """The kernel that joins the chunks' results. Its buffers are the partials and the output."""
 
     depth: int
     zero_for_nan: bool
@@ -264,7 +273,7 @@ class Merge:
                 (place + column).store(result, _tail(k, self.depth - column))
 
 
-def few_queries(task: Attention, machine: Machine) -> list[Launch]:
+def few_queries(task: Attention, processor: Processor) -> list[Launch]:
     """For up to `MOST_QUERIES`. There are none if a head's width is open, or too great."""
     (batch, heads, queries, depth), (_, groups, keys, value_depth) = (
         task.query.shape,
@@ -278,13 +287,13 @@ def few_queries(task: Attention, machine: Machine) -> list[Launch]:
         batch * heads * minimum(queries, MOST_QUERIES),
     )
     inputs = [task.query, task.key, task.value, *filter(None, [task.mask])]
-    cycles = keys * (depth + value_depth) * (4 * batch * groups + rows) // machine.target.lanes
-    work, spread = machine.spread(batch * chunks * groups, cycles)
+    cycles = keys * (depth + value_depth) * (4 * batch * groups + rows) // processor.target.lanes
+    work, spread = processor.spread(batch * chunks * groups, cycles)
     weigh = launch(
         Weigh(
             depth,
             value_depth,
-            _together(members, max(depth, value_depth), machine),
+            _together(members, max(depth, value_depth), processor),
             bool(task.mask),
             (task.key.dtype, task.value.dtype),
         ),
@@ -296,12 +305,12 @@ def few_queries(task: Attention, machine: Machine) -> list[Launch]:
         *(view.strides[:3] for view in inputs),
         temporaries={_PARTIALS: 4 * rows * chunks * _pitch(value_depth)},
     )
-    work, spread = machine.spread(rows, rows * chunks * (value_depth // 4 + 8))
+    work, spread = processor.spread(rows, rows * chunks * (value_depth // 4 + 8))
     kernel, buffers = Merge(value_depth, task.zero_for_nan), (_PARTIALS, task.output.buffer)
     return [weigh, launch(kernel, work, buffers, spread, sizes, task.output.strides[:3])]
 
 
-def _together(members: int, depth: int, machine: Machine) -> int:
+def _together(members: int, depth: int, processor: Processor) -> int:
     """As many as share the heads evenly, and keep their sums in half the registers."""
-    most = min(machine.target.registers // (2 * ceil_div(depth, machine.target.lanes)), 4)
+    most = min(processor.target.registers // (2 * ceil_div(depth, processor.target.lanes)), 4)
     return max(n for n in range(1, max(most, 1) + 1) if n == 1 or known(members % n == 0))

@@ -16,6 +16,8 @@ MOST_BLOCK_ROWS = 112
 
 
 class Strides(NamedTuple):
+    """The strides of a left factor, as a kernel's arguments."""
+
     row_stride: int
     step_stride: int
 
@@ -41,7 +43,9 @@ class Transposed(Matrix):
 
 
 class Windows:
-    """A row is a window of a channels-last image: tap after tap, each with all its channels.
+    """A convolution's left factor.
+
+    A row is a window of a channels-last image: tap after tap, each with all its channels.
 
     A tap that falls on padding reads from a row of zeros.
     """
@@ -64,6 +68,8 @@ class Windows:
 
 @dataclass(frozen=True, slots=True)
 class _WindowPass:
+    """One pass of a tile over `Windows`."""
+
     windows: Windows
     first: Sequence[Value]
     """The tap's row and column, and the channel."""
@@ -90,7 +96,9 @@ class _WindowPass:
 
 
 class Patches:
-    """A row is a window of an image in any layout, without padding.
+    """A convolution's left factor.
+
+    A row is a window of an image in any layout, without padding.
 
     Each step looks its offset up, which suits images with too few channels for a loop over them.
     """
@@ -115,6 +123,8 @@ class Patches:
 
 @dataclass(frozen=True, slots=True)
 class _PatchPass:
+    """One pass of a tile over `Patches`."""
+
     start: Pointer
     corners: Pointer
     offsets: Pointer

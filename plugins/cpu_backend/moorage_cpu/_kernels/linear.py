@@ -10,7 +10,7 @@ from moorage_cpu._kernels.padding import PADDED, pad
 from moorage_cpu._kernels.panels import PACKED, Panels, Source
 from moorage_cpu._kernels.product import Problem, Product, multiply
 from moorage_cpu._kernels.tiles import Tile
-from moorage_cpu._kernels.work import Machine, only_if
+from moorage_cpu._kernels.work import Processor, only_if
 
 FEW_CHANNELS = 16
 """Below this, a loop over one tap's channels is too short to pay."""
@@ -20,19 +20,19 @@ def panels_for(groups: int, columns: int, depth: int, target: Target) -> Panels:
     return Panels(groups, columns, depth, Tile.covering(typical(columns), target).columns)
 
 
-def matmul(task: MatMul, machine: Machine) -> list[Launch]:
+def matmul(task: MatMul, processor: Processor) -> list[Launch]:
     if isinstance(task.packing, PanelLayout) and task.packing.storage.bits < 32:
-        direct: Launch | None = narrow.row_product(task, task.packing, machine)
+        direct: Launch | None = narrow.row_product(task, task.packing, processor)
     else:
-        direct = None if task.packing else thin.thin_product(task, machine)
+        direct = None if task.packing else thin.thin_product(task, processor)
     if direct is None:
-        return _by_panels(task, machine)
+        return _by_panels(task, processor)
     few = task.input.shape[1] <= thin.MOST_ROWS
-    packing = (each for one in _by_panels(task, machine) for each in only_if(few == 0, one))
+    packing = (each for one in _by_panels(task, processor) for each in only_if(few == 0, one))
     return [*packing, *only_if(few, direct)]
 
 
-def _by_panels(task: MatMul, machine: Machine) -> list[Launch]:
+def _by_panels(task: MatMul, processor: Processor) -> list[Launch]:
     (batch, rows, depth), columns = task.input.shape, task.output.shape[2]
     left_group, row_stride, step_stride = task.input.strides
     factor = Matrix if known(step_stride == 1) or known(depth == 1) else Transposed
@@ -40,38 +40,38 @@ def _by_panels(task: MatMul, machine: Machine) -> list[Launch]:
     if (panels := _packed(task)) is None:
         batch_stride, depth_stride, column_stride = task.weights.strides
         # Outside gradients, a run-time factor's width is often symbolic: it must not choose code.
-        tile = Tile.covering(typical(columns) if factor is Transposed else 32, machine.target)
+        tile = Tile.covering(typical(columns) if factor is Transposed else 32, processor.target)
         panels = Panels(batch if batch_stride else 1, columns, depth, tile.columns)
         source = Source(batch_stride, column_stride, depth_stride)
-        launches.append(panels.launch(right, source, machine))
+        launches.append(panels.launch(right, source, processor))
         right, right_group = PACKED, panels.group_size if batch_stride else 0
     groups = (batch, left_group, right_group, rows * columns, 0)
     problem = Problem(rows, depth, columns, columns, *groups)
-    kernel = Product(factor, _tile(panels, machine), task.epilogue)
+    kernel = Product(factor, _tile(panels, processor), task.epilogue)
     factors, strides = (task.input.buffer, right), Strides(row_stride, step_stride)
-    return [*launches, multiply(task, kernel, problem, factors, strides, machine)]
+    return [*launches, multiply(task, kernel, problem, factors, strides, processor)]
 
 
-def convolution(task: Convolution, machine: Machine) -> list[Launch]:
+def convolution(task: Convolution, processor: Processor) -> list[Launch]:
     filters, channels, taps_y, taps_x = task.weights.shape
     columns, depth = filters // task.groups, channels * taps_y * taps_x
     launches, left, right = [], task.input.buffer, task.weights.buffer
     if (panels := _packed(task)) is None:
-        panels = panels_for(task.groups, columns, depth, machine.target)
-        launches.append(panels.launch(right, Source.of(task), machine))
+        panels = panels_for(task.groups, columns, depth, processor.target)
+        launches.append(panels.launch(right, Source.of(task), processor))
         right = PACKED
     geometry = Geometry.of(task)
     factor = _factor(geometry, channels)
     if factor is Patches and task.window.padded and geometry.padded:
-        padding, geometry = pad(task.input, geometry, machine)
+        padding, geometry = pad(task.input, geometry, processor)
         launches.append(padding)
         left = PADDED
     rows = task.output.shape[0] * geometry.out_height * geometry.out_width
     groups = (task.groups, channels * geometry.channel_pitch, panels.group_size, columns, columns)
     problem = Problem(rows, depth, columns, output_pitch(task), *groups)
     record = Strides(task.input.shape[1], 1) if factor is Matrix else geometry
-    kernel = Product(factor, _tile(panels, machine), task.epilogue)
-    return [*launches, multiply(task, kernel, problem, (left, right), record, machine)]
+    kernel = Product(factor, _tile(panels, processor), task.epilogue)
+    return [*launches, multiply(task, kernel, problem, (left, right), record, processor)]
 
 
 def _packed(task: Convolution | MatMul) -> Panels | None:
@@ -86,5 +86,5 @@ def _factor(geometry: Geometry, channels: int) -> type[Factor]:
     return Matrix if geometry.pointwise else Windows
 
 
-def _tile(panels: Panels, machine: Machine) -> Tile:
-    return Tile.of(panels.width // machine.target.lanes, machine.target)
+def _tile(panels: Panels, processor: Processor) -> Tile:
+    return Tile.of(panels.width // processor.target.lanes, processor.target)

@@ -15,7 +15,7 @@ from moorage_cpu._jit.values import BYTE, FLOAT, INT32, Pointer, Value
 from moorage_cpu._kernels.output import Output, output_buffers
 from moorage_cpu._kernels.sums import Totals
 from moorage_cpu._kernels.tiles import PASS_FLOATS, Panel
-from moorage_cpu._kernels.work import Machine, Spread, arguments, launch, share
+from moorage_cpu._kernels.work import Processor, Spread, arguments, launch, share
 
 MOST_STEPS = 8
 """No word holds more steps of the depth."""
@@ -150,6 +150,8 @@ def _from_half(halves: Value) -> Value:
 
 
 class _Sizes(NamedTuple):
+    """The arguments of `NarrowRow`."""
+
     rows: int
     depth: int
     columns: int
@@ -158,7 +160,10 @@ class _Sizes(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class NarrowRow:
-    """A unit of work is one row by one panel, whose weights go straight into registers."""
+    """The kernel that multiplies single rows by narrow weights.
+
+    A unit of work is one row by one panel, whose weights go straight into registers.
+    """
 
     form: Form
     vectors: int
@@ -206,10 +211,10 @@ def reading_cycles(layout: PanelLayout) -> int:
     return layout.nbytes // _BYTES_PER_CYCLE
 
 
-def row_product(task: MatMul, layout: PanelLayout, machine: Machine) -> Launch:
+def row_product(task: MatMul, layout: PanelLayout, processor: Processor) -> Launch:
     _, rows, depth = task.input.shape
-    kernel = NarrowRow(Form.of(layout), layout.width // machine.target.lanes, task.epilogue)
-    work, spread = machine.spread(layout.panels * rows, rows * reading_cycles(layout))
+    kernel = NarrowRow(Form.of(layout), layout.width // processor.target.lanes, task.epilogue)
+    work, spread = processor.spread(layout.panels * rows, rows * reading_cycles(layout))
     sizes = _Sizes(rows, depth, layout.columns, task.input.strides[1])
     buffers = (task.input.buffer, task.weights.buffer, *output_buffers(task))
     records = (spread, sizes, Records.of(layout))

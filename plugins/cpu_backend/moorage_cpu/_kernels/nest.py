@@ -26,7 +26,7 @@ from moorage_cpu._jit import functions, gathers, maths
 from moorage_cpu._jit.builder import Builder
 from moorage_cpu._jit.values import BOOL, BYTE, INT32, INT64, DType, Pointer, Value
 from moorage_cpu._kernels.sums import Totals
-from moorage_cpu._kernels.work import Machine, ceil_div, part, points, round_up, unravel
+from moorage_cpu._kernels.work import Processor, ceil_div, part, points, round_up, unravel
 
 _ADJACENT = 4
 """The cycles of a read whose lanes are side by side."""
@@ -36,7 +36,9 @@ _BY_LANE = frozenset({"pow", "rem", "sin", "cos", "tan", "asin", "acos", "atan"}
 
 @dataclass(frozen=True)
 class Loops:
-    """An item is some rows, or a piece of each of them; a row is one run of the innermost loop.
+    """The kernel of a nest.
+
+    An item is some rows, or a piece of each of them; a row is one run of the innermost loop.
 
     The nest's arguments are followed by the rows, their parts, the length of a piece and the
     pieces of a row.
@@ -74,20 +76,20 @@ class Loops:
                 writer.write(inner)
                 writer.store()
 
-    def arguments(self, given: Sequence[int], machine: Machine) -> tuple[int, ...]:
+    def arguments(self, given: Sequence[int], processor: Processor) -> tuple[int, ...]:
         """A launch's arguments, with the `Work` before them and the cut after them."""
         rows, columns = math.prod(given[: self.nest.rank - 1]), given[self.nest.rank - 1]
-        lanes = machine.target.lanes * self._vectors
+        lanes = processor.target.lanes * self._vectors
         trips = ceil_div(columns, lanes) if self._along_rows else columns
         each = self._row_cycles + trips * self._vectors * self._cost.cycles(given, lanes)
         cycles = minimum(rows * each, 1 << 48)
-        wanted = 1 if self.nest.serial else machine.pieces(cycles)
+        wanted = 1 if self.nest.serial else processor.pieces(cycles)
         parts = maximum(minimum(rows, wanted), 1)
         share = maximum(ceil_div(columns, maximum(wanted // parts, 1)), 1)
         length = round_up(share, lanes if self._along_rows else 1)
         pieces = ceil_div(columns, length)
         return (
-            *machine.work(minimum(rows, parts) * pieces, cycles),
+            *processor.work(minimum(rows, parts) * pieces, cycles),
             *given,
             rows,
             parts,

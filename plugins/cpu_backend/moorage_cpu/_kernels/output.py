@@ -17,6 +17,8 @@ def output_buffers(task: Task) -> tuple[str, ...]:
 
 
 class Output:
+    """A kernel's output buffer, with the epilogue and the extras that lead to it."""
+
     def __init__(self, k: Builder, epilogue: Epilogue, position: int) -> None:
         """`position` is where `output_buffers` start among the launch's."""
         self._k, self._epilogue = k, epilogue

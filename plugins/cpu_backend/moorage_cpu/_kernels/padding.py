@@ -8,13 +8,16 @@ from moorage.plugins.sizes import known, maximum
 from moorage_cpu._jit import gathers
 from moorage_cpu._jit.builder import Builder
 from moorage_cpu._kernels.geometry import Geometry
-from moorage_cpu._kernels.work import Machine, Spread, arguments, launch, share
+from moorage_cpu._kernels.work import Processor, Spread, arguments, launch, share
 
 PADDED = "padded"
 
 
 class _Planes(NamedTuple):
-    """Lengths count elements, so that the channels of a channels-last pixel are part of its row."""
+    """The arguments of `Pad`.
+
+    Lengths count elements, so that the channels of a channels-last pixel are part of its row.
+    """
 
     planes: int
     rows: int
@@ -31,6 +34,8 @@ class _Planes(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Pad:
+    """The kernel that makes the padded copy."""
+
     adjacent: bool
     """Whether the elements of a row are."""
 
@@ -49,7 +54,7 @@ class Pad:
                     (target + a.left + column).store(values, mask)
 
 
-def pad(image: View, old: Geometry, machine: Machine) -> tuple[Launch, Geometry]:
+def pad(image: View, old: Geometry, processor: Processor) -> tuple[Launch, Geometry]:
     """The launch that pads an image, and the copy's geometry: channels-last if the image is."""
     images, channels = image.shape[:2]
     height = maximum(old.reach_y, old.top + old.height)
@@ -72,6 +77,6 @@ def pad(image: View, old: Geometry, machine: Machine) -> tuple[Launch, Geometry]
         *(height, width * pixel, old.top, old.left * pixel),
     )
     size = images * new.image_pitch
-    work, spread = machine.spread(images * planes.planes * height, size // 3)
+    work, spread = processor.spread(images * planes.planes * height, size // 3)
     buffers, scratch = (image.buffer, PADDED), {PADDED: 4 * size}
     return launch(Pad(known(stride == 1)), work, buffers, spread, planes, temporaries=scratch), new

@@ -13,7 +13,7 @@ from moorage.plugins.sizes import known
 from moorage_cpu._jit.builder import Builder
 from moorage_cpu._jit.values import INT64, Pointer, Value
 from moorage_cpu._kernels.transpose import load_columns
-from moorage_cpu._kernels.work import Machine, Spread, arguments, ceil_div, launch, share
+from moorage_cpu._kernels.work import Processor, Spread, arguments, ceil_div, launch, share
 
 PACKED = "packed"
 """The temporary that holds a run-time factor's panels."""
@@ -47,7 +47,7 @@ class Panels:
             packed[:, panel, ..., : columns.shape[-1]] = columns
         return packed.reshape(self.shape)
 
-    def launch(self, buffer: str, source: Source, machine: Machine) -> Launch:
+    def launch(self, buffer: str, source: Source, processor: Processor) -> Launch:
         groups, panels, depth, width = self.shape
         taps = source.taps_y * source.taps_x
         target = _Target(panels, depth // taps, self.columns, width)
@@ -55,11 +55,11 @@ class Panels:
         kernel: PackRows | PackColumns
         adjacent = known(source.column_stride == 1)
         if known(source.channel_stride == 1) and not adjacent and not known(target.channels == 1):
-            squares = ceil_div(target.channels, machine.target.lanes)
+            squares = ceil_div(target.channels, processor.target.lanes)
             kernel, units = PackColumns(), groups * panels * taps * squares
         else:
             kernel, units = PackRows(adjacent), groups * depth
-        work, spread = machine.spread(units, size // 2)
+        work, spread = processor.spread(units, size // 2)
         buffers, scratch = (buffer, PACKED), {PACKED: 4 * size}
         return launch(kernel, work, buffers, spread, source, target, temporaries=scratch)
 
@@ -83,6 +83,8 @@ class Source(NamedTuple):
 
 
 class _Target(NamedTuple):
+    """The shape of the panels, as a kernel's arguments."""
+
     panels: int
     channels: int
     columns: int
@@ -91,7 +93,7 @@ class _Target(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class PackRows:
-    """Takes one step of the depth at a time, across all panels."""
+    """A kernel that packs. Takes one step of the depth at a time, across all panels."""
 
     adjacent: bool
     """Whether the source's columns are. If not, they are gathered."""
@@ -112,7 +114,7 @@ class PackRows:
 
 @dataclass(frozen=True, slots=True)
 class PackColumns:
-    """For a source whose channels are adjacent: takes a square at a time."""
+    """A kernel that packs. For a source whose channels are adjacent: takes a square at a time."""
 
     def emit(self, k: Builder) -> None:
         a = arguments(k, Spread, Source, _Target)

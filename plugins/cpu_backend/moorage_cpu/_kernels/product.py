@@ -15,7 +15,15 @@ from moorage_cpu._kernels.narrow import MOST_STEPS, Form, Reader, Records
 from moorage_cpu._kernels.output import Output, output_buffers
 from moorage_cpu._kernels.sums import carry_pass
 from moorage_cpu._kernels.tiles import LINE, Block, Tile
-from moorage_cpu._kernels.work import Machine, arguments, ceil_div, launch, part, round_up, unravel
+from moorage_cpu._kernels.work import (
+    Processor,
+    arguments,
+    ceil_div,
+    launch,
+    part,
+    round_up,
+    unravel,
+)
 
 _CACHED_FLOATS = 1024 * 1024
 """A left factor up to this size can be read again for each panel, without waiting for memory."""
@@ -37,7 +45,7 @@ class Problem(NamedTuple):
 
 
 class _Cut(NamedTuple):
-    """An item is a block of rows by a bundle of panels."""
+    """How the work is shared out. An item is a block of rows by a bundle of panels."""
 
     blocks: int
     panels: int
@@ -49,7 +57,10 @@ class _Cut(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Product:
-    """Buffers: the left factor, the packed right one, and the output's."""
+    """The kernel that multiplies floats.
+
+    Buffers: the left factor, the packed right one, and the output's.
+    """
 
     factor: type[Factor]
     tile: Tile
@@ -140,14 +151,14 @@ def multiply(
     problem: Problem,
     factors: tuple[str, str],
     record: Sequence[int],
-    machine: Machine,
+    processor: Processor,
 ) -> Launch:
     """`factors` names the two buffers, and `record` describes the left one to the kernel."""
     # Few rows wait for their weights, which two threads fetch twice as fast from their own caches.
     rows = maximum(problem.rows, kernel.tile.lanes // 2)
     cycles = problem.groups * kernel.tile.cycles(rows, problem.columns, problem.depth)
-    cut = _cut(problem, kernel.tile, cycles, machine)
-    work = machine.work(problem.groups * cut.blocks * cut.bundles, cycles)
+    cut = _cut(problem, kernel.tile, cycles, processor)
+    work = processor.work(problem.groups * cut.blocks * cut.bundles, cycles)
     buffers = (*factors, *output_buffers(task))
     records, dtype = Records(), "float32"
     if isinstance(layout := task.packing, PanelLayout) and layout.storage.bits < 32:
@@ -162,15 +173,15 @@ def multiply(
     )
 
 
-def _cut(problem: Problem, tile: Tile, cycles: int, machine: Machine) -> _Cut:
-    pieces, threads = machine.pieces(cycles), machine.width(cycles)
+def _cut(problem: Problem, tile: Tile, cycles: int, processor: Processor) -> _Cut:
+    pieces, threads = processor.pieces(cycles), processor.width(cycles)
     panels = ceil_div(problem.columns, tile.columns)
     fewest = ceil_div(problem.rows, MOST_BLOCK_ROWS)
     # The larger factor is dealt among the threads and read once; the smaller stays in cache.
     by_panel = (problem.columns > problem.rows) & (problem.rows * problem.depth <= _CACHED_FLOATS)
     bundles = where(by_panel, panels, minimum(panels, ceil_div(pieces, problem.groups * fewest)))
     if isinstance(cycles, SymInt):
-        blocks = _even_blocks(problem.rows, problem.groups * bundles, tile, machine.threads)
+        blocks = _even_blocks(problem.rows, problem.groups * bundles, tile, processor.threads)
     else:
         blocks = _best_blocks(problem.rows, problem.groups * bundles, tile, threads)
     return _Cut(blocks, panels, bundles, where(by_panel, 1, 0), tile.depth(problem.depth))

@@ -12,7 +12,7 @@ from moorage_cpu._jit import gathers
 from moorage_cpu._jit.builder import Builder, Variable
 from moorage_cpu._jit.values import FLOAT, INT32, INT64, Pointer, Value
 from moorage_cpu._kernels.heaps import Heap, key, position_of, rank, true_lanes
-from moorage_cpu._kernels.work import Machine, Spread, arguments, ceil_div, launch, only_if, share
+from moorage_cpu._kernels.work import Processor, Spread, arguments, ceil_div, launch, only_if, share
 
 _FEW = 32
 """The most that `Insertion` keeps of a line."""
@@ -21,7 +21,10 @@ _SHORT = 128
 
 
 class _Lines(NamedTuple):
-    """The input is [outer, length, inner], and each output [outer, wanted, inner]."""
+    """The arguments of both kernels.
+
+    The input is [outer, length, inner], and each output [outer, wanted, inner].
+    """
 
     outer: int
     length: int
@@ -38,7 +41,10 @@ def _ranks(a: Any, values: Value) -> Value:
 
 @dataclass(frozen=True, slots=True)
 class Selection:
-    """One line at a time. The best so far are a heap, which lies where their positions will."""
+    """A kernel of TopK.
+
+    One line at a time. The best so far are a heap, which lies where their positions will.
+    """
 
     adjacent: bool
     """Whether a line's elements are."""
@@ -68,7 +74,10 @@ class Selection:
 
 @dataclass(frozen=True, slots=True)
 class Insertion:
-    """A line in each lane. Every element is inserted among the few best, which are in order."""
+    """A kernel of TopK.
+
+    A line in each lane. Every element is inserted among the few best, which are in order.
+    """
 
     adjacent: bool
     """Whether the lines are. If not, a line's elements are."""
@@ -116,19 +125,19 @@ class Insertion:
             (positions + held * k.lanes).store(place.value)
 
 
-def top_k(task: NodeTask, machine: Machine) -> list[Launch] | None:
+def top_k(task: NodeTask, processor: Processor) -> list[Launch] | None:
     x, (values, indices) = task.inputs[0], task.outputs
     assert x is not None
     axis = task.attributes.get("axis", -1) % len(x.shape)
     outer, length, inner = math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])
     if x.dtype != FLOAT or length >= 2**31:
         return None
-    wanted, lanes, flat = values.shape[axis], machine.target.lanes, known(inner == 1)
+    wanted, lanes, flat = values.shape[axis], processor.target.lanes, known(inner == 1)
     lines = _Lines(outer, length, inner, wanted, 0 if task.attributes.get("largest", 1) else -1)
     buffers = (x.buffer, values.buffer, indices.buffer)
 
     def launched(kernel: Selection | Insertion, units: int, cycles: int) -> Launch:
-        work, spread = machine.spread(units, units * cycles)
+        work, spread = processor.spread(units, units * cycles)
         return launch(kernel, work, buffers, spread, lines)
 
     strips = ceil_div(outer, lanes) if flat else outer * ceil_div(inner, lanes)

@@ -15,7 +15,7 @@ from moorage_cpu._jit import functions, gathers
 from moorage_cpu._jit.builder import Builder, Variable
 from moorage_cpu._jit.values import FLOAT, INT32, INT64, Pointer, Value
 from moorage_cpu._kernels.work import (
-    Machine,
+    Processor,
     Spread,
     arguments,
     ceil_div,
@@ -30,6 +30,8 @@ _MOST_SAMPLES = 2.0**24
 
 
 class _Regions(NamedTuple):
+    """The arguments of `Align`."""
+
     images: int
     channels: int
     height: int
@@ -49,6 +51,8 @@ class _Regions(NamedTuple):
 
 
 class _Tap(NamedTuple):
+    """One of the pixels that a sample blends, along one axis."""
+
     offset: Value
     weight: Value
 
@@ -94,7 +98,9 @@ def _whole(number: Value, most: float) -> Value:
 
 @dataclass(frozen=True, slots=True)
 class Align:
-    """A unit of work is some channels of one region.
+    """The kernel of RoiAlign.
+
+    A unit of work is some channels of one region.
 
     Buffers: the images, the boxes, the image of each, the output and the status.
     """
@@ -146,7 +152,7 @@ class Align:
         return [functions.maximum(total.value, floor) for total in totals]
 
 
-def roi_align(task: NodeTask, machine: Machine) -> list[Launch] | None:
+def roi_align(task: NodeTask, processor: Processor) -> list[Launch] | None:
     (x, boxes, owners), (output,) = filter(None, task.inputs), task.outputs
     if x.dtype != FLOAT or owners.dtype != INT64:
         return None
@@ -154,8 +160,8 @@ def roi_align(task: NodeTask, machine: Machine) -> list[Launch] | None:
     adjacent = known(x.strides[1] == 1)
     centred = given.get("coordinate_transformation_mode") == "half_pixel"
     kernel = Align(centred, given.get("mode") == "max", adjacent, 4 if adjacent else 1)
-    units = regions * ceil_div(channels, kernel.vectors * machine.target.lanes)
-    work, spread = machine.spread(units, units * rows * columns * 200)
+    units = regions * ceil_div(channels, kernel.vectors * processor.target.lanes)
+    work, spread = processor.spread(units, units * rows * columns * 200)
     numbers = (
         given.get("sampling_ratio", 0),
         float_bits(given.get("spatial_scale", 1.0)),

@@ -15,7 +15,7 @@ from moorage_cpu._jit.values import FLOAT, Pointer, Value
 from moorage_cpu._kernels.output import Output, output_buffers
 from moorage_cpu._kernels.sums import Totals
 from moorage_cpu._kernels.work import (
-    Machine,
+    Processor,
     Spread,
     arguments,
     ceil_div,
@@ -27,6 +27,8 @@ from moorage_cpu._kernels.work import (
 
 
 class _Rows(NamedTuple):
+    """The arguments of both kernels."""
+
     columns: int
     epsilon: int
     """As `float_bits` gives it."""
@@ -34,6 +36,8 @@ class _Rows(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class _Row:
+    """One row of the input, walked a vector at a time."""
+
     start: Pointer
     columns: Value
 
@@ -80,6 +84,8 @@ class Exponentials:
 
 @dataclass(frozen=True, slots=True)
 class Normalise:
+    """The kernel of layer and RMS normalisation."""
+
     epilogue: Epilogue
     centred: bool
 
@@ -94,24 +100,26 @@ class Normalise:
             row.finish(output, number * a.columns, lambda x: (x - mean) * scale)
 
 
-def softmax(task: Softmax, machine: Machine) -> list[Launch]:
-    return [_by_rows(Exponentials(task.epilogue), task, machine, ())]
+def softmax(task: Softmax, processor: Processor) -> list[Launch]:
+    return [_by_rows(Exponentials(task.epilogue), task, processor, ())]
 
 
-def layer_norm(task: LayerNorm, machine: Machine) -> list[Launch]:
+def layer_norm(task: LayerNorm, processor: Processor) -> list[Launch]:
     return [
-        _by_rows(Normalise(task.epilogue, task.centred), task, machine, task.epilogue.residuals)
+        _by_rows(Normalise(task.epilogue, task.centred), task, processor, task.epilogue.residuals)
     ]
 
 
 def _by_rows(
     kernel: Exponentials | Normalise,
     task: Softmax | LayerNorm,
-    machine: Machine,
+    processor: Processor,
     residuals: tuple[str, ...],
 ) -> Launch:
     rows, columns = task.input.shape
-    work, spread = machine.spread(rows, rows * (80 + 16 * ceil_div(columns, machine.target.lanes)))
+    work, spread = processor.spread(
+        rows, rows * (80 + 16 * ceil_div(columns, processor.target.lanes))
+    )
     buffers, in_place = (task.input.buffer, *output_buffers(task)), (task.input.buffer, *residuals)
     record = _Rows(columns, float_bits(task.epsilon if isinstance(task, LayerNorm) else 0))
     return launch(kernel, work, buffers, spread, record, in_place=in_place)

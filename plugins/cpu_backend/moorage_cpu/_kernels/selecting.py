@@ -11,7 +11,7 @@ from moorage_cpu._jit.builder import Builder, Variable
 from moorage_cpu._jit.values import BOOL, BYTE, FLOAT, INT32, INT64, Pointer, Value
 from moorage_cpu._kernels.heaps import Heap, bits_of, key, position_of, rank, true_lanes
 from moorage_cpu._kernels.work import (
-    Machine,
+    Processor,
     Spread,
     Work,
     arguments,
@@ -51,7 +51,7 @@ class Indices:
                 found.value += 1
 
 
-def non_zero(task: NodeTask, machine: Machine) -> list[Launch]:
+def non_zero(task: NodeTask, processor: Processor) -> list[Launch]:
     mask, (indices,) = task.inputs[0], task.outputs
     assert mask is not None
     buffers, sizes = (mask.buffer, indices.buffer), (indices.shape[1], *mask.shape)
@@ -59,6 +59,8 @@ def non_zero(task: NodeTask, machine: Machine) -> list[Launch]:
 
 
 class _Contest(NamedTuple):
+    """The arguments of `Suppression`."""
+
     classes: int
     boxes: int
     room: int
@@ -70,6 +72,8 @@ class _Contest(NamedTuple):
 
 
 class _Box(NamedTuple):
+    """The sides and the area of one box, or of a vector of them."""
+
     top: Value
     left: Value
     bottom: Value
@@ -87,7 +91,9 @@ class _Box(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Suppression:
-    """For one image and class at a time: candidates leave a heap, the best first, and each is
+    """The kernel of NonMaxSuppression.
+
+    For one image and class at a time: candidates leave a heap, the best first, and each is
     compared with a vector of kept boxes at a time.
 
     Buffers: scratch, the picks and their counts, and then the node's inputs.
@@ -154,10 +160,10 @@ def _is_covered(box: _Box, kept: Pointer, pitch: Value, count: Value, limit: Val
     return covered.value
 
 
-def suppression(task: NodeTask, machine: Machine) -> list[Launch]:
+def suppression(task: NodeTask, processor: Processor) -> list[Launch]:
     inputs, (picks, counts) = [view for view in task.inputs if view], task.outputs
     (images, classes, room), boxes = picks.shape, inputs[1].shape[2]
-    work, spread = machine.spread(images * classes, images * classes * (2 * boxes + 40 * room))
+    work, spread = processor.spread(images * classes, images * classes * (2 * boxes + 40 * room))
     pitch = round_up(room, 16)
     contest = _Contest(classes, boxes, room, pitch, 20 * pitch + 8 * round_up(boxes, 8))
     kernel = Suppression(bool(task.attributes["center_point_box"]), len(inputs) == 5)

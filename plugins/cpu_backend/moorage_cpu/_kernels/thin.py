@@ -18,7 +18,7 @@ from moorage_cpu._kernels.output import Output, output_buffers
 from moorage_cpu._kernels.sums import Totals
 from moorage_cpu._kernels.tiles import LINE
 from moorage_cpu._kernels.transpose import transposed
-from moorage_cpu._kernels.work import Machine, Spread, arguments, ceil_div, launch, share
+from moorage_cpu._kernels.work import Processor, Spread, arguments, ceil_div, launch, share
 
 MOST_ROWS = 2
 _VECTORS = 4
@@ -27,6 +27,8 @@ _AHEAD = 32
 
 
 class _Sizes(NamedTuple):
+    """The arguments of both kernels."""
+
     rows: int
     depth: int
     columns: int
@@ -98,18 +100,18 @@ class Dots:
             output.channels(first, k.first(a.columns - first))(sums[0], offset + first)
 
 
-def thin_product(task: MatMul, machine: Machine) -> Launch | None:
+def thin_product(task: MatMul, processor: Processor) -> Launch | None:
     """None if the factors lie in no way that these kernels read."""
     (batch, rows, depth), columns = task.input.shape, task.output.shape[2]
     kernel: Combination | Dots
     if known(task.weights.strides[2] == 1):
-        kernel, width = Combination(task.epilogue), _VECTORS * machine.target.lanes
+        kernel, width = Combination(task.epilogue), _VECTORS * processor.target.lanes
     elif known(task.weights.strides[1] == 1) and known(task.input.strides[2] == 1):
-        kernel, width = Dots(task.epilogue), machine.target.lanes
+        kernel, width = Dots(task.epilogue), processor.target.lanes
     else:
         return None
     strips = ceil_div(columns, width)
     sizes = _Sizes(rows, depth, columns, strips, *task.input.strides, *task.weights.strides)
-    work, spread = machine.spread(batch * rows * strips, batch * rows * depth * columns // 4)
+    work, spread = processor.spread(batch * rows * strips, batch * rows * depth * columns // 4)
     buffers = (task.input.buffer, task.weights.buffer, *output_buffers(task))
     return launch(kernel, work, buffers, spread, sizes, in_place=task.epilogue.residuals)

@@ -29,6 +29,8 @@ _UNROLL = 4
 
 @dataclass(frozen=True, slots=True)
 class Tile:
+    """The shape of the sums that stay in registers: some rows by some vectors."""
+
     rows: int
     vectors: int
     lanes: int
@@ -82,6 +84,8 @@ class Left(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class Strided:
+    """A pass over rows whose elements are adjacent."""
+
     start: Pointer
     row_stride: Value
     steps: Value
@@ -96,6 +100,8 @@ class Strided:
 
 @dataclass(frozen=True, slots=True)
 class Interleaved:
+    """A pass over rows that lie side by side at each step."""
+
     start: Pointer
     steps: Value
     step_stride: Value
@@ -180,7 +186,7 @@ class Sums:
 
 @dataclass(frozen=True, slots=True)
 class Rows:
-    """Those of one tile, within its block."""
+    """The rows of one tile, within its block."""
 
     number: Value
     first: Value

@@ -23,7 +23,7 @@ from moorage_cpu._kernels.geometry import Geometry, output_pitch
 from moorage_cpu._kernels.output import Output, output_buffers
 from moorage_cpu._kernels.tiles import LINE, Block, Strided, Tile
 from moorage_cpu._kernels.work import (
-    Machine,
+    Processor,
     Spread,
     arguments,
     ceil_div,
@@ -83,6 +83,8 @@ class Filters:
 
 
 class _Layout(NamedTuple):
+    """The sizes that both kernels take as arguments."""
+
     channels: int
     filters: int
     out_pitch: int
@@ -93,7 +95,7 @@ class _Layout(NamedTuple):
 
 
 class _Cut(NamedTuple):
-    """An item is a block of patches by a bundle of panels."""
+    """How the work is shared out. An item is a block of patches by a bundle of panels."""
 
     patches: int
     blocks: int
@@ -121,7 +123,10 @@ class Transform:
 
 @dataclass(frozen=True, slots=True)
 class Winograd:
-    """Buffers: the input, its transform, the weights, the sums, and the output's."""
+    """The kernel that multiplies the transforms, and transforms the sums back.
+
+    Buffers: the input, its transform, the weights, the sums, and the output's.
+    """
 
     size: int
     tile: Tile
@@ -262,7 +267,7 @@ def _combine(m: Sequence[Value]) -> list[Value]:
     ]
 
 
-def winograd(task: Convolution, weights: Filters, machine: Machine) -> list[Launch]:
+def winograd(task: Convolution, weights: Filters, processor: Processor) -> list[Launch]:
     g, tile = Geometry.of(task), weights.tile
     grid = ceil_div(g.out_height, weights.size), ceil_div(g.out_width, weights.size)
     # The spare lines keep rows a power of two apart from meeting in one set of the cache.
@@ -271,13 +276,13 @@ def winograd(task: Convolution, weights: Filters, machine: Machine) -> list[Laun
     patches = task.output.shape[0] * math.prod(grid)
     cycles = weights.positions * tile.cycles(patches, weights.filters, weights.channels + 16)
     room = maximum(_SCRATCH_FLOATS, math.prod(task.input.shape) + math.prod(task.output.shape))
-    cut, width = _cut(weights, patches, pitch, machine.width(cycles), room)
-    work = machine.work(cut.blocks * cut.bundles, cycles)
+    cut, width = _cut(weights, patches, pitch, processor.width(cycles), room)
+    work = processor.work(cut.blocks * cut.bundles, cycles)
     work = work._replace(width=minimum(work.width, width))
 
     held = where(cut.shared, minimum(patches, weights.filters), work.width * cut.block_size)
     scratch = {_INPUTS: 4 * pitch * held}
-    first, spread = machine.spread(patches, patches * pitch // 4)
+    first, spread = processor.spread(patches, patches * pitch // 4)
     kernel, buffers = Transform(weights.size), (task.input.buffer, _INPUTS)
     transform = launch(kernel, first, buffers, g, layout, spread, temporaries=scratch)
     launches = only_if(cut.shared, transform)

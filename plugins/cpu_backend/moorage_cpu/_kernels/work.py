@@ -33,7 +33,9 @@ class Work(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Machine:
+class Processor:
+    """What a launch is cut up for: an instruction set, and a number of threads."""
+
     target: Target
     threads: int
 
@@ -59,6 +61,8 @@ class Machine:
 
 
 class Spread(NamedTuple):
+    """A kernel's units of work, and the items that they are dealt into."""
+
     units: int
     items: int
 

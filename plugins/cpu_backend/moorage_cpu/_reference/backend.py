@@ -122,6 +122,8 @@ def _step(node: Node) -> Step:
 
 
 class _BoundStep:
+    """One node with its memory."""
+
     def __init__(self, node: Node, memory: Mapping[str, Span], max_turns: int) -> None:
         from moorage_cpu._reference.execution import executable
 

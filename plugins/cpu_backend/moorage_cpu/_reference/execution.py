@@ -59,6 +59,8 @@ def _typed(tensor: Tensor, value: Any) -> Any:
 
 
 class _Body:
+    """A nested graph, as a function from its inputs to its outputs."""
+
     def __init__(self, graph: Subgraph, max_turns: int) -> None:
         self.graph = graph
         self._nodes = [executable(node, max_turns) for node in graph.nodes]

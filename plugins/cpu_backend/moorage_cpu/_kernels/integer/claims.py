@@ -13,7 +13,7 @@ from moorage_cpu._kernels.integer import depthwise, product
 from moorage_cpu._kernels.integer.levels import terms_for
 from moorage_cpu._kernels.integer.packing import ByteFilters, BytePanels
 from moorage_cpu._kernels.tiles import Tile
-from moorage_cpu._kernels.work import Machine
+from moorage_cpu._kernels.work import Processor
 
 DTYPES = frozenset({"int8", "uint8", "int32"})
 _MOST_INTERLEAVED = 4
@@ -52,13 +52,13 @@ def _panels(
     return BytePanels(groups, columns, depth, tile, terms, offsets)
 
 
-def launches(task: Convolution | MatMul, machine: Machine) -> list[Launch]:
-    return [replace(each, dtype=task.input.dtype.name) for each in _launches(task, machine)]
+def launches(task: Convolution | MatMul, processor: Processor) -> list[Launch]:
+    return [replace(each, dtype=task.input.dtype.name) for each in _launches(task, processor)]
 
 
-def _launches(task: Convolution | MatMul, machine: Machine) -> list[Launch]:
+def _launches(task: Convolution | MatMul, processor: Processor) -> list[Launch]:
     if isinstance(task, MatMul):
-        return product.matmul(task, cast("BytePanels", task.packing), machine)
+        return product.matmul(task, cast("BytePanels", task.packing), processor)
     if isinstance(task.packing, ByteFilters):
-        return depthwise.depthwise(task, task.packing, machine)
-    return product.convolution(task, cast("BytePanels", task.packing), machine)
+        return depthwise.depthwise(task, task.packing, processor)
+    return product.convolution(task, cast("BytePanels", task.packing), processor)

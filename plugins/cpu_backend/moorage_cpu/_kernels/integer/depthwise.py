@@ -17,7 +17,7 @@ from moorage_cpu._kernels.geometry import Geometry, output_pitch
 from moorage_cpu._kernels.integer.levels import Dot, zero_buffer
 from moorage_cpu._kernels.integer.packing import ByteFilters
 from moorage_cpu._kernels.output import Output, output_buffers
-from moorage_cpu._kernels.work import Machine, Spread, arguments, ceil_div, launch, part, share
+from moorage_cpu._kernels.work import Processor, Spread, arguments, ceil_div, launch, part, share
 
 MOST_TAPS = 128
 """A window is unrolled."""
@@ -27,6 +27,8 @@ _MOST_COLUMNS = 128
 
 
 class _Channels(NamedTuple):
+    """The arguments of `IntegerDepthwise`."""
+
     channels: int
     out_pitch: int
     has_zero: int
@@ -145,20 +147,20 @@ class _Lines:
         return words
 
 
-def depthwise(task: Convolution, filters: ByteFilters, machine: Machine) -> list[Launch]:
-    (images, channels, height, width), lanes = task.input.shape, machine.target.lanes
+def depthwise(task: Convolution, filters: ByteFilters, processor: Processor) -> list[Launch]:
+    (images, channels, height, width), lanes = task.input.shape, processor.target.lanes
     g = Geometry.of(task)._replace(
         image_pitch=height * width * channels, row_pitch=width * channels
     )
     fresh = min(g.stride_x, filters.taps_x) if g.dilation_x == 1 else filters.taps_x
-    dot = Dot.of(filters.terms, task.input.dtype, machine.target)
+    dot = Dot.of(filters.terms, task.input.dtype, processor.target)
     narrow = filters.channels < lanes
     kernel = IntegerDepthwise(filters.taps_y, filters.taps_x, fresh, dot, narrow, task.epilogue)
     cycles = images * g.out_height * g.out_width * math.prod(filters.shape[:2]) * 2
     rows = ceil_div(_UNIT_PIXELS, g.out_width)
-    down = minimum(maximum(g.out_height // rows, machine.width(cycles)), g.out_height)
+    down = minimum(maximum(g.out_height // rows, processor.width(cycles)), g.out_height)
     across = ceil_div(g.out_width, _MOST_COLUMNS)
     record = _Channels(channels, output_pitch(task), int(task.zero is not None), down, across)
-    work, spread = machine.spread(images * down * across, cycles)
+    work, spread = processor.spread(images * down * across, cycles)
     buffers = (task.input.buffer, zero_buffer(task), task.weights.buffer, *output_buffers(task))
     return [launch(kernel, work, buffers, spread, g, record)]

@@ -21,7 +21,9 @@ def terms_for(weight_range: tuple[int, int], target: Target) -> int:
 
 @dataclass(frozen=True, slots=True)
 class Dot:
-    """A lane holds four bytes or two int16.
+    """The dot product that a kernel uses.
+
+    A lane holds four bytes or two int16.
 
     An instruction takes levels of one sign. Those of the other have their top bit *flipped*, and so
     has their zero point, which leaves the differences as they were.

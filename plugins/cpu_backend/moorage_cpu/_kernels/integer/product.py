@@ -20,7 +20,7 @@ from moorage_cpu._kernels.integer.rows import INTERLEAVED, Rows, Source, interle
 from moorage_cpu._kernels.output import Output, output_buffers
 from moorage_cpu._kernels.tiles import Block, Tile
 from moorage_cpu._kernels.work import (
-    Machine,
+    Processor,
     arguments,
     ceil_div,
     launch,
@@ -38,7 +38,7 @@ _SCRATCH = "rows"
 
 
 class _Problem(NamedTuple):
-    """For each group, [rows, depth] by [depth, columns]."""
+    """The sizes of an integer product. For each group, [rows, depth] by [depth, columns]."""
 
     rows: int
     depth: int
@@ -55,7 +55,7 @@ class _Problem(NamedTuple):
 
 
 class _Cut(NamedTuple):
-    """An item is a block of rows by a bundle of panels."""
+    """How the work is shared out. An item is a block of rows by a bundle of panels."""
 
     blocks: int
     panels: int
@@ -66,7 +66,10 @@ class _Cut(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class IntegerProduct:
-    """Buffers: the input, its zero point, the packed weights, scratch, and the output's."""
+    """The kernel that multiplies 8-bit levels.
+
+    Buffers: the input, its zero point, the packed weights, scratch, and the output's.
+    """
 
     source: Source
     dot: Dot
@@ -174,22 +177,22 @@ class IntegerProduct:
                 store(result, corner + row * a.out_pitch + at)
 
 
-def matmul(task: MatMul, panels: BytePanels, machine: Machine) -> list[Launch]:
+def matmul(task: MatMul, panels: BytePanels, processor: Processor) -> list[Launch]:
     _, rows, depth = task.input.shape
-    return [_launch(task, panels, rows, panels.columns, depth, None, machine)]
+    return [_launch(task, panels, rows, panels.columns, depth, None, processor)]
 
 
-def convolution(task: Convolution, panels: BytePanels, machine: Machine) -> list[Launch]:
+def convolution(task: Convolution, panels: BytePanels, processor: Processor) -> list[Launch]:
     images, channels, height, width = task.input.shape
     launches, row = [], width * channels
     if channels > 1 and not known(task.input.strides[1] == 1):
-        launches.append(interleave(task.input, machine))
+        launches.append(interleave(task.input, processor))
         task = replace(task, input=replace(task.input, buffer=INTERLEAVED))
     g = Geometry.of(task)._replace(image_pitch=height * row, row_pitch=row, pixel_pitch=channels)
     rows, windows = images * g.out_height * g.out_width, None if g.pointwise else g
     windows = g if task.groups > 1 else windows
     pitch, own = output_pitch(task), channels // task.groups
-    return [*launches, _launch(task, panels, rows, pitch, own, windows, machine)]
+    return [*launches, _launch(task, panels, rows, pitch, own, windows, processor)]
 
 
 def _launch(
@@ -199,10 +202,10 @@ def _launch(
     out_pitch: int,
     channels: int,
     windows: Geometry | None,
-    machine: Machine,
+    processor: Processor,
 ) -> Launch:
     dot, tile, depth = (
-        Dot.of(panels.terms, task.input.dtype, machine.target),
+        Dot.of(panels.terms, task.input.dtype, processor.target),
         panels.tile,
         panels.depth,
     )
@@ -216,8 +219,8 @@ def _launch(
     )
     cycles = panels.groups * tile.cycles(rows, panels.columns, panels.steps)
     row_bytes = 0 if source == "in_place" else row_levels * dot.dtype.itemsize
-    cut = _cut(problem, panels, row_bytes, cycles, machine)
-    work = machine.work(panels.groups * cut.blocks * cut.bundles, cycles)
+    cut = _cut(problem, panels, row_bytes, cycles, processor)
+    work = processor.work(panels.groups * cut.blocks * cut.bundles, cycles)
     return launch(
         IntegerProduct(source, dot, tile, panels.offsets, task.epilogue),
         work,
@@ -229,20 +232,20 @@ def _launch(
             *output_buffers(task),
         ),
         *(problem, cut, windows or ()),
-        temporaries={_SCRATCH: machine.threads * cut.scratch_bytes},
+        temporaries={_SCRATCH: processor.threads * cut.scratch_bytes},
         in_place=task.epilogue.residuals,
     )
 
 
 def _cut(
-    problem: _Problem, panels: BytePanels, row_bytes: int, cycles: int, machine: Machine
+    problem: _Problem, panels: BytePanels, row_bytes: int, cycles: int, processor: Processor
 ) -> _Cut:
     rows, tile, count = problem.rows, panels.tile, panels.shape[1]
     most = min(
         max(_BLOCK_BYTES // (problem.row_levels * 4 // panels.terms), 4 * tile.rows), _MOST_ROWS
     )
-    fewest, threads = ceil_div(rows, most), machine.width(cycles)
-    wanted = ceil_div(minimum(machine.pieces(cycles), 4 * threads), panels.groups)
+    fewest, threads = ceil_div(rows, most), processor.width(cycles)
+    wanted = ceil_div(minimum(processor.pieces(cycles), 4 * threads), panels.groups)
     # The larger factor is dealt among the threads and read once. Each bundle gets its rows again.
     by_panel = (problem.columns > rows) & (count >= threads)
     by_rows = minimum(round_up(maximum(fewest, wanted), threads), ceil_div(rows, tile.rows))

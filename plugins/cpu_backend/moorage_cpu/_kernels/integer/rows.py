@@ -15,7 +15,7 @@ from moorage_cpu._jit import maths
 from moorage_cpu._jit.builder import Builder, Variable
 from moorage_cpu._jit.values import BYTE, INT32, Pointer, Value
 from moorage_cpu._kernels.integer.levels import Dot
-from moorage_cpu._kernels.work import Machine, Spread, arguments, ceil_div, launch, points, share
+from moorage_cpu._kernels.work import Processor, Spread, arguments, ceil_div, launch, points, share
 
 Source = Literal["in_place", "matrix", "windows"]
 INTERLEAVED = "interleaved"
@@ -104,6 +104,8 @@ class Rows:
 
 
 class _Planes(NamedTuple):
+    """The arguments of `Interleave`."""
+
     pixels: int
 
 
@@ -129,10 +131,10 @@ class Interleave:
                 (target + pixel * count).store(mixed, wide)
 
 
-def interleave(image: View, machine: Machine) -> Launch:
+def interleave(image: View, processor: Processor) -> Launch:
     images, channels, height, width = image.shape
     pixels = height * width
     size = images * channels * pixels
-    work, spread = machine.spread(images * ceil_div(pixels, _PIXELS), size // 8)
+    work, spread = processor.spread(images * ceil_div(pixels, _PIXELS), size // 8)
     buffers, scratch = (image.buffer, INTERLEAVED), {INTERLEAVED: size}
     return launch(Interleave(channels), work, buffers, spread, _Planes(pixels), temporaries=scratch)

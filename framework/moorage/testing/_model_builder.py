@@ -14,8 +14,10 @@ Operand = tuple[int, ...] | Array | None
 """A shape to fill with random numbers, the values themselves, or an input that is left out."""
 
 
-class Sketch:
-    """A dimension may be a name in `sizes`. If `symbolic`, the model leaves those open.
+class ModelBuilder:
+    """Writes a case's model, a node at a time.
+
+    A dimension may be a name in `sizes`. If `symbolic`, the model leaves those open.
 
     The weights do not depend on `sizes`, so a symbolic sketch is one model whatever they are.
     """

@@ -19,6 +19,8 @@ Shapes: TypeAlias = Mapping[str, tuple[int, ...]]
 
 
 class Slot(NamedTuple):
+    """Where one state tensor lies in its block."""
+
     name: str
     offset: int
     size: int
@@ -41,7 +43,7 @@ Packer: TypeAlias = Callable[[Shapes], Iterable[BlockPlan]]
 
 
 @dataclass(frozen=True, eq=False)
-class Rooms:
+class StateBlocks:
     """A state's memory. A tensor of fixed size has two slots in it, and any other has one."""
 
     shapes: Shapes
@@ -54,7 +56,7 @@ class Rooms:
     @classmethod
     def allocate(
         cls, pack: Packer, shapes: Shapes, supplies: Mapping[str, Supply], undo: ExitStack
-    ) -> Rooms:
+    ) -> StateBlocks:
         slots, leases = dict[str, tuple[Span, ...]](), dict[str, list[Lease]]()
         for block in pack(shapes):
             lease = supplies[block.backend].lease(

@@ -23,7 +23,7 @@ _TABLE_WIDTH = 4
 
 
 @dataclass(frozen=True, slots=True)
-class Shelved:
+class PanelConstant:
     """How one such constant is made."""
 
     weights: Weights = field(compare=False)
@@ -37,15 +37,17 @@ class Shelved:
         return packed(self.layout, self.weights.matrix(value), self.weights.parameters())
 
 
-class Shelf:
+class PanelConstants:
+    """One subgraph's constants in panels. Tied weights share one."""
+
     def __init__(self, dtypes: Collection[str]) -> None:
         """`dtypes` is `Compiler.weight_dtypes`."""
         self._dtypes = dtypes
-        self._shelved: dict[str, Shelved] = {}
+        self._packed: dict[str, PanelConstant] = {}
         self.constants: dict[str, Constant] = {}
 
     def offer(self, pattern: Pattern) -> tuple[Anchor, Weights | None]:
-        """A pattern's anchor, with the storage of its weights if they can be shelved."""
+        """A pattern's anchor, with the storage of its weights if they can lie in panels."""
         anchor = pattern.anchor()
         wanted = self._dtypes and anchor.constant and anchor.dtype.kind == "f"
         weights = pattern.stored_weights(self._dtypes) if wanted else None
@@ -66,22 +68,22 @@ class Shelf:
         if table is None:
             return None
         weights = Weights.of(table, 0, self._dtypes)
-        whole = ((name, s) for name, s in self._shelved.items() if s.layout.groups == 1)
-        name = next((name for name, shelved in whole if shelved.weights.equals(weights)), None)
+        whole = ((name, s) for name, s in self._packed.items() if s.layout.groups == 1)
+        name = next((name for name, packed in whole if packed.weights.equals(weights)), None)
         if name is None and weights.storage.bits < 8 * table.nbytes // np.prod(table.dims):
             name = self._add(weights, PanelLayout(weights.storage, 1, *weights.shape, _TABLE_WIDTH))
-        return Lookup((unit.nodes[0],), name, self._shelved[name].layout) if name else None
+        return Lookup((unit.nodes[0],), name, self._packed[name].layout) if name else None
 
     def _add(self, weights: Weights, layout: PanelLayout) -> str:
         how = hashlib.blake2b(repr((weights.key, layout)).encode(), digest_size=6).hexdigest()
         name, packing = f"{weights.values.name}@{how}", Packing.of(layout)
-        self._shelved[name] = Shelved(weights, layout)
+        self._packed[name] = PanelConstant(weights, layout)
         self.constants[name] = Constant(
             name=name,
             source=weights.values.name,
             shape=packing.shape,
             dtype=packing.dtype,
-            packing=self._shelved[name],
+            packing=self._packed[name],
         )
         return name
 
