@@ -1,5 +1,6 @@
 """The manual's examples run, and its links lead somewhere."""
 
+import importlib
 import re
 import shlex
 import shutil
@@ -11,6 +12,7 @@ import pytest
 from benchmarks import report
 from tests.support import DIGITS, ROOT
 from tests.support.docs import blocks
+from tests.support.surface import MODULES
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -60,6 +62,11 @@ def test_links_lead_to_files_and_headings(page):
 def test_the_readme_lists_every_page():
     listed = set(re.findall(r"\(docs/([\w-]+\.md)", (ROOT / "README.md").read_text()))
     assert listed == {page.name for page in (ROOT / "docs").glob("*.md")}
+
+
+def test_every_public_name_is_in_the_manual():
+    words = set(re.findall(r"\w+", "\n".join(page.read_text() for page in PAGES)))
+    assert {name for m in MODULES for name in importlib.import_module(m).__all__} <= words
 
 
 def test_each_fault_in_the_table_has_its_test():

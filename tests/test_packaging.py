@@ -9,9 +9,20 @@ import sysconfig
 import tarfile
 import zipfile
 
+import numpy as np
 import pytest
 
 from tests.support import ROOT, require
+from tests.tflite_format.files import File
+
+TFLITE_AND_COMPILED = """
+import numpy as np
+
+with moorage.Runtime() as runtime:
+    runtime.compile("relu.tflite", "relu.moorage", backends=["cpu"])
+    for network in runtime.load("relu.tflite"), runtime.load_compiled("relu.moorage", strict=True):
+        print(*network.run({"t0": np.float32([-1, 2, -3, 4])}).values())
+"""
 
 
 def call(*command, **settings):
@@ -37,13 +48,17 @@ def install(source, site):
     call(sys.executable, "-m", "pip", "install", *offline, "--target", site, source)
 
 
-def demo(site, **environment):
+def python(site, code, **environment):
     """With -S, Python reads no .pth file, and so cannot find the checkout."""
     path = os.pathsep.join([str(site), sysconfig.get_path("purelib")])
-    script = f"import moorage.cli; assert moorage.cli.__file__.startswith({str(site)!r})\n"
-    script += "moorage.cli.main(['demo', '--json'])"
+    script = f"import moorage; assert moorage.__file__.startswith({str(site)!r})\n{code}"
     environment = os.environ | {"PYTHONPATH": path} | environment
-    result = json.loads(call(sys.executable, "-S", "-c", script, cwd=site, env=environment))
+    return call(sys.executable, "-S", "-c", script, cwd=site, env=environment)
+
+
+def demo(site, **environment):
+    code = "import moorage.cli; moorage.cli.main(['demo', '--json'])"
+    result = json.loads(python(site, code, **environment))
     return result["labels"], {each["backend"]: each for each in result["backends"]}
 
 
@@ -66,13 +81,18 @@ def test_the_archives_hold_the_product_and_nothing_stray(built):
     "route",
     ["wheel", *(pytest.param(route, marks=pytest.mark.full) for route in ("sdist", "git"))],
 )
-def test_the_demo_runs_from_an_installed_copy(built, site, route):
+def test_each_kind_of_file_runs_from_an_installed_copy(built, site, route):
     if route == "git":
         require(shutil.which("git") and (ROOT / ".git").exists(), "a git checkout")
     install(built.get(route) or f"git+{ROOT.as_uri()}", site)
     labels, backends = demo(site)
     assert backends["cpu"]["digits"] == backends["reference"]["digits"]
     assert sum(map(int.__eq__, backends["cpu"]["digits"], labels)) >= 0.9 * len(labels)
+
+    file = File()
+    relu = file.op("RELU", file.feed(np.zeros(4, np.float32)))
+    (site / "relu.tflite").write_bytes(file.give(relu).content())
+    assert python(site, TFLITE_AND_COMPILED).splitlines() == ["[0. 2. 0. 4.]"] * 2
 
 
 def test_the_demo_needs_no_home_driver_or_compiler(built, site):
