@@ -47,6 +47,7 @@ def test_an_engine_that_is_not_ours_passes():
     assert_passes(check_backend("onnxruntime", plugin=plugin), skipping=PLAIN)
 
 
+@pytest.mark.full
 def test_the_example_that_generates_c_passes(tmp_path):
     with c_plugin(tmp_path) as plugin:
         verdict = check_backend("c", plugin=plugin, models=[DIGITS])
@@ -71,6 +72,7 @@ def test_a_built_in_backend_passes(backend, full):
         assert_passes(verdict, skipping=PLAIN if backend == "reference" else UNCLAIMED)
 
 
+@pytest.mark.full
 def test_cl_passes_as_much_as_a_driver_compiles_in_a_moment():
     with moorage.Runtime() as runtime:
         require("cl" in runtime.backends, "a device for cl")
