@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, settings
 
 from tests.support import ROOT, require
 from tests.support.fds import dma_bufs  # noqa: F401
+from tests.support.sampling import mark_unsampled
 
 # Compiled kernels stay in the checkout, out of the user's own cache.
 os.environ.setdefault("MOORAGE_CACHE_DIR", str(ROOT / ".cache" / "kernels"))
@@ -19,6 +20,11 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    mark_unsampled(items)
 
 
 @pytest.fixture(params=["cpu", "cl"])

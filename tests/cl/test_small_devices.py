@@ -102,6 +102,7 @@ np.testing.assert_array_equal(y, expected)
 """
 
 
+@pytest.mark.full
 def test_a_network_runs_although_its_arena_is_larger_than_any_buffer():
     with cl_runtime() as runtime:
         if "PoCL" not in runtime.backends["cl"].capabilities.extras["driver"]:

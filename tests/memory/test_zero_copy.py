@@ -311,6 +311,7 @@ def test_a_tensor_outlives_its_runtime(backend, runtime):
 
 
 @pytest.mark.usefixtures("host_is_shared")
+@pytest.mark.full_on_cl
 def test_many_imports_leak_no_fd_and_no_mapping(runtime, backend, imports):
     fd = memfd(4096)
     before = held()

@@ -59,8 +59,7 @@ def test_a_tuned_backend_passes_as_many_as_published(runtime, backend):
     assert passes(cases(), runtime, backend) >= published()[backend][0]
 
 
-@pytest.mark.parametrize(
-    "listed", ["reference", pytest.param("cpu,reference", marks=pytest.mark.full)]
-)
+@pytest.mark.full
+@pytest.mark.parametrize("listed", ["reference", "cpu,reference"])
 def test_with_the_reference_as_many_pass_as_published(runtime, listed):
     assert passes(cases(), runtime, listed) >= published()[listed][0]

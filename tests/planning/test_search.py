@@ -134,6 +134,7 @@ def test_the_plan_does_not_depend_on_when_the_kernel_is_compiled(monkeypatch):
 
 @pytest.mark.parametrize("change", ["none", "reversed", "thinned"])
 @pytest.mark.parametrize("name", "ABCDEF")
+@pytest.mark.sample(5)
 def test_hard_instances_fit_their_capacity(name, change):
     buffers = read_csv(shared_file(f"planning/{name}.{MIB}.csv"))
     if change == "reversed":

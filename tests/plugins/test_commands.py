@@ -63,6 +63,7 @@ def test_what_a_plugin_prints_on_import_does_not_spoil_a_result(site, moorage):
     assert "chatty" in [entry["name"] for entry in json.loads(moorage("plugins", "--json")[1])]
 
 
+@pytest.mark.full
 def test_check_exits_with_one_and_names_the_fault(site, moorage):
     wrong = "type('Wrong', (NumPyBackend,), {'id': 'wrong', 'operators': {'Add': np.subtract}})()"
     install(site, "wrong", listing(f"[{wrong}]"))

@@ -183,6 +183,7 @@ def resources():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="counts through /proc")
+@pytest.mark.full
 def test_a_thousand_registrations_leave_nothing_behind(runtime, sample):
     backends = weakref.WeakSet()
 

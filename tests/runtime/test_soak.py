@@ -9,6 +9,7 @@ from tests.support import ROOT, shared_file
 @pytest.mark.parametrize(
     ("runs", "cycles"), [(3000, 40), pytest.param(100_000, 1000, marks=pytest.mark.full)]
 )
+@pytest.mark.full_on_cl
 def test_memory_descriptors_and_threads_stay_flat(backend, runs, cycles):
     flags = ["--backend", backend, "--runs", str(runs), "--cycles", str(cycles)]
     command = [sys.executable, "-m", "benchmarks.soak", *flags]

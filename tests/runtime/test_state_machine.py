@@ -118,6 +118,7 @@ class Operations(RuleBasedStateMachine):
 
 
 @pytest.mark.parametrize("examples", [12, pytest.param(200, marks=pytest.mark.full)])
+@pytest.mark.full_on_cl
 def test_each_block_is_freed_exactly_once_to_its_own_allocator(backend, examples):
     limits = settings(max_examples=examples, stateful_step_count=40)
     run_state_machine_as_test(lambda: Operations(backend), settings=limits)

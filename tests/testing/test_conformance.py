@@ -57,8 +57,8 @@ def test_the_example_that_generates_c_passes(tmp_path):
 @pytest.mark.parametrize(
     ("backend", "full"),
     [
-        ("cpu", False),
         ("reference", False),
+        pytest.param("cpu", False, marks=pytest.mark.full),
         pytest.param("cpu", True, marks=pytest.mark.full),
         pytest.param("cl", False, marks=[pytest.mark.full, pytest.mark.timeout(3600)]),
     ],

@@ -26,6 +26,7 @@ def checkpoint(runtime, tmp_path):
 
 
 @pytest.mark.parametrize("optimizer", [SGD(0.05, 0.9), Adam(0.01)])
+@pytest.mark.full_on_cl
 def test_resuming_continues_exactly(shared_runtime, backend, optimizer, tmp_path):
     settings, path = {"optimizer": optimizer, "backends": [backend]}, tmp_path / "run.safetensors"
     with trainer_of(shared_runtime, **settings) as unbroken:

@@ -128,6 +128,7 @@ def test_gradients_agree(shared_runtime, backend, network):
 
 @pytest.mark.parametrize("optimiser", OPTIMISERS)
 @pytest.mark.parametrize("network", NETWORKS)
+@pytest.mark.full_on_cl
 def test_weights_agree_after_ten_steps(shared_runtime, backend, network, optimiser):
     (build, shape), (ours, make_theirs) = NETWORKS[network], OPTIMISERS[optimiser]
     module = build()

@@ -135,6 +135,7 @@ def test_a_swap_between_steps_moves_everything_and_changes_nothing(runtime, trac
         assert_same(trainer.weights(), expected)
 
 
+@pytest.mark.full
 def test_a_swap_on_cl_keeps_the_training():
     with moorage.Runtime() as runtime:
         require("cl" in runtime.backends, "an OpenCL driver")

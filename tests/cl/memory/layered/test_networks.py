@@ -28,6 +28,8 @@ from tests.support.zero_copy import (
     sample,
 )
 
+pytestmark = pytest.mark.sample(3)
+
 HOST, DMA_BUF, PROTECTED, OPAQUE_FD, _ = MemorySource
 DEVICES = ["shadow", "integrated", "khronos discrete", *PROFILES]
 
@@ -106,6 +108,7 @@ def test_an_opaque_fd_is_refused_where_no_route_takes_it(runtime_like):
 
 
 @pytest.mark.parametrize("traits", ["khronos discrete", "integrated", *PROFILES])
+@pytest.mark.sample(1)
 def test_the_conformance_kit_passes(layer, dma_bufs, traits):
     layer.imitate(traits)
     sources = [DMA_BUF, PROTECTED] if traits == "mali-g610" else [DMA_BUF]
