@@ -24,7 +24,7 @@ from moorage_cpu import HostAllocator
 
 REPOSITORY = "Xenova/all-MiniLM-L6-v2"
 LIMITS = {"acme": "512MiB", "tiny": "100MiB"}
-MOST_TOKENS = 256
+MAX_TOKENS = 256
 IN_FLIGHT = 16  # fewer than `submit` queues, so that it never blocks the event loop
 
 
@@ -50,7 +50,7 @@ class Tenant:
 
 def create_app(model: str, tokenizer: Tokenizer, limits: dict[str, str]) -> FastAPI:
     tokenizer.enable_padding()
-    tokenizer.enable_truncation(MOST_TOKENS)
+    tokenizer.enable_truncation(MAX_TOKENS)
     tenants: dict[str, Tenant] = {}
 
     @asynccontextmanager

@@ -20,7 +20,7 @@ import moorage
 REPOSITORY = "Xenova/whisper-tiny"
 RATE, SECONDS = 16000, 30
 WINDOW, HOP, BANDS = 400, 160, 80
-MOST_TOKENS = 448
+MAX_TOKENS = 448
 
 
 def read_sound(path: str) -> np.ndarray:
@@ -90,7 +90,7 @@ def main() -> None:
             state={"present.*": "past_key_values.*"},
             **settings,
         )
-        with decoder.state(MOST_TOKENS) as state:
+        with decoder.state(MAX_TOKENS) as state:
             for start in range(0, len(sound), RATE * SECONDS):
                 features = spectrum(sound[start : start + RATE * SECONDS])
                 heard = encoder.run({"input_features": features})["last_hidden_state"]

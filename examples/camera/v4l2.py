@@ -28,7 +28,7 @@ FORMATS = {
     "BGR3": "bgr24",
     "GREY": "gray",
 }
-CAPTURE, CAPTURE_MPLANE, MEMORY_MMAP, MOST_PLANES = 1, 9, 1, 8
+CAPTURE, CAPTURE_MPLANE, MEMORY_MMAP, MAX_PLANES = 1, 9, 1, 8
 CAN_CAPTURE_MPLANE, HAS_DEVICE_CAPS, SPOILT = 0x1000, 0x80000000, 0x40
 COLORSPACE_REC709, COLORSPACE_JPEG, ENCODING_709, FULL_RANGE = 3, 7, 2, 1
 
@@ -55,7 +55,7 @@ class PlaneFormat(Structure):
 class PixFormatMplane(Structure):
     _fields_ = (
         *words("width height pixelformat field colorspace"),
-        ("plane_fmt", PlaneFormat * MOST_PLANES),
+        ("plane_fmt", PlaneFormat * MAX_PLANES),
         *((name, c_uint8) for name in ("num_planes", "flags", "ycbcr_enc", "quantization")),
     )
 
@@ -190,7 +190,7 @@ class Camera:
     def _buffer(self, index=0):
         buffer = Buffer(index, self._type, memory=MEMORY_MMAP)
         if self._type == CAPTURE_MPLANE:
-            buffer.planes, buffer.length = (Plane * MOST_PLANES)(), MOST_PLANES
+            buffer.planes, buffer.length = (Plane * MAX_PLANES)(), MAX_PLANES
         return buffer
 
     def _ask(self, request, argument):

@@ -35,7 +35,7 @@ DEMO_MODEL = Path(__file__).parent / "cli" / "assets" / "digits.onnx"
 """A small classifier of handwritten digits: float32 `input` [batch, 1, 8, 8] gives `logits`."""
 
 # Imported on first use, so that the planner or `moorage --help` does not pay for the runtime.
-_HOMES = {
+_MODULES = {
     "Binding": "moorage.runtime.binding",
     "Frame": "moorage.graph.frames",
     "Network": "moorage.runtime.network",
@@ -44,4 +44,4 @@ _HOMES = {
     "State": "moorage.runtime.state",
 }
 
-import_on_use(globals(), _HOMES)
+import_on_use(globals(), _MODULES)

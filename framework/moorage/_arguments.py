@@ -1,6 +1,7 @@
 """Checks of a caller's plain arguments."""
 
 import operator
+import os
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
@@ -9,7 +10,7 @@ import numpy as np
 from moorage.errors import InputError
 
 _Value = TypeVar("_Value")
-MOST_CONCURRENCY = 1024
+MAX_CONCURRENCY = 1024
 
 
 def mapping_of(argument: str, given: Mapping[str, _Value] | None) -> Mapping[str, _Value]:
@@ -32,14 +33,20 @@ def checked_flag(argument: str, given: object) -> bool:
 
 def checked_concurrency(given: Any) -> int | None:
     try:
-        if given is None or 1 <= operator.index(given) <= MOST_CONCURRENCY:
+        if given is None or 1 <= operator.index(given) <= MAX_CONCURRENCY:
             return given and operator.index(given)
     except TypeError:
         pass
-    raise InputError(f"`concurrency` is from 1 to {MOST_CONCURRENCY}, not {given!r}.")
+    raise InputError(f"`concurrency` is from 1 to {MAX_CONCURRENCY}, not {given!r}.")
 
 
 def checked_copy(copy: object) -> bool | None:
     if not isinstance(copy, bool | None):
         raise InputError(f"`copy` is False (never), None (if need be) or True, not {copy!r:.60}.")
     return copy
+
+
+def checked_path(path: object) -> str | os.PathLike[str]:
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(f"A path is a string or a Path, not {path!r:.60}.")
+    return path

@@ -23,7 +23,7 @@ _SIGNALS = [int(getattr(signal, n)) for n in ("SIGINT", "SIGTERM", "SIGALRM") if
 """Those whose handlers commonly raise: to stop a program, or to end a time limit."""
 POLL_SECONDS = 0.05
 """How often a thread that waits for a lock looks for signals."""
-_PATIENCE = 3.0
+_PATIENCE_SECONDS = 3.0
 """After this many seconds, a second signal gets through, for a plugin may be stuck."""
 
 
@@ -38,7 +38,7 @@ class _Gate:
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         since = self._pending.setdefault(number, time.monotonic())
-        if not self.holding or time.monotonic() - since > _PATIENCE:
+        if not self.holding or time.monotonic() - since > _PATIENCE_SECONDS:
             self.deliver(frame)
 
     def close(self, outermost: bool) -> None:
@@ -111,7 +111,7 @@ def interruptibly(work: Callable[..., _Result], *arguments: Any) -> _Result:
 
 def allow_interrupt() -> None:
     """A point in long work at which it may be cut short."""
-    interruptibly(int)
+    interruptibly(lambda: None)
 
 
 @contextmanager

@@ -16,14 +16,14 @@ def import_on_use(package: dict[str, Any], homes: Mapping[str, str]) -> None:
     def find(name: str) -> Any:
         if name not in homes:
             raise AttributeError(f"module {package['__name__']!r} has no attribute {name!r}")
-        with without_collecting():
+        with gc_paused():
             return package.setdefault(name, getattr(importlib.import_module(homes[name]), name))
 
     package.update(__getattr__=find, __dir__=lambda: sorted({*package, *homes}))
 
 
 @contextmanager
-def without_collecting() -> Iterator[None]:
+def gc_paused() -> Iterator[None]:
     """For work that makes many objects and no garbage, such as an import. It saves a tenth."""
     global _paused
     if not gc.isenabled():

@@ -11,7 +11,7 @@ import pytest
 
 from moorage.plugins.compiler import CodeCache, _cache
 from moorage_cl import _library
-from moorage_cl._library import Library
+from moorage_cl._library import KernelLibrary
 from tests.cl.devices import agree, backend_of, cl_runtime
 from tests.support import ROOT
 from tests.support.models import Builder, single
@@ -21,7 +21,9 @@ NEGATE = single("Neg", np.arange(5, dtype=np.float32))
 
 def compilations(folder):
     """How many kernels a new runtime compiles to run a model of one."""
-    spy = mock.patch.object(Library, "_compile", autospec=True, side_effect=Library._compile)
+    spy = mock.patch.object(
+        KernelLibrary, "_compile", autospec=True, side_effect=KernelLibrary._compile
+    )
     with spy as compile_, cl_runtime(cache_dir=folder) as runtime:
         agree(runtime, *NEGATE)
     return compile_.call_count
@@ -93,7 +95,7 @@ def test_another_devices_file_is_not_used_even_under_our_name(tmp_path):
 
 
 def test_the_oldest_files_go_when_there_are_too_many(tmp_path, monkeypatch):
-    monkeypatch.setattr(_cache, "_MOST_FILES", 3)
+    monkeypatch.setattr(_cache, "_MAX_FILES", 3)
     for age, source in enumerate("abcd"):
         cache = CodeCache("cl", "device", tmp_path)
         cache.write(source, b"binary")
@@ -127,7 +129,7 @@ def test_programs_are_released_with_the_last_network():
 
 
 def test_a_network_outlives_the_eviction_of_its_programs(monkeypatch):
-    monkeypatch.setattr(_library, "_MOST_PROGRAMS", 1)
+    monkeypatch.setattr(_library, "_MAX_PROGRAMS", 1)
     model, feeds = NEGATE
     with cl_runtime() as runtime:
         network = runtime.load(model, backends=["cl"])
@@ -142,7 +144,9 @@ def test_kernels_are_built_together_and_found_one_by_one(tmp_path):
     x = graph.input("x", (5,))
     with (
         cl_runtime(cache_dir=tmp_path) as runtime,
-        mock.patch.object(Library, "_compile", autospec=True, side_effect=Library._compile) as spy,
+        mock.patch.object(
+            KernelLibrary, "_compile", autospec=True, side_effect=KernelLibrary._compile
+        ) as spy,
     ):
         agree(runtime, graph.model(graph.Abs(x), graph.Neg(x), graph.Exp(x)))
     assert [len(call.args[1]) for call in spy.call_args_list] == [3]

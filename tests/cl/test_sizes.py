@@ -7,7 +7,7 @@ import pytest
 
 from moorage_cl import _program
 from moorage_cl._device import Limits
-from moorage_cl._ranking import Rule, _shortlist, ranked
+from moorage_cl._ranking import TileRule, _shortlist, ranked
 from moorage_cl._tiles import Sizes
 from tests.cl.cases import PADS, convolution, product
 from tests.cl.devices import POSES, backend_of, cl_runtime
@@ -32,7 +32,7 @@ def picks(monkeypatch):
     def spy(program):
         seen.append(
             [
-                (at, program._choices[at].tiles[tile], wide, kernel._group_size)
+                (at, program._candidates[at].tiles[tile], wide, kernel._group_size)
                 for at, tile, wide, kernel in zip(*program._picks, program._kernels, strict=True)
             ]
         )
@@ -132,7 +132,7 @@ def test_a_menu_is_near_the_best_tile_at_every_batch(pixels, columns, depth):
     limits = Limits(vector_width=1, doubles=True, **POSES["gpu"])
     batches = [Sizes(1, pixels * batch, columns, depth) for batch in (1, 2, 8, 32, 128)]
     menu, tiles = _shortlist(batches[0], batches[-1], limits), ranked(batches[0], limits)
-    ours, best = (Rule([t] * 5, limits).cycles(np.array(batches)).min(1) for t in (menu, tiles))
+    ours, best = (TileRule([t] * 5, limits).cycles(np.array(batches)).min(1) for t in (menu, tiles))
     assert len(menu) <= 4
     assert (ours / best).max() < 1.25
 

@@ -36,7 +36,7 @@ def uses_cores(model, precision, monkeypatch):
         raise Built(any("mma.sync" in source for source in sources))
 
     with cl_runtime("gpu with tensor cores") as runtime:
-        monkeypatch.setattr(_library.Library, "build", build)
+        monkeypatch.setattr(_library.KernelLibrary, "build", build)
         with pytest.raises(Built) as built:
             runtime.load(model, backends=["cl"], options={"cl": {"precision": precision}})
     return built.value.args[0]

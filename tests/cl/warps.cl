@@ -3,16 +3,16 @@
 // Lanes exchange their operands through local memory. A copy spoils its target at once, and arrives
 // only when it is waited for, so a kernel that reads too early or writes too soon goes wrong.
 
-#define MOST_COPIES 64
-typedef struct { local uint *posts; int started, arrived, committed, batches[MOST_COPIES]; local uint4 *targets[MOST_COPIES]; uint4 chunks[MOST_COPIES]; } Warp;
+#define MAX_COPIES 64
+typedef struct { local uint *posts; int started, arrived, committed, batches[MAX_COPIES]; local uint4 *targets[MAX_COPIES]; uint4 chunks[MAX_COPIES]; } Warp;
 
 #define LANE (get_local_id(0) % 32)
 #define POST(lane) (warp->posts + (get_local_id(0) / 32 * 32 + (lane)) * 6)
 #define SYNC barrier(CLK_LOCAL_MEM_FENCE)
 
 INLINE void queue_copy(Warp *warp, local uint4 *to, global const void *from, bool wanted) {
-    const int at = warp->started++ % MOST_COPIES;
-    const bool fine = (size_t)from % 16 == 0 && warp->started - warp->arrived <= MOST_COPIES;
+    const int at = warp->started++ % MAX_COPIES;
+    const bool fine = (size_t)from % 16 == 0 && warp->started - warp->arrived <= MAX_COPIES;
     *to = UINT_MAX;
     warp->targets[at] = to, warp->batches[at] = warp->committed;
     warp->chunks[at] = !fine ? UINT_MAX : wanted ? *(global const uint4 *)from : 0;
@@ -20,7 +20,7 @@ INLINE void queue_copy(Warp *warp, local uint4 *to, global const void *from, boo
 
 INLINE void await_copies(Warp *warp, int left) {
     for (; warp->arrived < warp->started; warp->arrived++) {
-        const int at = warp->arrived % MOST_COPIES;
+        const int at = warp->arrived % MAX_COPIES;
         if (warp->batches[at] >= warp->committed - left) break;
         *warp->targets[at] = warp->chunks[at];
     }

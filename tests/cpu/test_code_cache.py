@@ -95,7 +95,7 @@ def test_an_instruction_set_that_the_processor_lacks_is_refused():
 
 
 def test_the_oldest_files_go_when_there_are_too_many(tmp_path, monkeypatch, compiles):
-    monkeypatch.setattr(_cache, "_MOST_FILES", 16)
+    monkeypatch.setattr(_cache, "_MAX_FILES", 16)
     for number in range(20):
         (tmp_path / f"{number}.kernel").touch()
         os.utime(tmp_path / f"{number}.kernel", (number, number))

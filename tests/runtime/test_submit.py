@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from moorage.errors import StateError
-from moorage.runtime.queue import WAITING
+from moorage.runtime.queue import MAX_WAITING
 from tests.support import ROOT
 from tests.support.models import assert_close
 from tests.support.networks import Audited, Gate, mlp, until
@@ -50,7 +50,7 @@ def test_only_queued_work_can_be_cancelled_and_unload_waits_for_the_rest(runtime
 
 def test_a_full_queue_blocks_until_there_is_room(runtime, host):
     network, gate = runtime.load(mlp().model, backends=["host"]), Gate(host.backend)
-    for _ in range(WAITING):
+    for _ in range(MAX_WAITING):
         network.submit(mlp().feeds)
     with ThreadPoolExecutor(1) as pool:
         blocked = pool.submit(network.submit, mlp().feeds)

@@ -28,7 +28,7 @@ def damaged(content, sections, dice):
 def test_a_thousand_damaged_files_are_refused_or_right(runtime, file, monkeypatch):
     """As for a large file, only what a load reads is checked."""
     monkeypatch.setattr(archive, "_CHECKED_WHOLE", 0)
-    monkeypatch.setattr("moorage.formats.sources._outwait_tick", lambda _: None)
+    monkeypatch.setattr("moorage.formats.sources._wait_for_clock_tick", lambda _: None)
     runtime.compile(mlp().model, file, backends=["cpu"], options=ONE_BUILD)
     content, index, dice = file.read_bytes(), index_of(file), random.Random(0)
     start, size, _ = index["sections"][index["model"]["."]]

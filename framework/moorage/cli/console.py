@@ -16,7 +16,7 @@ from rich.text import Text
 from moorage._progress import logger
 from moorage._text import printable
 
-_PATIENCE = 1.0
+_PATIENCE_SECONDS = 1.0
 """Seconds of work before a bar appears."""
 
 
@@ -103,7 +103,7 @@ class _Bar(logging.Handler):
         task, done, total = record.args or ()
         now = time.monotonic()
         if self._task is None:
-            self._due = now + _PATIENCE
+            self._due = now + _PATIENCE_SECONDS
         self._task = str(task)
         if now >= self._due:
             self._draw(self._task, min(done / total, 1) if total else 1)  # type: ignore[operator]

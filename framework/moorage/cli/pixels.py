@@ -12,7 +12,7 @@ from moorage.errors import InputError
 from moorage.graph.values import Array
 
 _WHITE_IS_ZERO, _SIGNED = 0, 2  # values of TIFF's tags
-_LEAST_PEAK = 16
+_MIN_PEAK = 16
 """Floats that pass 1 and stay below this may be a bright picture in 0..1, or a dark one."""
 _NEARLY_WHITE = 240
 
@@ -61,7 +61,7 @@ def _white(samples: Array, file_format: str | None, tags: dict[int, Any], name: 
     if samples.dtype.kind == "u" or (samples.dtype.kind == "i" and file_format in ("PNG", "PPM")):
         bits = tags.get(BITSPERSAMPLE, (16,))[0]  # Pillow stretches a PGM's own range to 16 bits
         return float(2**bits - 1)
-    if samples.dtype.kind == "f" and samples.min() >= -1e-3 and samples.max() < _LEAST_PEAK:
+    if samples.dtype.kind == "f" and samples.min() >= -1e-3 and samples.max() < _MIN_PEAK:
         if samples.max() > 1 + 1e-3:
             raise _no_range(samples, name)
         return 1

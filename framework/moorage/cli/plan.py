@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from moorage.planning import Buffer, Plan, Strategy
 
 _SEARCHING = ("auto", "search")
-_LISTED = 10
+_MAX_LISTED = 10
 
 
 def plan(
@@ -213,7 +213,7 @@ def _show_managers(managers: Mapping[str, Mapping[str, int]], shown: str) -> Non
 
 def _show_peak(peak: Mapping[str, Any], total: int) -> None:
     say(f"\nThe peak is at step {peak['step']}:")
-    listed, rest = peak["buffers"][:_LISTED], peak["buffers"][_LISTED:]
+    listed, rest = peak["buffers"][:_MAX_LISTED], peak["buffers"][_MAX_LISTED:]
     parts = [(b["id"], b["size"], f"[{b['lower']}, {b['upper']})") for b in listed]
     if rest:
         parts.append((f"and {len(rest):,} more", sum(buffer["size"] for buffer in rest), ""))

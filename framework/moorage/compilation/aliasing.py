@@ -57,14 +57,14 @@ class Aliases:
         self._writers: dict[BufferId, list[int]] = defaultdict(list)
         self.dropped: set[int] = set()
         """The moments whose copy is needless."""
-        self._measure()
+        self._find_lifetimes()
         self._tiled = set(
             filter(self._is_tiled, {use.move.target for use in needs.uses if use.move})
         )
         self._tied: dict[BufferId, list[BufferId]] = defaultdict(list)
         for output, source in needs.ties.items():
             self._tied[source].append(output)
-            self._lay(output, source, 0)
+            self._place_inside(output, source, 0)
         for moment, use in enumerate(needs.uses):
             if use.move and (self._view(moment, use.move) or self._gather(moment, use.move)):
                 self.dropped.add(moment)
@@ -96,7 +96,7 @@ class Aliases:
             change[root.upper] -= size
         return max(accumulate(change[moment] for moment in sorted(change)), default=0)
 
-    def _measure(self) -> None:
+    def _find_lifetimes(self) -> None:
         for moment, use in enumerate(self._needs.uses):
             for buffer in (*use.reads, *use.writes):
                 self._life[buffer] = self._life.get(buffer, (moment,))[0], moment
@@ -106,31 +106,33 @@ class Aliases:
     def _view(self, moment: int, move: Move) -> bool:
         """Lay a copy's target inside its source: a reshape, or a slice."""
         sizes, (root, offset) = self._needs.sizes, self.locate(move.source)
-        if not known(move.size == sizes[move.target]) or not self._movable(move.target):
+        if not known(move.size == sizes[move.target]) or not self._may_move(move.target):
             return False
-        if self._writers[move.target] != [moment] or not self._settled(move.source, moment):
+        if self._writers[move.target] != [moment] or not self._is_fully_written(
+            move.source, moment
+        ):
             return False
         if self._outlives_tie(move.target, root):
             return False
         whole = known(move.size == sizes[move.source])
         if not (whole or self._pieces) or not self._is_aligned(offset + move.source_offset):
             return False
-        self._lay(move.target, root, offset + move.source_offset)
+        self._place_inside(move.target, root, offset + move.source_offset)
         return True
 
     def _gather(self, moment: int, move: Move) -> bool:
         """Lay a copy's source inside its target: a piece of a concat, or a reshaped output."""
         sizes, (root, _) = self._needs.sizes, self.locate(move.source)
-        if not known(move.size == sizes[root]) or not self._movable(root):
+        if not known(move.size == sizes[root]) or not self._may_move(root):
             return False
         if root.backend != move.target.backend or move.target in self._parent:
             return False
-        if not self._settled(move.source, moment) or move.target not in self._tiled:
+        if not self._is_fully_written(move.source, moment) or move.target not in self._tiled:
             return False
         whole = known(move.size == sizes[move.target])
         if not (whole or self._pieces) or not self._is_aligned(move.target_offset):
             return False
-        self._lay(root, move.target, move.target_offset)
+        self._place_inside(root, move.target, move.target_offset)
         return True
 
     def _overwrite(self, moment: int, use: Use, written: BufferId, read: BufferId) -> None:
@@ -138,22 +140,22 @@ class Aliases:
         sizes, (root, _) = self._needs.sizes, self.locate(read)
         if written in self._parent or self._life[written][0] != moment:
             return
-        if not self._movable(root) or root == written or root.backend != written.backend:
+        if not self._may_move(root) or root == written or root.backend != written.backend:
             return
         alike = known(sizes[root] == sizes[read]) and known(sizes[read] == sizes[written])
         if self._life[root][1] != moment or not alike:
             return
         others = (p for p in (*use.reads, *use.writes) if (written, p) not in use.in_place)
         if all(self.locate(buffer)[0] != root for buffer in others):
-            self._lay(root, written, 0)
+            self._place_inside(root, written, 0)
 
     def _is_aligned(self, offset: int) -> bool:
         return known(offset % self._needs.alignment == 0)
 
-    def _movable(self, buffer: BufferId) -> bool:
+    def _may_move(self, buffer: BufferId) -> bool:
         return buffer not in self._needs.pinned and buffer not in self._parent
 
-    def _settled(self, buffer: BufferId, moment: int) -> bool:
+    def _is_fully_written(self, buffer: BufferId, moment: int) -> bool:
         writers = self._writers[buffer]
         return not writers or writers[-1] < moment
 
@@ -168,7 +170,7 @@ class Aliases:
         pieces.sort(key=lambda piece: tuple(map(typical, piece)))
         return len(pieces) == len(moves) and all(known(a[1] <= b[0]) for a, b in pairwise(pieces))
 
-    def _lay(self, root: BufferId, inside: BufferId, offset: int) -> None:
+    def _place_inside(self, root: BufferId, inside: BufferId, offset: int) -> None:
         self._parent[root] = inside, offset
         (first, last), (other_first, other_last) = self._life.pop(root), self._life[inside]
         self._life[inside] = min(first, other_first), max(last, other_last)

@@ -15,7 +15,7 @@ class BackendClaims:
 
     @cached_property
     def _targets(self) -> list[Target]:
-        return [t for t in self._candidates() if t.dormant_priority is not None or t.available]
+        return [t for t in self._candidates() if t.priority_while_closed is not None or t.available]
 
     def wanted(self) -> bool:
         return any(target.capabilities.composite_operators for target in self._targets)

@@ -19,7 +19,7 @@ from moorage.memory._sizes import format_size
 from moorage.plugins import Program
 from moorage.symbolic import Domain, Evaluator
 
-MOST_SYMBOLIC_ELEMENTS = 64
+MAX_SYMBOLIC_ELEMENTS = 64
 """Up to this size, the elements of an integer tensor that decides shapes are symbols too."""
 BLOCK_BYTES = 64 << 20
 """Weights, and a state's tensors, share blocks up to this size: the most that udmabuf gives."""
@@ -92,7 +92,7 @@ class Stage:
 
 
 def has_symbolic_elements(value: Array) -> bool:
-    return value.dtype.kind == "i" and value.size <= MOST_SYMBOLIC_ELEMENTS
+    return value.dtype.kind == "i" and value.size <= MAX_SYMBOLIC_ELEMENTS
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,9 +14,13 @@ from moorage.compilation.compiled import (
     Stage,
     WeightLayout,
 )
-from moorage.compilation.coverage import covering, either_side, following_counts
+from moorage.compilation.coverage import (
+    variants_after_counts,
+    variants_for_ranges,
+    variants_for_switches,
+)
 from moorage.compilation.layout import lay_out
-from moorage.compilation.lowering import lowered, with_one_turn_limit
+from moorage.compilation.lowering import lowered, with_shared_max_turns
 from moorage.compilation.partition import Branch, Schedule, partition, parts
 from moorage.compilation.placement import Placer, Target
 from moorage.compilation.randomness import with_keys
@@ -51,7 +55,7 @@ class Compilation:
         graph, origins = lowered(with_keys(graph, targets), targets)
         self._graph, self._shapes = graph, shape_values(graph)
         placer = Placer(targets, self._shapes, origins)
-        options = with_one_turn_limit(targets, options)
+        options = with_shared_max_turns(targets, options)
         schedule = partition(graph, placer, options, in_order=bool(arrangement.ties))
         used = _used(schedule, targets)
         self.constants = {target.id: _constants(target, schedule) for target in used}
@@ -77,9 +81,9 @@ class Compilation:
     def reserved(self, memory: Mapping[str, MemoryTarget]) -> CompiledNetwork:
         """The network, with the variants that its fixed shapes or its ranges call for."""
         network = self.network
-        variants = covering(self.specialiser, network.start, network.signature)
-        later, largest = following_counts(self.specialiser, variants)
-        sides = either_side(self.specialiser, network.start, network.signature)
+        variants = variants_for_ranges(self.specialiser, network.start, network.signature)
+        later, largest = variants_after_counts(self.specialiser, variants)
+        sides = variants_for_switches(self.specialiser, network.start, network.signature)
         return replace(
             network,
             variants={variant: lay_out(variant, network, memory) for variant in variants},

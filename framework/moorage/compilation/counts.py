@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from moorage.compilation.compiled import Match, Stage
 from moorage.errors import InputError
@@ -27,7 +28,7 @@ def at_bounds(match: Match, find: Finder, most: int = _ENDLESS) -> Iterator[Matc
     """
     given: Mapping[str, Tensor] | None = {}
     while (stage := match.variant.following) and (
-        given := _inputs(match, stage, given or {}, most)
+        given := _inputs_at_bounds(match, stage, given or {}, most)
     ):
         try:
             match = find(stage, given)
@@ -36,24 +37,38 @@ def at_bounds(match: Match, find: Finder, most: int = _ENDLESS) -> Iterator[Matc
         yield match
 
 
-def _inputs(
-    match: Match, stage: Stage, earlier: Mapping[str, Tensor], most: int
+def next_inputs(
+    match: Match, stage: Stage, earlier: Mapping[str, Tensor]
 ) -> dict[str, Tensor] | None:
+    """The inputs of the stage that follows `match`, with the values that are known before a run.
+
+    `earlier` has the inputs of the match itself. None if the size of one depends on the data.
+    """
     variant, symbols = match
     names = [tensor.name for tensor in stage.inputs]
     if not all(name in variant.tensors for name in names):
         return None
     given = {t.name: t for t in evaluated([variant.tensors[name] for name in names], symbols)}
     for name in stage.valued:
-        if name in variant.counts:
-            items = [min(evaluated(variant.counts[name], symbols), most)]
-            if items == [_ENDLESS]:
-                return None
-        elif name in variant.values:
+        if name in variant.values:
             items = evaluated(variant.values[name].ravel().tolist(), symbols)
+            given[name] = _holding(given[name], items)
         elif name in earlier and earlier[name].constant:
-            items = earlier[name].value().ravel().tolist()
-        else:
-            return None
-        given[name] = Tensor.of(name, np.array(items, given[name].dtype).reshape(given[name].dims))
+            given[name] = _holding(given[name], earlier[name].value())
     return given
+
+
+def _inputs_at_bounds(
+    match: Match, stage: Stage, earlier: Mapping[str, Tensor], most: int
+) -> dict[str, Tensor] | None:
+    if (given := next_inputs(match, stage, earlier)) is None:
+        return None
+    for name in match.variant.counts.keys() & stage.valued:
+        if (count := min(evaluated(match.variant.counts[name], match.symbols), most)) == _ENDLESS:
+            return None
+        given[name] = _holding(given[name], [count])
+    return given if all(given[name].constant for name in stage.valued) else None
+
+
+def _holding(tensor: Tensor, items: ArrayLike) -> Tensor:
+    return Tensor.of(tensor.name, np.array(items, tensor.dtype).reshape(tensor.dims))

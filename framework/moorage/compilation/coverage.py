@@ -17,31 +17,33 @@ import numpy as np
 from moorage.compilation.compiled import Match, Stage, Variant
 from moorage.compilation.counts import at_bounds
 from moorage.compilation.signature import Signature
-from moorage.compilation.specialise import MisfitError, Specialiser
+from moorage.compilation.specialise import ShapeMismatchError, Specialiser
 from moorage.errors import InputError
 from moorage.graph.values import Tensor
 from moorage.symbolic import Evaluator
 
-MOST_VARIANTS = 64
-_MOST_FAILURES = 256
-_MOST_SIZES = 8192
+MAX_VARIANTS = 64
+_MAX_FAILURES = 256
+_MAX_SIZES = 8192
 """Of a longer range, only this many sizes are tried: its ends, and some between."""
-_MOST_SWITCHES = 2
+_MAX_SWITCHES = 2
 _GUESSES = range(2, 10)
-_MOST_TIED_AXES = 4
+_MAX_TIED_AXES = 4
 """Up to this many axes that share names are also tried with sizes that differ."""
 
 Point: TypeAlias = tuple[int, ...]
 """A size for each open axis of the inputs."""
 
 
-def covering(specialiser: Specialiser, start: Stage, signature: Signature) -> list[Variant]:
+def variants_for_ranges(
+    specialiser: Specialiser, start: Stage, signature: Signature
+) -> list[Variant]:
     """The variant of the largest shape comes first. None does if a size or a value is unbounded.
 
     Ranges are refused only if no shape in them fits. One that the walk misses is left to its run.
     """
     axes, switches = signature.open_axes(), [signature.inputs[name] for name in start.valued]
-    if axes is None or len(switches) > _MOST_SWITCHES or not all(map(_is_switch, switches)):
+    if axes is None or len(switches) > _MAX_SWITCHES or not all(map(_is_switch, switches)):
         return []
     groups: dict[Hashable, list[int]] = {}
     for number, (name, sizes) in enumerate(axes):
@@ -50,7 +52,7 @@ def covering(specialiser: Specialiser, start: Stage, signature: Signature) -> li
     for settings in _settings(switches):
         searches.append(search := _Search(specialiser, start, [s for _, s in axes], settings))
         search.explore(list(groups.values()))
-        if 0 < sum(len(group) for group in groups.values() if len(group) > 1) <= _MOST_TIED_AXES:
+        if 0 < sum(len(group) for group in groups.values() if len(group) > 1) <= _MAX_TIED_AXES:
             search.explore([[number] for number in range(len(axes))])
     variants = [variant for search in searches for variant in search.variants]
     if not variants and all(search.saw_every_shape() for search in searches):
@@ -58,7 +60,9 @@ def covering(specialiser: Specialiser, start: Stage, signature: Signature) -> li
     return variants
 
 
-def either_side(specialiser: Specialiser, start: Stage, signature: Signature) -> list[Variant]:
+def variants_for_switches(
+    specialiser: Specialiser, start: Stage, signature: Signature
+) -> list[Variant]:
     """For sizes with no bound: a variant for each setting of the switches, at a guessed shape.
 
     A merged decoder takes one side for its prompt and the other for its tokens, so the first token
@@ -66,7 +70,7 @@ def either_side(specialiser: Specialiser, start: Stage, signature: Signature) ->
     """
     switches = [signature.inputs[name] for name in start.valued]
     axes = signature.bounded(_GUESSES).open_axes() if signature.open_axes() is None else None
-    if not axes or not 0 < len(switches) <= _MOST_SWITCHES or not all(map(_is_switch, switches)):
+    if not axes or not 0 < len(switches) <= _MAX_SWITCHES or not all(map(_is_switch, switches)):
         return []
     numbers: dict[str | None, int] = {}
     guess = [
@@ -78,7 +82,7 @@ def either_side(specialiser: Specialiser, start: Stage, signature: Signature) ->
     return [variant for variant in found if variant.symbolic and not variant.domain.pinned]
 
 
-def following_counts(
+def variants_after_counts(
     specialiser: Specialiser, first: Sequence[Variant]
 ) -> tuple[list[Variant], tuple[Match, ...]]:
     """The variants that come after these, for counts at their bounds and for the few that differ.
@@ -136,32 +140,32 @@ class _Search:
     def explore(self, groups: Sequence[Sequence[int]]) -> None:
         """The axes of a group move together."""
         waiting = deque(self._origins)
-        while waiting and not self._is_hopeless():
-            for point in self._around(waiting.popleft(), groups):
-                if len(self.variants) >= MOST_VARIANTS or len(self.failures) >= _MOST_FAILURES:
+        while waiting and not self._needs_variant_per_size():
+            for point in self._neighbours(waiting.popleft(), groups):
+                if len(self.variants) >= MAX_VARIANTS or len(self.failures) >= _MAX_FAILURES:
                     return
                 if self._visit(point):
                     waiting.append(point)
-                    if self._is_hopeless():
+                    if self._needs_variant_per_size():
                         return
 
     def saw_every_shape(self) -> bool:
         """Whether the walk was along one short axis, or a failure holds under no condition."""
         lengths = [len(sizes) for sizes in self._ranges]
-        if math.prod(lengths) == max(lengths, default=1) <= _MOST_SIZES:
-            return len(self.failures) < _MOST_FAILURES
-        domains = (error.domain for error in self.failures if isinstance(error, MisfitError))
+        if math.prod(lengths) == max(lengths, default=1) <= _MAX_SIZES:
+            return len(self.failures) < _MAX_FAILURES
+        domains = (error.domain for error in self.failures if isinstance(error, ShapeMismatchError))
         return any(domain and not domain.conditions for domain in domains)
 
-    def _is_hopeless(self) -> bool:
+    def _needs_variant_per_size(self) -> bool:
         """Whether each size needs a variant of its own. The ends must then do."""
         narrow = (v for v in self.variants if not v.symbolic or v.domain.pinned)
         return len(list(narrow)) >= 2
 
-    def _around(self, origin: Point, groups: Sequence[Sequence[int]]) -> Iterator[Point]:
+    def _neighbours(self, origin: Point, groups: Sequence[Sequence[int]]) -> Iterator[Point]:
         for group in groups:
             point = list(origin)
-            for size in _thinned(self._ranges[group[0]]):
+            for size in _sampled(self._ranges[group[0]]):
                 for axis in group:
                     point[axis] = size
                 yield tuple(point)
@@ -175,7 +179,7 @@ class _Search:
             domain = self.variants[-1].domain if self.variants[-1].symbolic else None
         except InputError as error:
             self.failures.append(error)
-            domain = error.domain if isinstance(error, MisfitError) else None
+            domain = error.domain if isinstance(error, ShapeMismatchError) else None
         self._covered.append(Evaluator.of_domain(domain) if domain else point.__eq__)
         self._origins.append(point)
         return True
@@ -184,10 +188,10 @@ class _Search:
         return self._start.sized(point) | dict(self._settings)
 
 
-def _thinned(sizes: range) -> Sequence[int]:
+def _sampled(sizes: range) -> Sequence[int]:
     """The largest first."""
-    falling, third = sizes[::-1], _MOST_SIZES // 3
-    if len(falling) <= _MOST_SIZES:
+    falling, third = sizes[::-1], _MAX_SIZES // 3
+    if len(falling) <= _MAX_SIZES:
         return falling
     return [
         *falling[:third],

@@ -107,11 +107,11 @@ class _Planner:
     def arenas(self, buffers: Sequence[Lifetime]) -> Iterator[Arena]:
         """One arena, unless that would be more than the backend can open as one buffer."""
         limit = self._target.max_buffer_bytes
-        sizes = self._solid(buffers, Evaluator(each.size for each in buffers)(self._example))
+        sizes = self._never_empty(buffers, Evaluator(each.size for each in buffers)(self._example))
         tight = self._target.is_tight(self._pool)
-        hasty = tight and any(is_symbolic(buffer.size) for buffer in buffers)
-        plan = self._search(buffers, sizes, quick=hasty)
-        if hasty and plan.waste > _SLIGHT_WASTE:
+        quick_first = tight and any(is_symbolic(buffer.size) for buffer in buffers)
+        plan = self._search(buffers, sizes, quick=quick_first)
+        if quick_first and plan.waste > _SLIGHT_WASTE:
             plan = self._search(buffers, sizes)
         if limit is None or plan.size <= limit:
             arena = self._arena(buffers, sizes, plan, tight=tight)
@@ -119,7 +119,7 @@ class _Planner:
                 yield arena
                 return
         if self._bounded:
-            sizes = self._solid(buffers, [bounds(each.size)[1] for each in buffers])
+            sizes = self._never_empty(buffers, [bounds(each.size)[1] for each in buffers])
         yield from self._split(list(zip(buffers, sizes, strict=True)), limit)
 
     def _split(self, rest: list[tuple[Lifetime, int]], limit: int) -> Iterator[Arena]:
@@ -134,7 +134,7 @@ class _Planner:
             rest = [each for each, end in zip(rest, ends, strict=True) if end > top]
             yield self._arena(buffers, sizes, replace(plan, size=top), tight=False)
 
-    def _solid(self, buffers: Sequence[Lifetime], sizes: Sequence[int]) -> list[int]:
+    def _never_empty(self, buffers: Sequence[Lifetime], sizes: Sequence[int]) -> list[int]:
         """A buffer that is empty for this shape still needs its place for the others."""
         pairs = zip(buffers, sizes, strict=True)
         return [max(size, self._unit * is_symbolic(buffer.size)) for buffer, size in pairs]
@@ -142,7 +142,7 @@ class _Planner:
     def _search(
         self, buffers: Sequence[Lifetime], sizes: Sequence[int], quick: bool = False
     ) -> Plan:
-        pairs = zip(buffers, self._solid(buffers, sizes), strict=True)
+        pairs = zip(buffers, self._never_empty(buffers, sizes), strict=True)
         problem = [Buffer(b.id, b.lower, b.upper, size, self._unit) for b, size in pairs]
         return self._target.plan(problem, self._pool, quick=quick)
 

@@ -17,9 +17,9 @@ from moorage.compilation.shape_values import is_if, is_planned, units
 from moorage.errors import ModelError
 from moorage.graph.edit import Names, bodies, map_bodies, walk, without_dead_code
 from moorage.graph.loops import is_loop
-from moorage.graph.passes import contraction, counting, recurrences, repetition
+from moorage.graph.passes import counting, einsum, loops, recurrent_layers
 from moorage.graph.passes.absorb import absorb_widening, has_narrow_weights
-from moorage.graph.passes.sketch import Sketch
+from moorage.graph.passes.rewriter import Rewriter
 from moorage.graph.values import LOWERED_DOMAIN, Node, Subgraph
 from moorage.plugins.compiler import Compiler
 
@@ -28,22 +28,22 @@ class _Rule(NamedTuple):
     """How one operator is lowered, and for which backends."""
 
     is_for: Callable[[Target], bool]
-    write: Callable[[Sketch], bool]
-    """Sketches the parts of a node, or says that it cannot."""
+    write: Callable[[Rewriter], bool]
+    """Writes the parts of a node, or says that it cannot."""
 
 
 _LOOPS, _COUNTS = attrgetter("capabilities.loops"), attrgetter("capabilities.counts")
 _RULES: Mapping[str, _Rule] = {
-    **dict.fromkeys(("RNN", "GRU", "LSTM"), _Rule(_LOOPS, recurrences.looped_layer)),
-    "Loop": _Rule(_LOOPS, repetition.planned_loop),
-    "Scan": _Rule(_LOOPS, repetition.planned_scan),
-    "If": _Rule(_LOOPS, repetition.planned_branches),  # only in a loop: the runtime does the others
+    **dict.fromkeys(("RNN", "GRU", "LSTM"), _Rule(_LOOPS, recurrent_layers.looped_layer)),
+    "Loop": _Rule(_LOOPS, loops.planned_loop),
+    "Scan": _Rule(_LOOPS, loops.planned_scan),
+    "If": _Rule(_LOOPS, loops.planned_branches),  # only in a loop: the runtime does the others
     "NonZero": _Rule(_COUNTS, counting.non_zero),
     "Compress": _Rule(_COUNTS, counting.compress),
     "NonMaxSuppression": _Rule(_COUNTS, counting.suppression),
     "RoiAlign": _Rule(_COUNTS, counting.roi_align),
     # Its parts are all standard, so they need no declaration.
-    "Einsum": _Rule(lambda target: isinstance(target.backend, Compiler), contraction.product),
+    "Einsum": _Rule(lambda target: isinstance(target.backend, Compiler), einsum.product),
 }
 
 
@@ -61,7 +61,7 @@ def lowered(graph: Subgraph, targets: Sequence[Target]) -> tuple[Subgraph, dict[
     return lowering.graph(graph), lowering.origins
 
 
-def with_one_turn_limit(
+def with_shared_max_turns(
     targets: Sequence[Target], options: Mapping[str, Mapping[str, Any]]
 ) -> Mapping[str, Mapping[str, Any]]:
     """A `max_turns` that is set for one backend also holds for those that have none set.
@@ -128,9 +128,9 @@ class _Lowering:
 
     def _parts(self, node: Node, target: Target) -> Sequence[Node]:
         """Nothing, unless this backend would run them all."""
-        rule, sketch = _rule(node), Sketch(node, self._names)
+        rule, rewriter = _rule(node), Rewriter(node, self._names)
         try:
-            if not (rule and rule.is_for(target) and rule.write(sketch)):
+            if not (rule and rule.is_for(target) and rule.write(rewriter)):
                 return ()
         except ModelError:  # it may lie in a branch that is never taken; if not, a run says so
             return ()
@@ -139,7 +139,7 @@ class _Lowering:
             nodes = (part for each in body.nodes for part in self._parts(each, target) or (each,))
             return replace(body, nodes=tuple(nodes))
 
-        graph = without_dead_code(sketch.graph((), tuple(node.writes)))
+        graph = without_dead_code(rewriter.graph((), tuple(node.writes)))
         parts = [map_bodies(part, inside) for part in graph.nodes]
         return parts if all(_takes(target, part) for part in parts) else ()
 

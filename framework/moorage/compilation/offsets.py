@@ -28,12 +28,12 @@ from moorage.symbolic import (
     where,
 )
 
-_TOLERATED = 1.08
+_MAX_WASTE = 1.08
 """A plan is added while some shape would take more than this many times its bound."""
-_MOST_PLANS = 6
-_LADDER = (1, 3, 8, 24, 64, 192, 512, 2048)
+_MAX_PLANS = 6
+_TRIAL_SIZES = (1, 3, 8, 24, 64, 192, 512, 2048)
 """The values of each symbol at which the plans are tried."""
-_MOST_TRIALS = 256
+_MAX_TRIALS = 256
 _LARGEST_TRIAL = 1 << 33
 
 Names: TypeAlias = Sequence[str | None]
@@ -81,11 +81,11 @@ def tightest(
     stackings = [compacted(buffers, first, unit)]
     trials = list(_trials(buffers, example, names))
     wastes = [math.inf] * len(trials)
-    while trials and len(stackings) < _MOST_PLANS:
+    while trials and len(stackings) < _MAX_PLANS:
         size = Evaluator([stackings[-1].size])
         latest = (unit * size(trial.symbols)[0] / trial.bound for trial in trials)
         wastes = list(map(min, wastes, latest))
-        if max(wastes) <= _TOLERATED:
+        if max(wastes) <= _MAX_WASTE:
             break
         worst = wastes.index(max(wastes))
         wastes[worst] = 0  # even if its own plan is no better
@@ -148,11 +148,11 @@ def _grid(moving: frozenset[int], example: Sequence[int], names: Names) -> Itera
     groups: dict[str | int, list[int]] = {}
     for number in sorted(moving):
         groups.setdefault(names[number] or number, []).append(number)
-    every, dice = symbols(), random.Random(0)
+    every, generator = symbols(), random.Random(0)
     limits = (bounds(every[first]) for first, *_ in groups.values())
-    ladders = [sorted({min(max(rung, low), high) for rung in _LADDER}) for low, high in limits]
-    drawn = ([dice.choice(ladder) for ladder in ladders] for _ in range(_MOST_TRIALS))
-    few = math.prod(map(len, ladders)) <= _MOST_TRIALS
-    for values in itertools.product(*ladders) if few else drawn:
+    choices = [sorted({min(max(size, low), high) for size in _TRIAL_SIZES}) for low, high in limits]
+    drawn = ([generator.choice(sizes) for sizes in choices] for _ in range(_MAX_TRIALS))
+    few = math.prod(map(len, choices)) <= _MAX_TRIALS
+    for values in itertools.product(*choices) if few else drawn:
         chosen = {n: v for numbers, v in zip(groups.values(), values, strict=True) for n in numbers}
         yield [chosen.get(number, value) for number, value in enumerate(example)]

@@ -9,7 +9,7 @@ from typing import TypeAlias
 from moorage.compilation.placement import Target
 
 
-class Own(Enum):
+class RuntimeWork(Enum):
     """Work that the runtime does itself."""
 
     ARITHMETIC = auto()
@@ -18,7 +18,7 @@ class Own(Enum):
     """An `If`. It is a run by itself, and waits until nothing else is ready."""
 
 
-Lane: TypeAlias = Target | Own
+Lane: TypeAlias = Target | RuntimeWork
 Sources: TypeAlias = Mapping[int, bool]
 """The units that one depends on, each with whether it must be in an earlier run."""
 
@@ -27,9 +27,9 @@ def order(lanes: Sequence[Lane], sources: Sequence[Sources]) -> list[list[int]]:
     """Units, by number, in runs of one lane. Each backend is tried first, for the fewest runs."""
 
     def calls(runs: list[list[int]]) -> int:
-        return sum(any(not isinstance(lanes[unit], Own) for unit in run) for run in runs)
+        return sum(any(not isinstance(lanes[unit], RuntimeWork) for unit in run) for run in runs)
 
-    backends = dict.fromkeys(lane for lane in lanes if not isinstance(lane, Own))
+    backends = dict.fromkeys(lane for lane in lanes if not isinstance(lane, RuntimeWork))
     tries = (list(_Frontier(lanes, sources).runs(first)) for first in backends or [None])
     return min(tries, key=calls)
 
@@ -44,17 +44,17 @@ class _Frontier:
         self._ready: dict[Lane, list[int]] = defaultdict(list)
         for unit, each in enumerate(sources):
             for source, later in each.items():
-                self._followers[source, later or lanes[source] is Own.BRANCH].append(unit)
+                self._followers[source, later or lanes[source] is RuntimeWork.BRANCH].append(unit)
             if not each:
                 self._ready[lanes[unit]].append(unit)
 
     def runs(self, first: Target | None) -> Iterator[list[int]]:
         backend = first if first and self._ready[first] else None
         while any(self._ready.values()):
-            run = self._drain(Own.ARITHMETIC)
+            run = self._drain(RuntimeWork.ARITHMETIC)
             if backend := backend or self._earliest_backend():
-                run += self._drain(Own.ARITHMETIC, backend)
-            run = run or [heapq.heappop(self._ready[Own.BRANCH])]
+                run += self._drain(RuntimeWork.ARITHMETIC, backend)
+            run = run or [heapq.heappop(self._ready[RuntimeWork.BRANCH])]
             for unit in run:
                 self._release(unit, later=True)
             yield run
@@ -69,7 +69,9 @@ class _Frontier:
         return done
 
     def _earliest_backend(self) -> Target | None:
-        waiting = (lane for lane, heap in self._ready.items() if heap and not isinstance(lane, Own))
+        waiting = (
+            lane for lane, heap in self._ready.items() if heap and not isinstance(lane, RuntimeWork)
+        )
         return min(waiting, key=lambda target: self._ready[target][0], default=None)
 
     def _release(self, unit: int, *, later: bool) -> None:

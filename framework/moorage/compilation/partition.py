@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from moorage.compilation.ordering import Lane, Own, Sources, order
+from moorage.compilation.ordering import Lane, RuntimeWork, Sources, order
 from moorage.compilation.placement import Placer, Target
 from moorage.compilation.shape_values import branches, is_if, measures, units
 from moorage.errors import PluginError
@@ -106,33 +106,37 @@ class _Scheduler:
         return tuple(reversed(items))
 
     def _lane(self, unit: tuple[Node, ...]) -> Lane:
-        return self._placer.choose(unit) or (Own.BRANCH if is_if(unit[0]) else Own.ARITHMETIC)
+        return self._placer.choose(unit) or (
+            RuntimeWork.BRANCH if is_if(unit[0]) else RuntimeWork.ARITHMETIC
+        )
 
     def _sources(self) -> Iterator[Sources]:
-        makers: dict[str, tuple[int, Node]] = {}
+        producers: dict[str, tuple[int, Node]] = {}
         for at, unit in enumerate(self._units):
             sources = {at - 1: False} if self._in_order and at else {}
             for reader, tensor in ((node, tensor) for node in unit for tensor in node.reads):
-                if tensor.name in makers:
-                    source, maker = makers[tensor.name]
-                    sources[source] = sources.get(source) or self._reads_back(maker, tensor, reader)
-            makers.update((tensor.name, (at, node)) for node in unit for tensor in node.writes)
+                if tensor.name in producers:
+                    source, producer = producers[tensor.name]
+                    sources[source] = sources.get(source) or self._reads_back(
+                        producer, tensor, reader
+                    )
+            producers.update((tensor.name, (at, node)) for node in unit for tensor in node.writes)
             yield sources
 
-    def _reads_back(self, maker: Node, tensor: Tensor, reader: Node) -> bool:
+    def _reads_back(self, producer: Node, tensor: Tensor, reader: Node) -> bool:
         """Whether the maker must have run before the reader can be specialised."""
-        unsized = maker not in self._deciding and not tensor.sized
+        unsized = producer not in self._deciding and not tensor.sized
         awaited = any(each.name == tensor.name for each in self._deciding.get(reader, ()))
-        return unsized or (awaited and maker not in self._evaluated)
+        return unsized or (awaited and producer not in self._evaluated)
 
     def _item(self, run: Sequence[int], needed: set[str]) -> Part | Branch:
         """`needed` names what the graph's outputs and later items read."""
         nodes = tuple(node for at in run for node in self._units[at])
         lanes = [self._lanes[at] for at in run]
-        reads = tuple(tensor.name for tensor in _outside(nodes))
+        reads = tuple(tensor.name for tensor in _external_inputs(nodes))
         decisive = {tensor.name for node in nodes for tensor in self._values_needed(node)}
         awaits = tuple(name for name in reads if name in decisive)
-        if lanes == [Own.BRANCH]:
+        if lanes == [RuntimeWork.BRANCH]:
             then, otherwise = (
                 _Scheduler(side, self._placer, self._in_order).schedule()
                 for side in branches(nodes[0])
@@ -142,8 +146,8 @@ class _Scheduler:
         measured = self._measured(nodes, own)
         written = (tensor for node in own for tensor in node.writes)
         outputs = tuple(t for t in written if t.name in needed or t.name in measured)
-        target = next((lane for lane in lanes if not isinstance(lane, Own)), None)
-        return Part(target, nodes, Subgraph(own, _outside(own), outputs), reads, awaits)
+        target = next((lane for lane in lanes if not isinstance(lane, RuntimeWork)), None)
+        return Part(target, nodes, Subgraph(own, _external_inputs(own), outputs), reads, awaits)
 
     def _for_backend(self, nodes: Sequence[Node]) -> tuple[Node, ...]:
         """Without the shape arithmetic, that in the bodies of loops included."""
@@ -165,7 +169,7 @@ class _Scheduler:
         return {tensor.name for node in nodes for tensor in node.reads} - read
 
 
-def _outside(nodes: Sequence[Node]) -> tuple[Tensor, ...]:
+def _external_inputs(nodes: Sequence[Node]) -> tuple[Tensor, ...]:
     made = {tensor.name for node in nodes for tensor in node.writes}
     read = (tensor for node in nodes for tensor in node.reads)
     return tuple({t.name: t for t in read if not t.constant and t.name not in made}.values())

@@ -12,7 +12,7 @@ from moorage.graph import meaning
 from moorage.graph.values import Node, Subgraph
 from moorage.plugins import Backend, Capabilities
 
-_LISTED = 12
+_MAX_LISTED = 12
 
 
 class Target(Protocol):
@@ -28,7 +28,7 @@ class Target(Protocol):
     def available(self) -> bool: ...
 
     @property
-    def dormant_priority(self) -> int | None:
+    def priority_while_closed(self) -> int | None:
         """Set while it is closed, and would rather stay so until a node needs it."""
 
     def blamed(self, action: str) -> AbstractContextManager[None]:
@@ -49,7 +49,7 @@ class Placer:
     targets: Sequence[Target]
     shapes: ShapeValues
     origins: Mapping[str, LoweredFrom] = field(default_factory=dict)
-    _verdicts: dict[tuple[str, str], str | None] = field(default_factory=dict)
+    _refusals: dict[tuple[str, str], str | None] = field(default_factory=dict)
 
     def by_runtime(self, node: Node) -> bool:
         return node in self.shapes.evaluated or (is_if(node) and node in self.shapes.deciding)
@@ -59,14 +59,15 @@ class Placer:
         refused: dict[tuple[str, str], str] = {}
         for unit in self._units(graph):
             if not self.by_runtime(unit[0]) and self.choose(unit) is None:
-                for node in self._culprits(unit):
+                for node in self._unsupported(unit):
                     refused.setdefault((node.domain, node.op), self._explained(node, unit))
         if refused:
             listed = list(refused.values())
-            more = f", nor {len(listed) - _LISTED} more" if len(listed) > _LISTED else ""
+            more = f", nor {len(listed) - _MAX_LISTED} more" if len(listed) > _MAX_LISTED else ""
+            these = "these operators" if listed[1:] else "this operator"
             raise UnsupportedError(
-                f"No backend can run {', nor '.join(listed[:_LISTED])}{more}. Allow more backends, "
-                f"or install a plugin with {'these operators' if listed[1:] else 'this operator'}."
+                f"No backend can run {', nor '.join(listed[:_MAX_LISTED])}{more}. Allow more "
+                f"backends, or install a plugin with {these}."
             )
 
     def choose(self, unit: tuple[Node, ...]) -> Target | None:
@@ -76,7 +77,7 @@ class Placer:
         return next((t for t in self.targets if self._refusal(t, unit) is None), None)
 
     def reject(self, target: Target, node: str, reason: str) -> None:
-        self._verdicts[target.id, node] = reason
+        self._refusals[target.id, node] = reason
 
     def placed(self, graph: Subgraph) -> Iterator[PlacedNode]:
         """Where each node went, and why the backends before that one did not take it."""
@@ -92,13 +93,13 @@ class Placer:
         """The same with every backend's reason, and no error. What the runtime runs is left out."""
         for unit, lowered_for in self._as_written(graph):
             if not self.by_runtime(unit[0]):
-                verdicts = {
+                refusals = {
                     target.id: None if target is lowered_for else self._refusal(target, unit)
                     for target in self.targets
                 }
-                taker = next((name for name, why in verdicts.items() if why is None), None)
-                reasons = {name: why for name, why in verdicts.items() if why is not None}
-                yield from (PlacedNode(node.name, node.op, taker, reasons) for node in unit)
+                chosen = next((name for name, why in refusals.items() if why is None), None)
+                reasons = {name: why for name, why in refusals.items() if why is not None}
+                yield from (PlacedNode(node.name, node.op, chosen, reasons) for node in unit)
 
     def _as_written(self, graph: Subgraph) -> Iterator[tuple[tuple[Node, ...], Target | None]]:
         """The model's own nodes: one that was lowered comes once, with its backend."""
@@ -117,12 +118,14 @@ class Placer:
                 for branch in branches(unit[0]):
                     yield from self._units(branch)
 
-    def _culprits(self, unit: tuple[Node, ...]) -> list[Node]:
+    def _unsupported(self, unit: tuple[Node, ...]) -> list[Node]:
         """An operator that is missing leaves its results untyped, so its readers fail with it."""
-        hopeless = [node for node in unit if all(self._why_not(t, node) for t in self.targets)]
-        missing = list(filter(is_foreign, hopeless))
+        refused_by_all = [
+            node for node in unit if all(self._why_not(t, node) for t in self.targets)
+        ]
+        missing = list(filter(is_foreign, refused_by_all))
         refused = (node for node in unit if self._why_not(self.targets[-1], node))
-        return missing or hopeless[:1] or [next(refused, unit[0])]
+        return missing or refused_by_all[:1] or [next(refused, unit[0])]
 
     def _explained(self, node: Node, unit: tuple[Node, ...]) -> str:
         """The node, and what the backends say. Those that say the same are listed together."""
@@ -130,12 +133,12 @@ class Placer:
             domain = f" of domain {node.domain!r}" if node.domain else ""
             return f"{node}{domain} ({node.definition.refusal})"
         missing = is_foreign(node)
-        sayers: dict[str, list[str]] = {}
+        by_reason: dict[str, list[str]] = {}
         for target in self.targets:
             reason = self._why_not(target, node) or self._refusal(target, unit) or ""
             lacking = missing and node.op in reason
-            sayers.setdefault("no such operator" if lacking else reason, []).append(target.id)
-        reasons = "; ".join(f"{', '.join(ids)}: {reason}" for reason, ids in sayers.items())
+            by_reason.setdefault("no such operator" if lacking else reason, []).append(target.id)
+        reasons = "; ".join(f"{', '.join(ids)}: {reason}" for reason, ids in by_reason.items())
         if not missing:
             return f"{node} ({reasons})"
         domain = f" of domain {node.domain!r}" if node.domain else ""
@@ -154,11 +157,11 @@ class Placer:
         if (origin := self.origins.get(node.name)) and origin.node is not node:
             if target is not origin.target:
                 return f"it is a part of {origin.node}, which runs on {origin.target.id!r}"
-            return self._verdicts.get((target.id, node.name))
+            return self._refusals.get((target.id, node.name))
         key = target.id, node.name
-        if key not in self._verdicts:
-            self._verdicts[key] = why_not(target, node)
-        return self._verdicts[key]
+        if key not in self._refusals:
+            self._refusals[key] = why_not(target, node)
+        return self._refusals[key]
 
 
 def why_not(target: Target, node: Node) -> str | None:

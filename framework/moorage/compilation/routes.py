@@ -71,7 +71,7 @@ class Routes:
         self._results = {variant.origin(each.output): each for each in self._arrangement.state}
         for number, call in enumerate(variant.calls):
             self._add(number, call)
-        self._settle_state()
+        self._route_state()
 
     @property
     def needs(self) -> Needs:
@@ -84,28 +84,28 @@ class Routes:
         buffers = {name: BufferId(backend, name, number) for name in sizes if name in named}
         for local, name in call.inputs.items():
             if local in named:
-                buffers[local] = self._bring(name, backend)
+                buffers[local] = self._input_buffer(name, backend)
         for name in call.outputs:
-            buffers[name] = self._make(name, backend)
+            buffers[name] = self._output_buffer(name, backend)
         for local, buffer in buffers.items():
             self._sizes[buffer] = maximum(self._sizes.get(buffer, sizes[local]), sizes[local])
         # Outputs stay until the call has ended; an empty one may have no step at all.
         ending = Use(reads=tuple(buffers[name] for name in call.outputs))
-        self._act(Execute(call, buffers), *(_use(step, buffers) for step in steps), ending)
+        self._add_action(Execute(call, buffers), *(_use(step, buffers) for step in steps), ending)
         for name in call.outputs:
             if name in self._leaving and (self._variant.following or name not in self._results):
-                self._act(CopyOut(buffers[name]))
-                if self._lasts(name):
+                self._add_action(CopyOut(buffers[name]))
+                if self._is_carried_in_place(name):
                     self.lasting.add(buffers[name])
                     self._pinned.add(buffers[name])
 
-    def _lasts(self, name: str) -> bool:
+    def _is_carried_in_place(self, name: str) -> bool:
         """Whether a tensor that leaves is only for later stages, and they need no host copy."""
         stage = self._variant.following
         own = name not in self._bindable and name not in self._results
         return own and stage is not None and stage.counted and name not in stage.valued
 
-    def _settle_state(self) -> None:
+    def _route_state(self) -> None:
         """Let the state's tensors be used where they lie, or else have them copied."""
         for tensor in self._arrangement.state:
             home, origin = self._network.home(tensor), self._variant.origin(tensor.output)
@@ -123,7 +123,7 @@ class Routes:
             else:
                 self._note_copy(present, present.backend, "state", obstacle)
             if not self._variant.following:  # it stays until nothing can fail any more
-                self._act(CopyOut(present), Use(reads=(present,)))
+                self._add_action(CopyOut(present), Use(reads=(present,)))
 
     def _obstacle(self, buffer: BufferId, home: str) -> str | None:
         if buffer.backend != home:
@@ -158,17 +158,17 @@ class Routes:
         if not known((size := self._variant.tensors[buffer.name].nbytes) == 0):
             self.crossings.append(Crossing(buffer.name, source, target, size, "copy", reason))
 
-    def _act(self, action: Action, *uses: Use) -> None:
+    def _add_action(self, action: Action, *uses: Use) -> None:
         self.actions.append((len(self._uses), action))
         self._uses += uses
 
-    def _make(self, name: str, backend: str) -> BufferId:
+    def _output_buffer(self, name: str, backend: str) -> BufferId:
         buffer = self._made[name] = self._present[backend, name] = self._buffer(backend, name)
         if (source := self._arrangement.ties.get(name)) is not None:
-            self._ties[buffer] = self._bring(source, backend)
+            self._ties[buffer] = self._input_buffer(source, backend)
         return buffer
 
-    def _bring(self, name: str, backend: str) -> BufferId:
+    def _input_buffer(self, name: str, backend: str) -> BufferId:
         """Where a backend finds a tensor, after whatever it takes to get it there."""
         if (backend, name) not in self._present:
             made = self._made.get(name)
@@ -178,7 +178,7 @@ class Routes:
 
     def _copy_in(self, name: str, backend: str) -> BufferId:
         buffer = self._buffer(backend, name)
-        self._act(CopyIn(buffer), Use(writes=(buffer,)))
+        self._add_action(CopyIn(buffer), Use(writes=(buffer,)))
         return buffer
 
     def _cross(self, made: BufferId, backend: str) -> BufferId:
@@ -189,7 +189,7 @@ class Routes:
             self._pinned.add(made)
             return made
         buffer = self._buffer(backend, made.name)
-        self._act(CopyAcross(made, buffer), Use(reads=(made,), writes=(buffer,)))
+        self._add_action(CopyAcross(made, buffer), Use(reads=(made,), writes=(buffer,)))
         return buffer
 
     def _route(self, made: BufferId, backend: str) -> tuple[str, str]:

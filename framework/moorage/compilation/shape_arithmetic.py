@@ -24,7 +24,7 @@ from moorage.graph.limits import HOST_BYTES
 from moorage.graph.values import Array, Data, Node, Tensor
 from moorage.symbolic import SymInt, floating, is_symbolic, maximum, minimum, pinned
 
-_MOST_ELEMENTS = 256
+_MAX_ELEMENTS = 256
 """A larger result is computed on plain numbers, and so holds for one shape."""
 
 
@@ -61,7 +61,7 @@ def evaluate(node: Node) -> tuple[Tensor | None, ...]:
         raise ModelError(f"{node} decides a shape with more than {HOST_BYTES} bytes.")
     if any(tensor.data and tensor.data.symbolic for tensor in node.reads):
         counts = [math.prod(tensor.dims) for tensor in written]
-        if not any(map(is_symbolic, counts)) and sum(counts) <= _MOST_ELEMENTS:
+        if not any(map(is_symbolic, counts)) and sum(counts) <= _MAX_ELEMENTS:
             return _by_formulas(node, outputs)
         node = node.with_tensors({tensor.name: _plain(tensor) for tensor in node.reads})
     arrays = meaning.evaluate(node, [tensor.value() if tensor else None for tensor in node.inputs])

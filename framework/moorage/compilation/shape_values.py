@@ -65,19 +65,18 @@ class ShapeValues:
     """The graph's inputs whose values decide shapes or branches."""
     read_backs: tuple[str, ...]
     """Why a run may have to stop and look at its data before it can go on."""
+    unbounded: tuple[str, ...]
+    """Those of `read_backs` that are no counts, and so cannot be planned."""
 
     @property
     def random_keys(self) -> frozenset[str]:
         """The tensors that each run fills with random bits."""
         return frozenset(t.name for node in filter(is_entropy, self.evaluated) for t in node.writes)
 
-    unbounded: tuple[str, ...]
-    """Those of `read_backs` that are no counts, and so cannot be planned."""
-
 
 def shape_values(graph: Subgraph) -> ShapeValues:
-    nodes = list(_transparent(graph))
-    deciding = {node: _deciding(node) for node in nodes}
+    nodes = list(_understood_nodes(graph))
+    deciding = {node: _deciding_inputs(node) for node in nodes}
     computable = _computable(graph, nodes)
     needed = {tensor.name for tensors in deciding.values() for tensor in tensors}
     evaluated = set()
@@ -97,7 +96,7 @@ def shape_values(graph: Subgraph) -> ShapeValues:
     read_backs = tuple(_read_backs(graph, evaluated, deciding, set(inputs)))
     counts = {tensor.name for node in filter(is_count, nodes) for tensor in node.writes}
     unbounded = tuple(_read_backs(graph, evaluated, deciding, {*inputs, *counts}))
-    for inner in map(_inside, filter(is_loop, nodes)):
+    for inner in map(_body_shape_values, filter(is_loop, nodes)):
         evaluated |= inner.evaluated
         deciding |= inner.deciding
     return ShapeValues(frozenset(evaluated), deciding, inputs, read_backs, unbounded)
@@ -105,11 +104,11 @@ def shape_values(graph: Subgraph) -> ShapeValues:
 
 def is_planned(loop: Node) -> bool:
     """Whether a loop's body has one plan for all turns: no branch, and no size that varies."""
-    inner, nodes = _inside(loop), Loop.of(loop).body.nodes
+    inner, nodes = _body_shape_values(loop), Loop.of(loop).body.nodes
     return not inner.read_backs and all(n in inner.deciding and not is_if(n) for n in nodes)
 
 
-def _inside(loop: Node) -> ShapeValues:
+def _body_shape_values(loop: Node) -> ShapeValues:
     """Those of a loop's body. It knows what it captures, but not what the turns change."""
     outer = tuple(tensor for tensor in loop.captures if not tensor.constant)
     return shape_values(replace(Loop.of(loop).body, inputs=outer))
@@ -139,14 +138,14 @@ def _read_backs(
                     known.add(outer.name)
 
 
-def _transparent(graph: Subgraph) -> Iterator[Node]:
+def _understood_nodes(graph: Subgraph) -> Iterator[Node]:
     """The nodes whose meaning the framework knows; an `If` comes after the nodes it holds."""
     for node, *others in units(graph):
         if others or any(tensor.dtype is None for tensor in (*node.reads, *node.writes)):
             continue
         if is_if(node):
             for branch in branches(node):
-                yield from _transparent(branch)
+                yield from _understood_nodes(branch)
             yield node
         elif (
             measures(node)
@@ -169,11 +168,11 @@ def _has_known_sizes(node: Node) -> bool:
     )
 
 
-def _deciding(node: Node) -> tuple[Tensor, ...]:
+def _deciding_inputs(node: Node) -> tuple[Tensor, ...]:
     if measures(node):
         return ()
     if is_loop(node):
-        needed = _inside(node).inputs
+        needed = _body_shape_values(node).inputs
         return tuple(
             filter(None, (node.inputs[0], *(t for t in node.captures if t.name in needed)))
         )
@@ -188,7 +187,7 @@ def _deciding(node: Node) -> tuple[Tensor, ...]:
 
 def _computable(graph: Subgraph, nodes: list[Node]) -> set[Node]:
     """Nodes that follow from shapes, small constants and small integer inputs alone."""
-    known = {tensor.name for tensor in graph.inputs if _is_setting(tensor)}
+    known = {tensor.name for tensor in graph.inputs if _is_small_integer_input(tensor)}
     found = set()
     for node in nodes:
         ready = (t.name in known or (t.constant and t.nbytes <= SMALL_BYTES) for t in node.reads)
@@ -199,7 +198,7 @@ def _computable(graph: Subgraph, nodes: list[Node]) -> set[Node]:
     return found
 
 
-def _is_setting(tensor: Tensor) -> bool:
+def _is_small_integer_input(tensor: Tensor) -> bool:
     if tensor.dtype is None or tensor.dtype.kind not in "biu" or not tensor.sized:
         return False
     return math.prod(tensor.dims) <= _SMALL_INPUT_ELEMENTS

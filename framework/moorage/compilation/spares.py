@@ -22,11 +22,12 @@ from moorage.compilation.compiled import (
     Variant,
     has_symbolic_elements,
 )
-from moorage.compilation.coverage import MOST_VARIANTS, covering
-from moorage.compilation.specialise import MisfitError, Specialiser
+from moorage.compilation.counts import next_inputs
+from moorage.compilation.coverage import MAX_VARIANTS, variants_for_ranges
+from moorage.compilation.specialise import ShapeMismatchError, Specialiser
 from moorage.errors import InputError, ModelError
 from moorage.graph.values import Array, Tensor
-from moorage.symbolic import Domain, evaluated
+from moorage.symbolic import Domain
 from moorage.symbolic._expressions import operands_first
 
 LIKELY_SIZES = range(1025)
@@ -34,19 +35,19 @@ LIKELY_SIZES = range(1025)
 _SAMPLED_SIZES = (64, 512, 256, 1, 2, 0, 3, 17)
 _SMALL_NUMBERS = (1, 2, 0, 5, 64)
 _LARGEST_GUESS = 1 << 20
-_MOST_GUESSES = 16
+_MAX_GUESSES = 16
 """For the values of one stage, after one path to it."""
-_MOST_VISITS, _MOST_FAILURES, _MOST_NARROW = 2000, 128, 8
+_MAX_VISITS, _MAX_FAILURES, _MAX_NARROW = 2000, 128, 8
 
 Given = Mapping[str, Tensor]
 
 
-def foreseen(specialiser: Specialiser, network: CompiledNetwork) -> list[Variant]:
+def likely_variants(specialiser: Specialiser, network: CompiledNetwork) -> list[Variant]:
     """Those that the network does not have yet."""
     walk, likely = _Walk(specialiser, network), network.signature.bounded(LIKELY_SIZES)
     if network.signature.open_axes() is None:
         with suppress(InputError):  # the model may take only larger sizes
-            walk.made += covering(specialiser, network.start, likely)
+            walk.made += variants_for_ranges(specialiser, network.start, likely)
     if (axes := likely.open_axes()) is not None and (network.start.valued or network.read_backs):
         count = len(axes)
         points = [v.domain.example[:count] for v in (*network.variants, *walk.made)]
@@ -67,11 +68,12 @@ class _Walk:
     def explore(self, starts: Iterable[Given]) -> None:
         waiting = deque[tuple[Stage, Given]]((self._network.start, given) for given in starts)
         seen: set[object] = set()
-        while waiting and len(seen) < _MOST_VISITS:
+        while waiting and len(seen) < _MAX_VISITS:
             for match, given in self._matches(*waiting.popleft()):
                 if match not in seen:
                     seen.add(match)
-                    if (stage := match.variant.following) and (known := _after(match, given)):
+                    stage = match.variant.following
+                    if stage and (known := next_inputs(match, stage, given)):
                         waiting.append((stage, known))
 
     def _matches(self, stage: Stage, known: Given) -> Iterator[tuple[Match, Given]]:
@@ -80,7 +82,7 @@ class _Walk:
         numbers, tried = list(_SMALL_NUMBERS), 0
         for number in numbers:  # which grows
             for values in itertools.product(*(_guesses(each, number) for each in unknown)):
-                if (tried := tried + 1) > _MOST_GUESSES:
+                if (tried := tried + 1) > _MAX_GUESSES:
                     return
                 guessed = (Tensor.of(t.name, v) for t, v in zip(unknown, values, strict=True))
                 given = {**known, **{tensor.name: tensor for tensor in guessed}}
@@ -98,38 +100,20 @@ class _Walk:
             if variant.form == form and self._test(variant)(symbols):
                 return Match(variant, symbols), variant.domain
         narrow = sum(v.form == form and (v.domain.pinned or not v.symbolic) for v in self.made)
-        spent = len(self.made) >= MOST_VARIANTS or self._failures >= _MOST_FAILURES
-        if spent or narrow >= _MOST_NARROW:
+        spent = len(self.made) >= MAX_VARIANTS or self._failures >= _MAX_FAILURES
+        if spent or narrow >= _MAX_NARROW:
             return None, None
         try:
             self.made.append(self._specialiser.variant(stage, given))
         except (InputError, ModelError) as error:
             self._failures += 1
-            return None, error.domain if isinstance(error, MisfitError) else None
+            return None, error.domain if isinstance(error, ShapeMismatchError) else None
         return Match(self.made[-1], symbols), self.made[-1].domain
 
     def _test(self, variant: Variant) -> Callable[[Sequence[int]], bool]:
         if variant not in self._tests:
             self._tests[variant] = variant.test()
         return self._tests[variant]
-
-
-def _after(match: Match, earlier: Given) -> Given | None:
-    """The inputs of the following stage, with the values that are no guess. None if unsized."""
-    variant, symbols = match
-    assert variant.following is not None
-    names = [tensor.name for tensor in variant.following.inputs]
-    if not all(name in variant.tensors for name in names):
-        return None
-    given = {t.name: t for t in evaluated([variant.tensors[name] for name in names], symbols)}
-    for name in variant.following.valued:
-        if name in variant.values:
-            items = evaluated(variant.values[name].ravel().tolist(), symbols)
-            value = np.array(items, given[name].dtype).reshape(given[name].dims)
-            given[name] = Tensor.of(name, value)
-        elif name in earlier and earlier[name].constant:
-            given[name] = replace(given[name], data=earlier[name].data)
-    return given
 
 
 def _guesses(tensor: Tensor, number: int) -> list[Array]:

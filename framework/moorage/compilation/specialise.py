@@ -26,7 +26,7 @@ from moorage.plugins import Program
 from moorage.symbolic import Domain, Trace, is_symbolic, maximum, pinned, symbols
 
 
-class MisfitError(InputError):
+class ShapeMismatchError(InputError):
     """Inputs that the model cannot take. All those in `domain` fail in the same way."""
 
     domain: Domain | None = None
@@ -86,7 +86,7 @@ class Specialiser:
                 pass  # plain numbers make the better message
         try:
             walk = _Walk(self._schedule, self._shapes, stage, given, calling=True).finish()
-        except MisfitError as error:
+        except ShapeMismatchError as error:
             error.domain = traced.domain if traced else None
             raise
         return walk.variant(form, Domain(example=example), names, self._outputs)
@@ -224,44 +224,46 @@ class _Walk:
         (condition,) = self._shapes.deciding[branch.node]
         value = self._tensors.get(condition.name, condition).value()
         if value.size != 1:
-            raise MisfitError(f"The condition of {branch.node} has {value.size} values, not one.")
+            raise ShapeMismatchError(
+                f"The condition of {branch.node} has {value.size} values, not one."
+            )
         return bool(value.item())
 
     def _specialise(self, part: Part) -> None:
-        shown: dict[str, Tensor] = {}
+        visible: dict[str, Tensor] = {}
         try:
             for node in part.nodes:
-                self._size(part, node, shown)
+                self._size(part, node, visible)
         except ModelError as error:
-            raise MisfitError(f"These inputs do not fit the model. {error}") from None
+            raise ShapeMismatchError(f"These inputs do not fit the model. {error}") from None
         if self._traced:
-            _check_taken(part, shown.values())
+            _require_symbolic_support(part, visible.values())
         if self._calling and part.target is not None and part.subgraph.outputs:
-            self._calls.append(self._call(part.target, part, shown))
+            self._calls.append(self._call(part.target, part, visible))
 
-    def _size(self, part: Part, node: Node, shown: dict[str, Tensor]) -> None:
+    def _size(self, part: Part, node: Node, visible: dict[str, Tensor]) -> None:
         sized = node.with_tensors(self._tensors)
         on_backend = node not in self._shapes.evaluated
         if on_backend and self._traced:
-            _check_taken(part, sized.reads)
+            _require_symbolic_support(part, sized.reads)
         if is_loop(node):
-            self._size_body(part, sized, shown)
+            self._size_body(part, sized, visible)
         outputs = [tensor for tensor in self._outputs(node, sized) if tensor]
         if is_count(node):
             self._counts[outputs[0].name] = maximum(list(sized.reads)[1].value().item(), 0)
         self._tensors.update((tensor.name, tensor) for tensor in outputs if tensor.sized)
         self._declared.update((tensor.name, tensor) for tensor in node.writes)
         if on_backend:
-            self._show(node, sized, outputs, shown)
+            self._expose(node, sized, outputs, visible)
 
-    def _size_body(self, part: Part, loop: Node, shown: dict[str, Tensor]) -> None:
+    def _size_body(self, part: Part, loop: Node, visible: dict[str, Tensor]) -> None:
         body = Loop.of(loop).body
         for tensor in body_inputs(loop):
-            self._tensors[tensor.name] = shown[tensor.name] = tensor
+            self._tensors[tensor.name] = visible[tensor.name] = tensor
         for node in body.nodes:
-            self._size(part, node, shown)
+            self._size(part, node, visible)
         for tensor in (tensor for tensor in body.outputs if not tensor.constant):
-            shown.setdefault(tensor.name, replace(self._tensors[tensor.name], data=None))
+            visible.setdefault(tensor.name, replace(self._tensors[tensor.name], data=None))
 
     def _outputs(self, node: Node, sized: Node) -> tuple[Tensor | None, ...]:
         if is_loop(node):
@@ -276,18 +278,18 @@ class _Walk:
 
         return infer_unknown(sized.with_tensors({t.name: _plain(t) for t in sized.reads}))
 
-    def _show(
-        self, node: Node, sized: Node, outputs: list[Tensor], shown: dict[str, Tensor]
+    def _expose(
+        self, node: Node, sized: Node, outputs: list[Tensor], visible: dict[str, Tensor]
     ) -> None:
         """A backend sees a value only where it must, so that it does not compile others in."""
         deciding = {tensor.name for tensor in self._shapes.deciding.get(node, ())}
         for declared, tensor in zip(node.reads, sized.reads, strict=True):
             if tensor.name in deciding:
-                shown[tensor.name] = tensor
-            elif tensor.name not in shown:
+                visible[tensor.name] = tensor
+            elif tensor.name not in visible:
                 plain = declared.constant or not tensor.constant
-                shown[tensor.name] = tensor if plain else replace(tensor, data=None)
-        shown.update((tensor.name, tensor) for tensor in outputs)
+                visible[tensor.name] = tensor if plain else replace(tensor, data=None)
+        visible.update((tensor.name, tensor) for tensor in outputs)
 
     def _call(self, target: Target, part: Part, tensors: dict[str, Tensor]) -> ProgramCall:
         with target.blamed("specialise a subgraph"):
@@ -325,7 +327,7 @@ def _is_open(tensor: Tensor) -> bool:
     return tensor.data is not None and tensor.data.symbolic
 
 
-def _check_taken(part: Part, tensors: Iterable[Tensor]) -> None:
+def _require_symbolic_support(part: Part, tensors: Iterable[Tensor]) -> None:
     takes = part.target is None or part.target.capabilities.symbolic_sizes
     if not takes and any(map(_is_open, tensors)):
         raise _NeedsIntegersError

@@ -10,10 +10,10 @@ from moorage.compilation.compiled import StateKind, StateTensor
 from moorage.compilation.signature import Signature
 from moorage.errors import InputError, UnsupportedError, unknown
 from moorage.graph.edit import walk
-from moorage.graph.passes.caches import Cache, Makers, tokens_first, with_stored_caches
+from moorage.graph.passes.caches import Cache, Producers, tokens_first, with_stored_caches
 from moorage.graph.values import Dim, Subgraph, Tensor
 
-_MOST_WILDCARDS = 4
+_MAX_WILDCARDS = 4
 
 
 def with_state(
@@ -75,10 +75,10 @@ def _expanded(result: object, source: object, outputs: Sequence[str]) -> Iterato
     if result in outputs:
         yield result, source
         return
-    if result.count("*") != source.count("*") or result.count("*") > _MOST_WILDCARDS:
+    if result.count("*") != source.count("*") or result.count("*") > _MAX_WILDCARDS:
         raise InputError(
             f"{result!r} and {source!r} must have as many * as each other, and at most "
-            f"{_MOST_WILDCARDS}: each stands for the same text on both sides."
+            f"{_MAX_WILDCARDS}: each stands for the same text on both sides."
         )
     pattern, pieces = "(.*)".join(map(re.escape, result.split("*"))), source.split("*")
     for output in outputs:
@@ -91,7 +91,7 @@ class _Analysis:
     """Tells the kind of each state tensor from the way in which the graph makes its output."""
 
     def __init__(self, graph: Subgraph, fed: Sequence[Tensor], in_place: bool) -> None:
-        self._makers, self._in_place = Makers(graph), in_place
+        self._producers, self._in_place = Producers(graph), in_place
         self._shared = {d for t in fed for d in t.shape or () if isinstance(d, str)}
         """Names of sizes that the other inputs have too, such as the batch's."""
         self._joined = {
@@ -121,7 +121,7 @@ class _Analysis:
     ) -> tuple[StateKind, int | None, Sequence[Dim]]:
         """Also its axis, and a shape that may know more of the other axes than the input does."""
         shape = past.shape or ()
-        if extension := self._makers.extension(present, past):
+        if extension := self._producers.extension(present, past):
             if type(shape[extension.axis]) is int and extension.placing:  # room to spare
                 return StateKind.FIXED, None, after
             if type(shape[extension.axis]) is int:
@@ -134,7 +134,7 @@ class _Analysis:
             return kind, extension.axis, new or after
         own = [at for at, d in enumerate(shape) if type(d) is not int and d not in self._shared]
         nameless_batch = own == [0] and shape[0] is None
-        if own and not nameless_batch and not self._makers.is_computed_from(present, past.name):
+        if own and not nameless_batch and not self._producers.is_computed_from(present, past.name):
             return StateKind.KEPT, own[-1], after
         for at in own:
             renamed = shape[at] and after[at] and shape[at] != after[at]

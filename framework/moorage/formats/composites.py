@@ -14,7 +14,7 @@ from moorage.errors import ModelError, UnsupportedError
 from moorage.formats.expansion import Expansion
 from moorage.formats.foreign import Formats
 from moorage.graph import custom
-from moorage.graph.definitions import Definition, Definitions, as_list, misfit
+from moorage.graph.definitions import Definition, Definitions, as_list, signature_mismatch
 from moorage.graph.edit import without_dead_code
 from moorage.graph.limits import MAX_NESTING
 from moorage.graph.values import Node, Subgraph, Tensor
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
     from moorage.formats.inference import Inference
 
-Spelling: TypeAlias = tuple[list[Node], list[Tensor | None]]
+Parts: TypeAlias = tuple[list[Node], list[Tensor | None]]
 """Typed nodes, and what among them stands for each output of a composite node."""
 
 
@@ -62,7 +62,7 @@ class Composites:
     def visit(self, node: Node, definition: Definition) -> Sequence[Node]:
         """What takes the node's place. One that its plugin refuses is left for the backends."""
         if (function := definition.function) is not None:
-            return self._either(node, lambda: self.called(function, node))
+            return self._whole_or_parts(node, lambda: self.called(function, node))
         try:
             nodes = self._by_plugin(node, definition)
         except UnsupportedError as error:
@@ -72,7 +72,7 @@ class Composites:
         self._extensions.used.add(definition.plugin)
         return nodes
 
-    def called(self, function: onnx.FunctionProto, node: Node) -> Spelling:
+    def called(self, function: onnx.FunctionProto, node: Node) -> Parts:
         body = self._reader.call(function, node)
         self._inference.note_uses(body)
         nodes = list(self._inference.visit(body.nodes))
@@ -81,32 +81,32 @@ class Composites:
         results = map(self._inference.latest, body.outputs)
         return nodes, [tensor and next(results) for tensor in node.outputs]
 
-    def whole(self, node: Node, spelt: Spelling, spell: Callable[[], Spelling]) -> Node | None:
+    def whole(self, node: Node, parts: Parts, expand: Callable[[], Parts]) -> Node | None:
         """The typed node, if a backend claims it. It keeps its parts, to be sized by them."""
         claims, inference = self._extensions.claims, self._inference
         if claims is None:
             return None
-        pairs = zip(node.outputs, spelt[1], strict=True)
+        pairs = zip(node.outputs, parts[1], strict=True)
         outputs = tuple(t and like and Tensor(t.name, like.dtype, like.shape) for t, like in pairs)
         node = replace(node, outputs=outputs)
         named = {t.name: inference.symbols.hinted(t) for t in (*node.reads, *node.writes)}
-        if not claims.keeps(node.with_tensors(named), spelt[0]):
+        if not claims.keeps(node.with_tensors(named), parts[0]):
             return None
-        with inference.apart():
-            nodes, results = spell()
+        with inference.isolated():
+            nodes, results = expand()
         body = Subgraph(tuple(nodes), tuple(node.reads), tuple(filter(None, results)))
         definition = replace(node.definition or Definition(), body=without_dead_code(body))
-        return inference.admitted(replace(node, definition=definition), outputs)
+        return inference.with_outputs(replace(node, definition=definition), outputs)
 
     def stand_for(self, node: Node, results: Sequence[Tensor | None]) -> None:
         pairs = zip(node.outputs, results, strict=True)
         self._inference.current.update((old.name, new) for old, new in pairs if old and new)
 
-    def _either(self, node: Node, spell: Callable[[], Spelling]) -> Sequence[Node]:
+    def _whole_or_parts(self, node: Node, expand: Callable[[], Parts]) -> Sequence[Node]:
         """Parts that a whole node makes needless stay for now: later nodes may share them."""
         with self._nested(node):
-            nodes, results = spell()
-            if whole := self.whole(node, (nodes, results), spell):
+            nodes, results = expand()
+            if whole := self.whole(node, (nodes, results), expand):
                 return [*nodes, whole]
         self.stand_for(node, results)
         return nodes
@@ -114,18 +114,18 @@ class Composites:
     def _by_plugin(self, node: Node, definition: Definition) -> Sequence[Node]:
         operator = definition.operator
         assert operator is not None
-        if reason := misfit(operator, node):
+        if reason := signature_mismatch(operator, node):
             raise UnsupportedError(reason)
         for tensor in node.reads:
             if tensor.dtype is None:
                 raise UnsupportedError(f"{tensor.name!r} is not known to be an array of numbers")
         if operator.expand:
-            return self._either(node, lambda: self._expanded(node, definition))
+            return self._whole_or_parts(node, lambda: self._expanded(node, definition))
         definition, outputs = custom.defined(node, definition)
         node = replace(node, definition=definition)
-        return [self._inference.admitted(node, self._inference.refined(node, outputs))]
+        return [self._inference.with_outputs(node, self._inference.refined(node, outputs))]
 
-    def _expanded(self, node: Node, definition: Definition) -> Spelling:
+    def _expanded(self, node: Node, definition: Definition) -> Parts:
         assert definition.operator is not None and definition.operator.expand is not None
         inference, nodes = self._inference, list[Node]()
 

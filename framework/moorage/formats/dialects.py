@@ -130,7 +130,7 @@ def _stft(body: _Body) -> str | None:
     return body("STFT", signal, *map(str, range(1, len(body.node.inputs))), **body.node.attributes)
 
 
-_SPELLINGS: Mapping[str, tuple[range, Callable[[_Body], str | None]]] = {
+_STANDARD_FORMS: Mapping[str, tuple[range, Callable[[_Body], str | None]]] = {
     "Affine": (range(10), _affine),
     "Crop": (range(10), _crop),
     "DynamicSlice": (range(10), _constant_slice),
@@ -145,11 +145,13 @@ _SPELLINGS: Mapping[str, tuple[range, Callable[[_Body], str | None]]] = {
 
 
 def is_known(node: Node) -> bool:
-    """Whether this module may have a spelling for the node."""
-    return not node.domain and node.op in _SPELLINGS and node.opset in _SPELLINGS[node.op][0]
+    """Whether this module may have a standard form for the node."""
+    return (
+        not node.domain and node.op in _STANDARD_FORMS and node.opset in _STANDARD_FORMS[node.op][0]
+    )
 
 
-def spelling(node: Node) -> onnx.FunctionProto | None:
+def standard_form(node: Node) -> onnx.FunctionProto | None:
     """The node in standard operators of its opset, if it is not one itself."""
     source = node.input(0)
     if not is_known(node) or source is None or source.dtype is None or len(node.outputs) != 1:
@@ -158,6 +160,6 @@ def spelling(node: Node) -> onnx.FunctionProto | None:
     takes_any = node.op in ("Crop", "DynamicSlice", "STFT")
     body.require(takes_any or source.dtype.kind == "f", "its input must hold floats")
     with np.errstate(over="ignore"):
-        result = _SPELLINGS[node.op][1](body)
+        result = _STANDARD_FORMS[node.op][1](body)
     inputs = [str(position) for position in range(len(node.inputs))]
     return onnx.FunctionProto(input=inputs, output=[result], node=body.nodes) if result else None

@@ -46,7 +46,7 @@ class Expansion:
         name = f"{self._node.name}/{op}"
         floats = (t.dtype for t in inputs if isinstance(t, Tensor) and _is_float(t.dtype))
         like = next(floats, None) or np.float32
-        wish = Node(
+        draft = Node(
             name,
             op,
             tuple(self._tensor(value, like) for value in inputs),
@@ -55,7 +55,7 @@ class Expansion:
             1 if domain else OPSET,
             domain,
         )
-        return list(filter(None, self._add(self._reader.made(wish))))
+        return list(filter(None, self._add(self._reader.read_draft(draft))))
 
     def __getattr__(self, op: str) -> Callable[..., Tensor]:
         if not op[0].isupper():

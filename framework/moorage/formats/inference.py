@@ -68,7 +68,7 @@ class Inference:
             latest = node.with_tensors(self.current)
             if latest.definition:
                 yield from self.composites.visit(latest, latest.definition)
-            elif function := dialects.spelling(latest):
+            elif function := dialects.standard_form(latest):
                 body = self.reader.call(function, latest)
                 yield from self.visit(body.nodes)
                 self.current[next(node.writes).name] = self.latest(body.outputs[0])
@@ -78,7 +78,7 @@ class Inference:
     def note_uses(self, graph: Subgraph) -> None:
         """Told of nodes that join the model, before they are visited."""
 
-    def apart(self) -> AbstractContextManager[None]:
+    def isolated(self) -> AbstractContextManager[None]:
         """Nodes that are visited in here share nothing with the others."""
         return nullcontext()
 
@@ -93,7 +93,7 @@ class Inference:
         for tensor in inputs:
             if tensor.dtype is None and tensor.name in self._declared:
                 self._others[tensor.name] = self._declared[tensor.name]
-        admitted = tuple(self._admit(tensor) for tensor in inputs)
+        admitted = tuple(self._record(tensor) for tensor in inputs)
         nodes = tuple(self.visit(graph.nodes))
         outputs = tuple(map(self.latest, graph.outputs))
         return without_dead_code(Subgraph(nodes, admitted, outputs))
@@ -104,7 +104,7 @@ class Inference:
         self._depth -= 1
         return typed
 
-    def _admit(self, tensor: Tensor) -> Tensor:
+    def _record(self, tensor: Tensor) -> Tensor:
         check_shape(f"Tensor {tensor.name!r}", tensor.shape or ())
         self.current[tensor.name] = self.symbols.name_unknowns(tensor)
         return self.current[tensor.name]
@@ -117,7 +117,7 @@ class Inference:
         node = with_bodies(
             node, {key: self.body(g, self._body_inputs(node, g)) for key, g in graphs.items()}
         )
-        return self.admitted(node, self._outputs(node))
+        return self.with_outputs(node, self._outputs(node))
 
     def _steady(self, node: Node) -> Node | None:
         """A Loop or a Scan, typed on the guess that its turns keep their shapes, if they do."""
@@ -130,17 +130,17 @@ class Inference:
         current, forget = dict(self.current), self.symbols.checkpoint()
         typed = with_bodies(node, {"body": self.body(body, inputs)})
         if (outputs := guess.outputs(typed.attributes["body"])) is not None:
-            return self.admitted(typed, outputs)
+            return self.with_outputs(typed, outputs)
         self.current = current
         forget()
         return None
 
-    def admitted(self, node: Node, outputs: Outputs) -> Node:
-        return replace(node, outputs=tuple(tensor and self._admit(tensor) for tensor in outputs))
+    def with_outputs(self, node: Node, outputs: Outputs) -> Node:
+        return replace(node, outputs=tuple(tensor and self._record(tensor) for tensor in outputs))
 
     def refined(self, node: Node, outputs: Outputs) -> Outputs:
         """The outputs of a plugin's operator, held to its formulas where the inputs are sized."""
-        if is_settled(node):
+        if has_static_shapes(node):
             return meaning.infer(node)
         if meaning.pointwise(node) is None:
             return outputs
@@ -150,7 +150,7 @@ class Inference:
     def _outputs(self, node: Node) -> Outputs:
         schema = schemas.of(node)
         if schema is None and node.op == "DynamicSlice" and not meaning.undefined(node):
-            return meaning.infer(node) if is_settled(node) else [_of_any_size(node)]
+            return meaning.infer(node) if has_static_shapes(node) else [_of_any_size(node)]
         if schema is None:
             return [tensor and self._as_declared(tensor) for tensor in node.outputs]
         dtypes = schemas.output_dtypes(node, schema)
@@ -168,7 +168,7 @@ class Inference:
         return self._by_onnx(node.with_tensors(shapeless))
 
     def _operator_outputs(self, node: Node) -> Outputs:
-        if is_settled(node):
+        if has_static_shapes(node):
             return meaning.infer(node)
         return self.symbols.refine(node, self._by_onnx(node))
 
@@ -245,7 +245,7 @@ class Inference:
         return replace(self._like(tensor, known), shape=_common(first.shape, second.shape))
 
 
-def is_settled(node: Node) -> bool:
+def has_static_shapes(node: Node) -> bool:
     """Whether the node has formulas, and all is known that its output shapes depend on."""
     if not all(tensor.sized for tensor in node.reads) or meaning.undefined(node):
         return False

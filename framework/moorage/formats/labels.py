@@ -45,19 +45,19 @@ class _Numbering:
 
     def __init__(self, graph: Subgraph, reader: Reader) -> None:
         self._reader = reader
-        self._makers = {tensor.name: node for node in graph.nodes for tensor in node.writes}
+        self._producers = {tensor.name: node for node in graph.nodes for tensor in node.writes}
         self._words: dict[str, int] = {}
         self._twins: dict[str, Tensor | None] = {}
         self.instead: dict[Node, list[Node]] = {}
 
     def output(self, tensor: Tensor) -> tuple[Tensor, tuple[Label, ...] | None]:
-        maker = self._makers.get(tensor.name)
-        while maker and (maker.domain, maker.op) == ("", "Identity"):
-            maker = self._makers.get(next(maker.reads).name)
-        if maker and (maker.domain, maker.op) == (_ML, "ZipMap"):
-            given = maker.attributes
+        producer = self._producers.get(tensor.name)
+        while producer and (producer.domain, producer.op) == ("", "Identity"):
+            producer = self._producers.get(next(producer.reads).name)
+        if producer and (producer.domain, producer.op) == (_ML, "ZipMap"):
+            given = producer.attributes
             keys = given.get("classlabels_strings") or given.get("classlabels_int64s")
-            return (next(maker.reads), keys) if keys else (tensor, None)
+            return (next(producer.reads), keys) if keys else (tensor, None)
         twin = self._twin(tensor, 0)
         return (twin, tuple(self._words)) if twin else (tensor, None)
 
@@ -70,7 +70,7 @@ class _Numbering:
         if tensor.constant and tensor.dtype is None:
             numbers = np.array(self._numbers(tensor.value().flat), np.int64)
             return Tensor.of(self._fresh(tensor).name, numbers.reshape(tensor.dims))
-        node = self._makers.get(tensor.name)
+        node = self._producers.get(tensor.name)
         if node is None or node.definition or node.outputs[0] != tensor:
             return None
         op, given = (node.domain, node.op), node.attributes

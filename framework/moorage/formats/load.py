@@ -26,7 +26,7 @@ from moorage.formats.reader import Reader, text
 from moorage.formats.shapes import described
 from moorage.formats.simplify import simplified
 from moorage.formats.sources import THIS_FILE, Bytes, File, SideFiles
-from moorage.graph.edit import Names, map_bodies, seal
+from moorage.graph.edit import Names, map_bodies, with_output_names
 from moorage.graph.values import Dim, Label, Subgraph, Tensor
 
 Model: TypeAlias = (
@@ -78,7 +78,7 @@ def load(
     else:
         graph = Inference(reader, extensions).model(graph, inputs)
     names = [text(output.name) for output in proto.graph.output]
-    graph = _sealed(graph, names, reader)
+    graph = _with_model_names(graph, names, reader)
     labelled = dict(zip(names, labels, strict=True))
     stated = {text(each.name): each.type for each in proto.graph.output}
     ends = (
@@ -285,19 +285,21 @@ def _sizes(name: str, given: Sequence[int | None]) -> list[int | None]:
     )
 
 
-def _sealed(graph: Subgraph, names: Sequence[str], reader: Reader) -> Subgraph:
+def _with_model_names(graph: Subgraph, names: Sequence[str], reader: Reader) -> Subgraph:
     """The graph with the model's names on its outputs. An output listed twice is given once."""
     results = dict(zip(names, graph.outputs, strict=True))
     graph = replace(graph, outputs=tuple(results.values()))
-    return _seal_all(graph, list(results), reader.node_names, reader.tensor_names, reader.opset)
+    return _with_all_outputs_named(
+        graph, list(results), reader.node_names, reader.tensor_names, reader.opset
+    )
 
 
-def _seal_all(
+def _with_all_outputs_named(
     graph: Subgraph, names: Sequence[str], nodes: Names, tensors: Names, opset: int
 ) -> Subgraph:
-    def seal_body(body: Subgraph) -> Subgraph:
+    def named_body(body: Subgraph) -> Subgraph:
         fresh = [tensors.fresh(output.name) for output in body.outputs]
-        return _seal_all(body, fresh, nodes, tensors, opset)
+        return _with_all_outputs_named(body, fresh, nodes, tensors, opset)
 
-    sealed = tuple(map_bodies(node, seal_body) for node in graph.nodes)
-    return seal(replace(graph, nodes=sealed), names, nodes, opset)
+    named = tuple(map_bodies(node, named_body) for node in graph.nodes)
+    return with_output_names(replace(graph, nodes=named), names, nodes, opset)

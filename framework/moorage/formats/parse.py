@@ -32,7 +32,7 @@ _VARINT, _FIXED_64, _SIZED, _GROUP_START, _GROUP_END, _FIXED_32 = range(6)
 _FIXED_LENGTHS = {_FIXED_64: 8, _FIXED_32: 4, _GROUP_START: 0, _GROUP_END: 0}
 
 # By message, the fields that lead to tensors.
-_LEADS = {
+_FIELDS_TO_TENSORS = {
     "model": {onnx.ModelProto.GRAPH_FIELD_NUMBER: "graph"},
     "graph": {
         onnx.GraphProto.NODE_FIELD_NUMBER: "node",
@@ -106,7 +106,7 @@ def _parse(source: Source) -> onnx.ModelProto:
 
 
 def tensors_of(graph: onnx.GraphProto) -> Iterator[TensorProto]:
-    """Every tensor that `_LEADS` leads to."""
+    """Every tensor that `_FIELDS_TO_TENSORS` leads to."""
     yield from graph.initializer
     for attribute in (attribute for node in graph.node for attribute in node.attribute):
         if attribute.HasField("t"):
@@ -177,7 +177,7 @@ class _Walk:
         parts = []
         most = _MAX_TENSOR_FIELDS if kind == "tensor" else _MAX_FIELDS
         for field in self._fields(start, end, most):
-            inner = _LEADS[kind].get(field.number)
+            inner = _FIELDS_TO_TENSORS[kind].get(field.number)
             if inner and field.end - field.content >= _LARGE:
                 parts += [self._copy(start, field.start), self._slim(inner, field, depth)]
                 start = field.end
@@ -185,7 +185,7 @@ class _Walk:
 
     def _slim(self, kind: str, field: _Field, depth: int) -> bytes:
         length = field.end - field.content
-        if kind in _LEADS:
+        if kind in _FIELDS_TO_TENSORS:
             content = self.message(kind, field.content, field.end, depth + (kind == "graph"))
         elif kind == "floats" and length % 4:
             raise DecodeError

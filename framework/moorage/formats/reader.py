@@ -89,15 +89,15 @@ class Reader:
         with self._in_opset(caller):
             return self._graph(body, (), scope)
 
-    def made(self, wish: Node) -> Node:
+    def read_draft(self, draft: Node) -> Node:
         """A node that an expansion asks for, checked and named like one of the file's."""
-        if (wish.domain, wish.op) == ("", "Constant"):
+        if (draft.domain, draft.op) == ("", "Constant"):
             raise TypeError("an expansion makes its constants with `constant`")
-        if wish.domain:
-            wish = replace(wish, opset=self._opsets.get(wish.domain, wish.opset))
+        if draft.domain:
+            draft = replace(draft, opset=self._opsets.get(draft.domain, draft.opset))
         self._count(1)
-        with self._in_opset(wish):
-            node = self._node(node_proto(wish), ChainMap({}, {t.name: t for t in wish.reads}))
+        with self._in_opset(draft):
+            node = self._node(node_proto(draft), ChainMap({}, {t.name: t for t in draft.reads}))
         assert node is not None
         return node
 

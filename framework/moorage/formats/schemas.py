@@ -40,9 +40,8 @@ def check_not_premature(node: Node) -> None:
 
 
 def check_arity(node: Node, schema: OpSchema) -> None:
-    left_out = (
-        (None,) * (2 - len(node.inputs)) if node.op == "Loop" else ()
-    )  # the reader trims them
+    # The reader trims a Loop's first two inputs, if both are left out.
+    left_out = (None,) * (2 - len(node.inputs)) if node.op == "Loop" else ()
     _check_count(
         node, "input", node.inputs + left_out, schema.inputs, schema.min_input, schema.max_input
     )

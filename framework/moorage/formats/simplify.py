@@ -17,7 +17,7 @@ from moorage.formats import schemas
 from moorage.formats.composites import Extensions
 from moorage.formats.expansion import OPSET
 from moorage.formats.functions import definition
-from moorage.formats.inference import Inference, is_settled
+from moorage.formats.inference import Inference, has_static_shapes
 from moorage.formats.reader import Reader
 from moorage.graph import meaning
 from moorage.graph.edit import bodies, map_bodies, walk
@@ -66,7 +66,7 @@ class _Simplifier(Inference):
         self._used |= _used(graph)
 
     @contextmanager
-    def apart(self) -> Iterator[None]:
+    def isolated(self) -> Iterator[None]:
         outer, self._seen = self._seen, ChainMap()
         try:
             yield
@@ -144,7 +144,7 @@ class _Simplifier(Inference):
         source, result = node.input(0), node.outputs[0]
         if node.op == "Cast" and source and result and _is_bfloat16_to_float(source, result):
             return [_widened(source, result)]
-        return self._folder.fold(node) if is_settled(node) else []
+        return self._folder.fold(node) if has_static_shapes(node) else []
 
     def _with_fixed_target(self, node: Node) -> Node:
         """A reshape that keeps its symbolic sizes in place can say so with zeros."""
@@ -167,10 +167,10 @@ class _Simplifier(Inference):
         function = meaning.undefined(node) and definition(node)
         if not function:
             return None
-        spell = partial(self.composites.called, function, node)
+        expand = partial(self.composites.called, function, node)
         outer, self._seen = self._seen, self._seen.new_child()
         try:
-            nodes, results = spell()
+            nodes, results = expand()
         except (PluginError, BackendError):
             raise
         except MoorageError:
@@ -179,7 +179,7 @@ class _Simplifier(Inference):
             self._seen = outer
         if any(meaning.undefined(part) for part in nodes if part.definition is None):
             return None
-        if whole := self.composites.whole(node, (nodes, results), spell):
+        if whole := self.composites.whole(node, (nodes, results), expand):
             return [whole]
         self.composites.stand_for(node, results)
         return nodes

@@ -85,7 +85,7 @@ class File:
             raise FileError(f"Cannot read {self.name}: it is {kind}.")
         self.size = self._status.st_size
         self._was_moved = False
-        _outwait_tick(self._status.st_ctime_ns)
+        _wait_for_clock_tick(self._status.st_ctime_ns)
 
     def _open(self) -> int:
         try:
@@ -167,7 +167,7 @@ def _metadata(status: os.stat_result) -> tuple[int, ...]:
     return status.st_nlink, status.st_mode, status.st_uid, status.st_gid
 
 
-def _outwait_tick(changed_ns: int) -> None:
+def _wait_for_clock_tick(changed_ns: int) -> None:
     """Wait until a write would get a later stamp than this one. Only a fresh file waits.
 
     Linux may stamp files by a clock that ticks every 10 ms, and FAT keeps only even seconds.

@@ -124,7 +124,7 @@ def covers(operator: Operator, opset: int) -> bool:
     return operator.opsets is None or opset in operator.opsets
 
 
-def misfit(operator: Operator, node: Node) -> str | None:
+def signature_mismatch(operator: Operator, node: Node) -> str | None:
     """Why the node's inputs and attributes do not fit the signature of the operator's meaning."""
     function = next(filter(None, (getattr(operator, way) for way in _MEANINGS)))
     first = () if operator.numpy else (None,)

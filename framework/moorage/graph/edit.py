@@ -19,11 +19,11 @@ class Names:
     def reserve(self, names: Iterable[str]) -> None:
         self._taken.update(names)
 
-    def fresh(self, wish: str) -> str:
-        name = wish
+    def fresh(self, preferred: str) -> str:
+        name = preferred
         while name in self._taken:
-            self._clashes[wish] += 1
-            name = f"{wish}~{self._clashes[wish]}"
+            self._clashes[preferred] += 1
+            name = f"{preferred}~{self._clashes[preferred]}"
         self._taken.add(name)
         return name
 
@@ -97,7 +97,7 @@ def without_dead_code(graph: Subgraph) -> Subgraph:
     return replace(graph, nodes=tuple(reversed(kept)))
 
 
-def seal(graph: Subgraph, names: Sequence[str], nodes: Names, opset: int) -> Subgraph:
+def with_output_names(graph: Subgraph, names: Sequence[str], nodes: Names, opset: int) -> Subgraph:
     """Give the outputs these names, and let a node of the graph write each of them.
 
     A name is that of an input, which is then left alone, or is not used in the graph.

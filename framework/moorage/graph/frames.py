@@ -110,13 +110,13 @@ class Frame:
         _choose("colour range", self.range, ["limited", "full"])
         _choose("channel order", self.order, ["rgb", "bgr"])
         for name in ("width", "height"):
-            self._settle(name, _whole(name, getattr(self, name), 1, MAX_SIDE))
+            self._set(name, _whole(name, getattr(self, name), 1, MAX_SIDE))
         for name in ("stride", "offsets", "mean", "scale"):
             if isinstance(value := getattr(self, name), list | np.ndarray):
-                self._settle(name, listed(value))
+                self._set(name, listed(value))
         if not isinstance(self.separate, bool | np.bool_):
             raise InputError(f"A frame's `separate` is True or False, not {self.separate!r}.")
-        self._settle("separate", bool(self.separate))
+        self._set("separate", bool(self.separate))
         _check_factors("mean", self.mean)
         _check_factors("scale", self.scale)
         if self.nbytes > MAX_BYTES:
@@ -133,7 +133,7 @@ class Frame:
         ends = tuple(map(int.__add__, _offsets(self), _sizes(self)))
         return ends if self.separate else (max(ends),)
 
-    def _settle(self, name: str, value: object) -> None:
+    def _set(self, name: str, value: object) -> None:
         object.__setattr__(self, name, value)
 
 

@@ -16,7 +16,7 @@ from moorage.graph.values import LOWERED_DOMAIN, Node, Subgraph, Tensor
 from moorage.symbolic import maximum
 
 
-class Way(NamedTuple):
+class ScanAxis(NamedTuple):
     """How the turns go through a scanned input, or a stacked output."""
 
     axis: int = 0
@@ -34,8 +34,8 @@ class Loop:
     trips: Tensor | None = None
     """The most turns. Without it, the scanned inputs' length is."""
     scanned: tuple[Tensor, ...] = ()
-    scans: tuple[Way, ...] = ()
-    stacks: tuple[Way, ...] = ()
+    scans: tuple[ScanAxis, ...] = ()
+    stacks: tuple[ScanAxis, ...] = ()
     conditional: bool = False
     """Whether the first carried value must be true for a turn to start. Each stack then has room
     for the most turns, and holds junk past those that were taken."""

@@ -43,9 +43,9 @@ __all__ = [
 ]
 
 # Every runtime imports this package, and most keep their backends' own allocators.
-_HOMES = {
+_MODULES = {
     **dict.fromkeys(("Limit", "Pool", "Stats", "Track"), f"{__name__}._adaptors"),
     **dict.fromkeys(("DmaHeapAllocator", "MemfdAllocator", "UdmabufAllocator"), f"{__name__}._fds"),
     "Guard": f"{__name__}._guard",
 }
-import_on_use(globals(), _HOMES)
+import_on_use(globals(), _MODULES)

@@ -45,8 +45,8 @@ class TensorHandle:
         self._opener = opener
         self._lease: Lease | None = lease
         self._mapped: _Map | None = None
-        self._parting: Lease | None = None
-        self._place: Extent | None = None
+        self._pending_release: Lease | None = None
+        self._cached_extent: Extent | None = None
         self._after_fork()
         watch_forks(self)
 
@@ -122,8 +122,8 @@ class TensorHandle:
         with self._lock:
             if self._lease is None:
                 return
-            self._parting, self._lease = self._idle("release"), None
-        self._part()
+            self._pending_release, self._lease = self._idle("release"), None
+        self._finish_release()
 
     def __enter__(self) -> Self:
         return self
@@ -180,24 +180,24 @@ class TensorHandle:
     def _end_run(self, run: object) -> None:
         """It does no harm to end a run twice, or one that never began."""
         self._runs.discard(run)
-        if self._parting is not None:
-            self._part()
+        if self._pending_release is not None:
+            self._finish_release()
 
     @uninterrupted
-    def _part(self) -> None:
+    def _finish_release(self) -> None:
         """Let go of the memory of a released handle, unless a run still uses it."""
         with self._lock:
-            if self._runs or self._parting is None:
+            if self._runs or self._pending_release is None:
                 return
-            lease, self._parting = self._parting, None
+            lease, self._pending_release = self._pending_release, None
         lease.release()
 
     def _extent(self) -> Extent:
         block = self._held("bind").region.block
-        if self._place is None:
+        if self._cached_extent is None:
             whole = true_extent(block)
-            self._place = whole._replace(end=whole.start + self.nbytes)
-        return self._place
+            self._cached_extent = whole._replace(end=whole.start + self.nbytes)
+        return self._cached_extent
 
     @uninterrupted
     def _unmap(self, mapped: _Map | None) -> None:
@@ -221,7 +221,7 @@ class TensorHandle:
         self._lock = threading.RLock()  # a user's finaliser may release this very handle
         self._runs: set[object] = set()
         self._mapping = False
-        self._parting = None
+        self._pending_release = None
 
 
 class _Map:

@@ -10,7 +10,7 @@ _Arguments = TypeVarTuple("_Arguments")
 _Result = TypeVar("_Result")
 
 
-def guarded(
+def while_in_use(
     handles: Sequence[TensorHandle],
     work: Callable[[*_Arguments], _Result],
     *arguments: *_Arguments,

@@ -163,11 +163,11 @@ class Ledger:
             _thread.inside = outer
 
     def _take(self, front: AllocatorLike, size: int, alignment: int) -> Block:
-        block = self._ask(front, size, alignment)
-        self._admit(block, front, size, alignment)
+        block = self._request(front, size, alignment)
+        self._record(block, front, size, alignment)
         return block
 
-    def _ask(self, front: AllocatorLike, size: int, alignment: int) -> Block:
+    def _request(self, front: AllocatorLike, size: int, alignment: int) -> Block:
         try:
             return front.allocate(size, alignment)
         except Exception as error:
@@ -179,10 +179,10 @@ class Ledger:
                     f"{format_size(self.held)} in {len(self._live)} blocks. {cause}".rstrip()
                 ) from error
             raise AllocatorError(
-                f"Allocator {self.name} failed to give {request}. {_told(cause)}"
+                f"Allocator {self.name} failed to give {request}. {_described(cause)}"
             ) from error
 
-    def _admit(self, block: Block, front: AllocatorLike, size: int, alignment: int) -> None:
+    def _record(self, block: Block, front: AllocatorLike, size: int, alignment: int) -> None:
         if not isinstance(block, Block):
             raise AllocatorError(f"Allocator {self.name} returned {block!r:.60}, not a Block.")
         try:
@@ -196,11 +196,11 @@ class Ledger:
         self._live[id(block)] = (block, front, extent, os.getpid())
         self.held += block.size
         self._ranges.setdefault(extent.space, ranges).insert(at, extent)
-        if fault := self._fault(block, extent, size, alignment):
+        if fault := self._defect(block, extent, size, alignment):
             self._give_back(block)
             raise AllocatorError(f"Allocator {self.name} returned a block that {fault}.")
 
-    def _fault(self, block: Block, extent: Extent, size: int, alignment: int) -> str | None:
+    def _defect(self, block: Block, extent: Extent, size: int, alignment: int) -> str | None:
         if block.source is not self.source:
             return f"is {block.source.name} memory, though its source is {self.source.name}"
         if block.size < size:
@@ -229,7 +229,7 @@ class Ledger:
             front.free(block)
         except Exception as error:
             raise AllocatorError(
-                f"Allocator {self.name} failed to free {block!r}. {_told(_first_cause(error))}"
+                f"Allocator {self.name} failed to free {block!r}. {_described(_first_cause(error))}"
             ) from error
 
     def _free_deferred(self) -> None:
@@ -254,7 +254,7 @@ def _first_cause(error: BaseException) -> BaseException:
     return error
 
 
-def _told(error: BaseException) -> str:
+def _described(error: BaseException) -> str:
     return str(error) if isinstance(error, MoorageError) else f"It raised {error!r}."
 
 

@@ -108,9 +108,9 @@ class Supply:
     manager: MemoryManager
     opener: Opener
     alignment: int
-    lenders: frozenset[str] = frozenset()
+    allocator_plugins: frozenset[str] = frozenset()
     """The plugins that the allocator itself came from, and leaves with."""
-    shapers: frozenset[str] = frozenset()
+    wrapper_plugins: frozenset[str] = frozenset()
     """The plugins whose wrappers had a say in `adapted` or `manager`."""
 
     @property
@@ -125,7 +125,7 @@ class Supply:
         return round_up(max(size, 1), self.alignment)
 
     @property
-    def plans_plainly(self) -> bool:
+    def uses_default_planning(self) -> bool:
         """Whether the memory manager leaves planning to the strategy that it is given."""
         return type(self.manager).plan is MemoryManager.plan
 
@@ -135,7 +135,7 @@ class Supply:
 
         try:
             planned = self.manager.plan(buffers, strategy)
-            if self.plans_plainly:
+            if self.uses_default_planning:
                 return planned
             checked = plan(buffers, lambda solid: {b.id: planned.offsets[b.id] for b in solid})
             return replace(checked, size=max(checked.size, planned.size))

@@ -114,11 +114,11 @@ class _Queue:
             self._changed.notify_all()
 
     def _must_wait(self, turn: Turn) -> bool:
-        rivals = self._rivals(turn)
-        for rival in rivals:
-            ours = rival.thread == turn.thread
-            waited = time.monotonic() - max(turn.since, rival.since)
-            if rival.is_map and rival.granted and (ours or waited > PATIENCE):
+        conflicting = self._conflicting(turn)
+        for other in conflicting:
+            ours = other.thread == turn.thread
+            waited = time.monotonic() - max(turn.since, other.since)
+            if other.is_map and other.granted and (ours or waited > PATIENCE):
                 where = "in this thread" if ours else f"in another thread, after {PATIENCE:g} s"
                 raise StateError(
                     f"A tensor in the same dma-buf is still mapped {where}, and the driver forbids "
@@ -126,9 +126,9 @@ class _Queue:
                     "each tensor a dma-buf of its own."
                 )
         # A program may read its own results back before its run has ended.
-        return any(rival.thread != turn.thread for rival in rivals)
+        return any(other.thread != turn.thread for other in conflicting)
 
-    def _rivals(self, turn: Turn) -> list[Turn]:
+    def _conflicting(self, turn: Turn) -> list[Turn]:
         turns = list(self._turns.values())
         granted = [other for other in turns if other.granted]
         # Those in the queue may be waiting for what this thread already holds.

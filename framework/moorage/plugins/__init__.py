@@ -52,11 +52,11 @@ __all__ = [
 ]
 
 # Every runtime imports this package, and few need the meaning of every operator.
-_HOMES = {
+_MODULES = {
     "Expansion": "moorage.formats.expansion",
     "Formulas": "moorage.graph.custom",
     "NumPyBackend": "moorage.plugins._numpy_backend",
     "evaluate": "moorage.graph.meaning",
     "undefined": "moorage.graph.meaning",
 }
-import_on_use(globals(), _HOMES)
+import_on_use(globals(), _MODULES)

@@ -41,7 +41,7 @@ class NumPyBackend(Backend):
         for tensor in (*computed, *node.writes):
             if tensor.dtype is None or tensor.dtype.name not in self.dtypes:
                 return f"{tensor.name!r} is {tensor.dtype}, not {' or '.join(sorted(self.dtypes))}"
-        return _misfit(self.operators[_key(node)], node)
+        return _signature_mismatch(self.operators[_key(node)], node)
 
     def prepare(self, subgraph: Subgraph, options: Mapping[str, Any]) -> Prepared:
         constants = tuple(
@@ -101,7 +101,7 @@ def _is_parameter(tensor: Tensor) -> bool:
     return tensor.constant and tensor.dtype == np.int64 and len(tensor.dims) <= 1
 
 
-def _misfit(function: Callable[..., object], node: Node) -> str | None:
+def _signature_mismatch(function: Callable[..., object], node: Node) -> str | None:
     if isinstance(function, np.ufunc):
         if node.attributes or len(node.inputs) != function.nin:
             return f"its {node.op} takes {function.nin} inputs and no attributes"

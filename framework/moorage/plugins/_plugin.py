@@ -41,8 +41,8 @@ class Plugin:
         self._wrapped = {hook for hook in HOOKS if any(map(_wraps, _impls(self._hooks, hook)))}
         self._answers = self._wrappers = self._hooks
         if self._wrapped:
-            self._answers = _only(self._hooks, wrappers=False)
-            self._wrappers = _only(self._hooks, wrappers=True)
+            self._answers = _filtered_hooks(self._hooks, wrappers=False)
+            self._wrappers = _filtered_hooks(self._hooks, wrappers=True)
         self.backends = self._list_backends()
         self.operators = self._list_values("moorage_operators", Operator, "operator")
         self.formats = self._list_values("moorage_model_formats", ModelFormat, "model format")
@@ -83,7 +83,7 @@ class Plugin:
         with self.blamed(f"in its wrapper of {hook}", passing=MoorageError):
             return getattr(self._wrappers, hook).call_extra([lambda: inner()], arguments)
 
-    def tell(self, hook: str, **arguments: Any) -> Any:
+    def call_hook(self, hook: str, **arguments: Any) -> Any:
         with self.blamed(f"in {hook}"):
             return getattr(self._hooks, hook)(**arguments)
 
@@ -97,7 +97,7 @@ class Plugin:
         except (KeyboardInterrupt, passing):
             raise
         except BaseException as error:
-            raise PluginError(f"{self} {misdeed(error)} {when}.") from error
+            raise PluginError(f"{self} {describe_failure(error)} {when}.") from error
 
     def _check_version(self, needed: object) -> None:
         if type(needed) is not int:
@@ -129,7 +129,7 @@ class Plugin:
         return manager.hook
 
     def _list_backends(self) -> tuple[Backend, ...]:
-        listed = self.tell("moorage_backends")
+        listed = self.call_hook("moorage_backends")
         if listed is None:
             return ()
         if not isinstance(listed, Sequence) or not all(isinstance(b, Backend) for b in listed):
@@ -141,7 +141,7 @@ class Plugin:
 
     def _list_values(self, hook: str, kind: type[_Value], noun: str) -> tuple[_Value, ...]:
         try:
-            listed = self.tell(hook)
+            listed = self.call_hook(hook)
         except PluginError as error:
             if str(self) in str(error):
                 raise
@@ -165,7 +165,7 @@ class Plugin:
             raise PluginError(f"{self}: the options of {id!r} must be a dict of Option values.")
 
     def _list_callables(self, hook: str, **arguments: Any) -> dict[str, Any]:
-        listed = self.tell(hook, **arguments)
+        listed = self.call_hook(hook, **arguments)
         if listed is None:
             return {}
         if not isinstance(listed, Mapping) or not all(
@@ -179,7 +179,7 @@ def title(name: str, distribution: str | None) -> str:
     return f"Plugin {name!r}" + (f" of {distribution}" if distribution else "")
 
 
-def misdeed(error: BaseException) -> str:
+def describe_failure(error: BaseException) -> str:
     if isinstance(error, SystemExit):
         return f"tried to exit the process (SystemExit: {error.code})"
     return f"raised {type(error).__name__} ({error})"
@@ -191,7 +191,7 @@ def _manager() -> pluggy.PluginManager:
     return manager
 
 
-def _only(hooks: pluggy.HookRelay, *, wrappers: bool) -> pluggy.HookRelay:
+def _filtered_hooks(hooks: pluggy.HookRelay, *, wrappers: bool) -> pluggy.HookRelay:
     """Half of a plugin: answers hold for its own backends, but wrappers for everyone's."""
     manager = _manager()
     for hook in HOOKS:

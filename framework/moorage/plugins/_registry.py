@@ -31,7 +31,7 @@ from moorage.plugins import _answers, _discovery
 from moorage.plugins._backend import Backend
 from moorage.plugins._capabilities import Capabilities
 from moorage.plugins._hooks import NetworkInfo
-from moorage.plugins._plugin import Plugin, misdeed, title
+from moorage.plugins._plugin import Plugin, describe_failure, title
 
 if TYPE_CHECKING:
     from moorage.planning import Strategy
@@ -104,12 +104,12 @@ class Registry:
             if isinstance(entry, Plugin) or (only is not None and name not in only)
         }
         before = {plugin.name for plugin in self._loaded()}
-        told = {text for plugin in self._loaded() for text in plugin.warnings}
+        warned = {text for plugin in self._loaded() for text in plugin.warnings}
         for candidate in _discovery.candidates():
             if only is None or candidate.name in only:
-                self._consider(candidate, entries)
+                self._load_or_record(candidate, entries)
         _warn(
-            text for each in _plugins_among(entries) for text in each.warnings if text not in told
+            text for each in _plugins_among(entries) for text in each.warnings if text not in warned
         )
         installed = list(entries)
         for name in (self._allowed or frozenset()).difference(installed):
@@ -213,7 +213,7 @@ class Registry:
         failures = []
         for plugin in self._loaded():
             try:
-                plugin.tell(f"moorage_{event}", network=network, backends=plugin.backends)
+                plugin.call_hook(f"moorage_{event}", network=network, backends=plugin.backends)
             except PluginError as failure:
                 failures.append(failure)
         if failures:
@@ -235,7 +235,7 @@ class Registry:
         owner = self._owner(backend.id)
         return _answers.ask(hook, owner, self._loaded(), default, {"backend": backend, **more})
 
-    def _consider(
+    def _load_or_record(
         self, candidate: _discovery.Candidate, entries: dict[str, Plugin | PluginInfo]
     ) -> None:
         name, distribution = candidate.name, candidate.distribution
@@ -303,8 +303,8 @@ def _load(candidate: _discovery.Candidate, others: Sequence[Plugin]) -> Plugin:
     except (KeyboardInterrupt, PluginError):
         raise
     except BaseException as error:
-        culprit = title(candidate.name, candidate.distribution)
-        raise PluginError(f"{culprit} {misdeed(error)} on import.") from error
+        plugin_title = title(candidate.name, candidate.distribution)
+        raise PluginError(f"{plugin_title} {describe_failure(error)} on import.") from error
 
 
 def _built_in_planners() -> Mapping[str, Strategy]:
@@ -336,15 +336,15 @@ def _check_operators(plugin: Plugin, others: Sequence[Plugin]) -> None:
     earlier: dict[tuple[str, str], list[tuple[range, str]]] = {}
     for claimant in (*others, plugin):
         for operator in claimant.operators:
-            rivals = earlier.setdefault((operator.domain, operator.name), [])
+            same_name = earlier.setdefault((operator.domain, operator.name), [])
             opsets = operator.opsets or range(2**31)
-            owners = [o for r, o in rivals if r.start < opsets.stop and opsets.start < r.stop]
+            owners = [o for r, o in same_name if r.start < opsets.stop and opsets.start < r.stop]
             if claimant is plugin and (owners or _is_built_in(operator)):
                 owner = f"plugin {owners[0]!r}" if owners else "Moorage"
                 raise PluginError(
                     f"{plugin} claims the operator '{operator}', which is taken by {owner}."
                 )
-            rivals.append((opsets, claimant.name))
+            same_name.append((opsets, claimant.name))
 
 
 def _is_built_in(operator: Operator) -> bool:

@@ -79,7 +79,7 @@ class Workspace:
         undo: ExitStack,
         renew: str | None = None,
     ) -> Workspace:
-        """A workspace with at least these sizes, to `become`. Arenas that do are shared with it."""
+        """A workspace with at least these sizes, to `exchange`. It shares the arenas that do."""
         draft = Workspace()
         undo.callback(draft.empty)
         for key in {**self.arenas, **sizes}:
@@ -109,14 +109,14 @@ class Workspace:
 
         def resize(wanted: Mapping[ArenaKey, int]) -> None:
             with ExitStack() as undo:
-                self.become(self.draft(wanted, supplies, alignment, owner, undo))
+                self.exchange(self.draft(wanted, supplies, alignment, owner, undo))
 
         old = {key: self.size(key) for key in sizes if key in self.arenas}
         wished = {key: max(size * _GROWTH, sizes[key] * headroom) for key, size in old.items()}
         spare = {key: min(int(size), limit(key)) for key, size in wished.items()}
-        if roomy := {key: size for key, size in spare.items() if size > sizes[key]}:
+        if with_headroom := {key: size for key, size in spare.items() if size > sizes[key]}:
             with suppress(*_REFUSALS):
-                resize({**sizes, **roomy})
+                resize({**sizes, **with_headroom})
                 self._has_spare = True
                 return
         try:
@@ -132,7 +132,7 @@ class Workspace:
                     resize(old)
                 raise
 
-    def become(self, draft: Workspace) -> None:
+    def exchange(self, draft: Workspace) -> None:
         """Trade contents, which cannot fail. The draft is then the one to empty."""
         self.arenas, draft.arenas = draft.arenas, self.arenas
         self.bound, draft.bound = draft.bound, self.bound
@@ -147,11 +147,11 @@ class Workspace:
 
 
 class _Ticket:
-    """One thread's wish for workspaces, from its arrival until it has given them back."""
+    """One thread's request for workspaces, from its arrival until it has given them back."""
 
-    __slots__ = ("bell", "thread")
-    bell: SimpleQueue[None]
-    """Rung when it may be this ticket's turn. Only one that waits has it."""
+    __slots__ = ("thread", "wakeup")
+    wakeup: SimpleQueue[None]
+    """Gets an item when it may be this ticket's turn. Only one that waits has it."""
 
     def __init__(self) -> None:
         self.thread = threading.get_ident()
@@ -186,7 +186,7 @@ class ArenaGroup:
         self._inherited: list[Workspace] = []
         self._exiting = False
         watch_forks(self)
-        _living.add(self)
+        _live_groups.add(self)
 
     def lend(
         self,
@@ -203,7 +203,7 @@ class ArenaGroup:
             result = work(workspace, *arguments)
             del self._holders[workspace]
             if self._queue:
-                self._ring()
+                self._wake_next()
             return result
         except BaseException:
             self._leave(ticket)
@@ -218,7 +218,7 @@ class ArenaGroup:
         finally:
             self._leave(ticket)
 
-    def vacate(self) -> None:
+    def free_unused_arenas(self) -> None:
         """Free the arenas on backends that no member uses. The caller has all the workspaces."""
         staying = self._backends()
         with ExitStack() as each:  # even if an allocator fails
@@ -227,12 +227,12 @@ class ArenaGroup:
                     workspace.empty, [k for k in workspace.arenas if k.backend in staying]
                 )
 
-    def sweep(self) -> None:
-        """Vacate, if a member was collected without an unload and left arenas behind."""
+    def free_abandoned_arenas(self) -> None:
+        """Those that a member left behind, when it was collected without an unload."""
         held = {key.backend for workspace in self.workspaces for key in list(workspace.arenas)}
         if held - self._backends():
             with self.exclusively():
-                self.vacate()
+                self.free_unused_arenas()
 
     def _backends(self) -> set[str]:
         return {backend for member in self.members for backend in member.backends}
@@ -257,12 +257,12 @@ class ArenaGroup:
     def _wait(self, ticket: _Ticket, take: Callable[[_Ticket], _Result | None]) -> _Result:
         refuse_inside_allocator("wait for a network")
         self.refuse_reentry()
-        ticket.bell = SimpleQueue()
+        ticket.wakeup = SimpleQueue()
         self._queue.append(ticket)
         while self._queue[0] is not ticket or (taken := take(ticket)) is None:
-            interruptibly(ticket.bell.get)
+            interruptibly(ticket.wakeup.get)
         self._queue.popleft()
-        self._ring()
+        self._wake_next()
         return taken
 
     def _leave(self, ticket: _Ticket) -> None:
@@ -271,13 +271,13 @@ class ArenaGroup:
         for workspace in self.workspaces:
             if self._holders.get(workspace) is ticket:
                 del self._holders[workspace]
-        self._ring()
+        self._wake_next()
 
-    def _ring(self) -> None:
+    def _wake_next(self) -> None:
         with suppress(IndexError):
-            self._queue[0].bell.put(None)
+            self._queue[0].wakeup.put(None)
 
-    def _settle(self) -> None:
+    def _wait_for_runs(self) -> None:
         self._exiting = True
         with self.exclusively():
             pass
@@ -288,11 +288,11 @@ class ArenaGroup:
         self._holders, self._queue = {}, deque()
 
 
-_living: weakref.WeakSet[ArenaGroup] = weakref.WeakSet()
+_live_groups: weakref.WeakSet[ArenaGroup] = weakref.WeakSet()
 
 
 @atexit.register
-def _settle_all() -> None:
+def _wait_for_all_runs() -> None:
     """Python kills daemon threads at exit, which aborts the process if one is inside a driver."""
-    for group in list(_living):
-        group._settle()
+    for group in list(_live_groups):
+        group._wait_for_runs()

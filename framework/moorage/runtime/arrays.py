@@ -12,17 +12,17 @@ from moorage.compilation.signature import with_labels
 from moorage.errors import MoorageError, OutOfMemoryError, ProtectedError
 from moorage.graph.values import Array, Tensor
 from moorage.memory import TensorHandle
-from moorage.memory._in_use import guarded
+from moorage.memory._in_use import while_in_use
 from moorage.memory._transfers import Value
-from moorage.runtime.binding import check_protection
+from moorage.runtime.connector import check_protection
 from moorage.runtime.executor import Executor
 from moorage.runtime.ports import Ports
-from moorage.runtime.tasks import RunState
+from moorage.runtime.tasks import RunContext
 
 if TYPE_CHECKING:
     from moorage.runtime.profile import Profiler
 
-Runner: TypeAlias = Callable[[RunState, Ports, "Profiler | None"], Variant]
+Runner: TypeAlias = Callable[[RunContext, Ports, "Profiler | None"], Variant]
 """Runs once, with or without a state, and returns the last variant."""
 
 
@@ -62,8 +62,8 @@ class ArrayRuns:
                     tensor, value = self._input(name, value)
                     self._latest[name] = tensor
                 sized[name], values[name] = tensor, value
-            arguments = RunState(sized, values, wanted=wanted), executor.unbound, profiler
-            last = guarded(handles, run, *arguments) if handles else run(*arguments)
+            arguments = RunContext(sized, values, wanted=wanted), executor.unbound, profiler
+            last = while_in_use(handles, run, *arguments) if handles else run(*arguments)
         except MemoryError as error:
             if isinstance(error, MoorageError):
                 raise

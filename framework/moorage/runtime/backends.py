@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from moorage._arguments import items_of, mapping_of
-from moorage._lazy import without_collecting
+from moorage._lazy import gc_paused
 from moorage.errors import BackendError, InputError, StateError, unknown
 from moorage.memory import Allocator, MemorySource
 from moorage.memory._supply import Supply
@@ -44,9 +44,9 @@ class Backends:
         self.registry = Registry(allowed, blocked)
         self.by_id: Mapping[str, OpenBackend] = {}
         self.closed = False
-        with without_collecting():
+        with gc_paused():
             self.registry.discover()
-        self._admit(allocators, options)
+        self._adopt_new_backends(allocators, options)
 
     def all(self) -> Mapping[str, OpenBackend]:
         if self.closed:
@@ -128,28 +128,28 @@ class Backends:
         with ExitStack() as undo:
             name = self.registry.register(plugin, name)
             undo.callback(self.registry.deregister, name)
-            self._admit(allocators, options)
+            self._adopt_new_backends(allocators, options)
             undo.pop_all()
         _log.info("Registered plugin %r", name)
         return name
 
     def discover(self, only: Collection[str] | None) -> list[str]:
         names = self.registry.discover(only)
-        self._admit(None, None)
+        self._adopt_new_backends(None, None)
         for name in names:
             _log.info("Registered plugin %r", name)
         return names
 
     def remove(self, plugin: str) -> None:
-        self._dismiss(plugin)
+        self._close_plugin(plugin)
         _log.info("Deregistered plugin %r", plugin)
 
     def close(self) -> None:
         self.closed = True
         for plugin in self.registry.plugins:
-            self._dismiss(plugin)
+            self._close_plugin(plugin)
 
-    def _admit(self, allocators: Allocators | None, options: Options | None) -> None:
+    def _adopt_new_backends(self, allocators: Allocators | None, options: Options | None) -> None:
         """Take in all the backends that are new, or none of them."""
         new = {k: backend for k, backend in self.registry.backends.items() if k not in self.by_id}
         allocators, options = mapping_of("allocators", allocators), mapping_of("options", options)
@@ -186,13 +186,15 @@ class Backends:
         from moorage.runtime import allocator_names
 
         base = allocator_names.base_of(spec)
-        lenders = [info for info in self.registry.plugins.values() if base in info.allocators]
-        for backend in (backend for info in lenders for backend in info.backends):
+        allocator_plugins = [
+            info for info in self.registry.plugins.values() if base in info.allocators
+        ]
+        for backend in (backend for info in allocator_plugins for backend in info.backends):
             by_id[backend].info()  # opens it, as its allocators may need its device
         allocator = allocator_names.build(spec, self.registry.allocators())
-        return allocator, frozenset(info.name for info in lenders)
+        return allocator, frozenset(info.name for info in allocator_plugins)
 
-    def _dismiss(self, plugin: str) -> None:
+    def _close_plugin(self, plugin: str) -> None:
         leaving = [each for each in self.by_id.values() if each.plugin == plugin]
         self.by_id = {k: each for k, each in self.by_id.items() if each not in leaving}
         for each in leaving:
@@ -202,7 +204,7 @@ class Backends:
 
 def _priority(backend: OpenBackend) -> int | None:
     """None if it is unavailable. One that can tell without being opened stays closed."""
-    if (foreseen := backend.dormant_priority) is not None:
+    if (foreseen := backend.priority_while_closed) is not None:
         return foreseen
     return backend.capabilities.priority if backend.available else None
 

@@ -38,7 +38,7 @@ from moorage.symbolic import Evaluator, fingerprint, known, symbol
 if TYPE_CHECKING:
     from moorage.runtime.profile import Profiler
 
-_Maker: TypeAlias = Callable[[Sequence[int], Sequence[int]], Task | None]
+_TaskFactory: TypeAlias = Callable[[Sequence[int], Sequence[int]], Task | None]
 """Makes a task, given the values of a bound variant's sizes and those of its symbols."""
 
 
@@ -61,7 +61,7 @@ class BoundVariant:
     def __init__(
         self,
         layout: Layout,
-        makers: Sequence[_Maker],
+        factories: Sequence[_TaskFactory],
         sizes: Sequence[int],
         leftover: Mapping[str, str],
         lendable: Mapping[str, Span],
@@ -71,7 +71,7 @@ class BoundVariant:
         self.tasks: tuple[Task, ...] = ()
         self.leftover = leftover
         """At the end of a run, the outputs that no task delivers, each with the tensor it is."""
-        self._makers, self._sizes = makers, Evaluator(sizes)
+        self._factories, self._sizes = factories, Evaluator(sizes)
         self._lendable = {name: span.region.block.address for name, span in lendable.items()}
         self._homes = Evaluator(span.offset for span in lendable.values())
         self._lent: Mapping[str, int] = _NOTHING
@@ -85,7 +85,7 @@ class BoundVariant:
         offsets = (lent[name] - arena if name in lent else home for (name, arena), home in homes)
         values = (*placed.symbols, *offsets)
         numbers = self._sizes(values)
-        self.tasks = tuple(filter(None, [make(numbers, values) for make in self._makers]))
+        self.tasks = tuple(filter(None, [make(numbers, values) for make in self._factories]))
         self.symbols, self._lent = symbols, lent
 
     def suits(self, symbols: tuple[int, ...], inputs: Mapping[str, Value]) -> bool:
@@ -127,7 +127,7 @@ class Binder:
         self._homes, self._lendable = dict(plans.homes), dict[str, Span]()
         self._symbols = plans.symbols
         self._awaited = variant.following.valued if variant.following else ()
-        self._makers: list[_Maker] = []
+        self._factories: list[_TaskFactory] = []
         self._sizes: list[int] = []
 
     def bind(self) -> BoundVariant:
@@ -144,7 +144,7 @@ class Binder:
         delivered = {action.buffer.name for action in actions if isinstance(action, CopyOut)}
         missing = () if variant.following else self._outputs.keys() - delivered
         leftover = {self._outputs[origin]: origin for origin in missing}
-        return BoundVariant(self._layout, self._makers, self._sizes, leftover, self._lendable)
+        return BoundVariant(self._layout, self._factories, self._sizes, leftover, self._lendable)
 
     def _add_state_shapes(self) -> None:
         """Check that what is written in a state fits there, and tell the run its shapes.
@@ -165,10 +165,10 @@ class Binder:
             for port, place, names in kinds.values():
                 port.check(shape := tuple(numbers[place]))
                 shapes |= dict.fromkeys(names, shape)
-            return partial(tasks.expect, shapes)
+            return partial(tasks.set_state_shapes, shapes)
 
         if kinds:
-            self._makers.append(sized)
+            self._factories.append(sized)
 
     def _make_inputs_lendable(self) -> None:
         """Give the offset of each input a symbol, so that a run can point it at the caller's array.
@@ -210,22 +210,22 @@ class Binder:
             plain = [Span(region, numbers[at], numbers[at + 1]) for region, at in places]
             return make(Tensor(name, dtype, tuple(numbers[start:end])), *plain)
 
-        self._makers.append(sized)
+        self._factories.append(sized)
 
     def _add_value(self, tensor: Tensor, value: Array) -> None:
         """A shape value that a program reads, or that leaves this variant."""
         name, start, end = tensor.name, len(self._sizes), len(self._sizes) + value.size
         if name in self._memory.compiled.random_keys:
-            self._makers.append(lambda *_: partial(tasks.draw_key, name))
+            self._factories.append(lambda *_: partial(tasks.draw_key, name))
             return
         if not value.dtype.hasobject:
-            self._makers.append(lambda *_: partial(tasks.give, name, value))
+            self._factories.append(lambda *_: partial(tasks.set_value, name, value))
             return
         self._sizes += value.flat
         dtype, shape = tensor.dtype, value.shape
-        self._makers.append(
+        self._factories.append(
             lambda numbers, _: partial(
-                tasks.give, name, np.array(numbers[start:end], dtype).reshape(shape)
+                tasks.set_value, name, np.array(numbers[start:end], dtype).reshape(shape)
             )
         )
 
@@ -268,7 +268,7 @@ class Binder:
             view = np.ndarray(numbers[start:end], dtype, whole, offset)
             return partial(by_view, name, view, region, offset)
 
-        self._makers.append(sized)
+        self._factories.append(sized)
 
     def _copy_out(self, buffer: BufferId) -> Callable[..., Task | None]:
         following = self._variant.following
@@ -308,12 +308,16 @@ class Binder:
         spans |= {name: self._span(buffer, backend.id) for name, buffer in buffers.items()}
         supply = self._memory.supplies[backend.id]
         call = replace(call, symbolic=True) if self._lendable else call
-        self._makers.append(BoundCall(backend, call, spans, supply, self._profiler).task)
+        self._factories.append(BoundCall(backend, call, spans, supply, self._profiler).task)
 
 
 def _check_port(port: Port, tensor: Tensor) -> Task | None:
     port.check(tensor.dims)
-    return partial(tasks.tell_shape, port.tensor.name, tensor.dims) if port.roomy else None
+    return (
+        partial(tasks.set_output_shape, port.tensor.name, tensor.dims)
+        if port.variable_size
+        else None
+    )
 
 
 def _check_room(backend: str, tensor: Tensor, span: Span) -> None:

@@ -16,7 +16,7 @@ from typing import Any, cast
 from moorage._arguments import items_of, mapping_of
 from moorage.compilation.compiled import CompiledNetwork
 from moorage.compilation.layout import lay_out
-from moorage.compilation.spares import foreseen
+from moorage.compilation.spares import likely_variants
 from moorage.errors import InputError, PluginError, UnsupportedError
 from moorage.formats.load import Model
 from moorage.graph.values import Tensor
@@ -29,8 +29,8 @@ from moorage.runtime.memory import ArenaSupply
 from moorage.runtime.open_backend import OpenBackend
 from moorage.runtime.recipe import Recipe
 
-_MOST_BUILDS = 64
-_LISTED = 5
+_MAX_BUILDS = 64
+_MAX_LISTED = 5
 
 
 class Build:
@@ -71,7 +71,7 @@ class Build:
     def network(self, memory: Mapping[str, ArenaSupply]) -> CompiledNetwork:
         """With every variant that can be foreseen, laid out in these kinds of memory."""
         network = self.compilation.reserved(memory)
-        likely = foreseen(self.compilation.specialiser, network)
+        likely = likely_variants(self.compilation.specialiser, network)
         spares = {each: lay_out(each, network, memory) for each in likely}
         return replace(network, spares={**network.spares, **spares})
 
@@ -79,10 +79,10 @@ class Build:
         for name, backend in self.backends.items():
             nodes = [each for each in self.compilation.network.placement if each.backend == name]
             if nodes and not backend.capabilities.storable:
-                more = f"; and {len(nodes) - _LISTED} more" if nodes[_LISTED:] else ""
+                more = f"; and {len(nodes) - _MAX_LISTED} more" if nodes[_MAX_LISTED:] else ""
                 raise UnsupportedError(
                     f"Backend {name!r} cannot store its programs in a file, and these nodes would "
-                    f"run on it: {'; '.join(map(str, nodes[:_LISTED]))}{more}. "
+                    f"run on it: {'; '.join(map(str, nodes[:_MAX_LISTED]))}{more}. "
                     "Choose other backends, or use `runtime.load`."
                 )
 
@@ -103,8 +103,8 @@ def wanted_machines(recipe: Recipe, backends: Backends) -> tuple[Recipe, list[di
     builds = [
         dict(zip(choices, each, strict=True)) for each in itertools.product(*choices.values())
     ]
-    if len(builds) > _MOST_BUILDS:
-        raise InputError(f"These options ask for {len(builds)} builds; {_MOST_BUILDS} is the most.")
+    if len(builds) > _MAX_BUILDS:
+        raise InputError(f"These options ask for {len(builds)} builds; {_MAX_BUILDS} is the most.")
     return replace(recipe, options=rest), builds
 
 

@@ -10,9 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from moorage._interrupts import interruptibly, uninterrupted
-from moorage.compilation.compiled import (
-    ProgramCall,
-)
+from moorage.compilation.compiled import ProgramCall
 from moorage.errors import MoorageError, PluginError
 from moorage.graph.values import Array, Tensor
 from moorage.memory import Region, Span, bracket
@@ -20,13 +18,13 @@ from moorage.memory._region import Mode
 from moorage.memory._supply import Supply
 from moorage.plugins import Run
 from moorage.runtime.open_backend import OpenBackend
-from moorage.runtime.tasks import RunState, Task
+from moorage.runtime.tasks import RunContext, Task
 from moorage.symbolic import Evaluator, evaluated
 
 if TYPE_CHECKING:
     from moorage.runtime.profile import Profiler
 
-_KEPT_BINDINGS = 32
+_CACHED_BINDINGS = 32
 
 
 class BoundCall:
@@ -76,7 +74,7 @@ def _by_places(
     """A program of plain sizes moves with the shape if it reads another backend's arena."""
     places = Evaluator(number for span in memory.values() for number in span[1:])
 
-    @lru_cache(maxsize=_KEPT_BINDINGS)
+    @lru_cache(maxsize=_CACHED_BINDINGS)
     def bound(*numbers: int) -> Run:
         spans = map(Span, (span.region for span in memory.values()), numbers[::2], numbers[1::2])
         return bind(dict(zip(memory, spans, strict=True)))
@@ -84,7 +82,7 @@ def _by_places(
     return lambda symbols: bound(*places(symbols))
 
 
-def _call(backend: OpenBackend, run: Run, state: object) -> Mapping[str, Array] | None:
+def _call(backend: OpenBackend, run: Run, context: object) -> Mapping[str, Array] | None:
     try:
         return run()
     except MoorageError:
@@ -94,9 +92,9 @@ def _call(backend: OpenBackend, run: Run, state: object) -> Mapping[str, Array] 
 
 
 def _call_and_hold(
-    backend: OpenBackend, run: Run, unsized: tuple[Tensor, ...], supply: Supply, state: RunState
+    backend: OpenBackend, run: Run, unsized: tuple[Tensor, ...], supply: Supply, context: RunContext
 ) -> None:
-    results = _call(backend, run, state) or {}
+    results = _call(backend, run, context) or {}
     for declared in unsized:
         array = results.get(declared.name)
         if not isinstance(array, np.ndarray) or array.dtype != declared.dtype:
@@ -105,7 +103,7 @@ def _call_and_hold(
                 f"{declared.dtype}, since its size depends on the data. It gave {array!r:.60}."
             )
         tensor = Tensor(declared.name, array.dtype, array.shape)
-        state.hold(tensor, array, supply, "its size depends on the data")
+        context.hold(tensor, array, supply, "its size depends on the data")
 
 
 def _brackets(call: ProgramCall, memory: Mapping[str, Span]) -> dict[Region, Mode]:

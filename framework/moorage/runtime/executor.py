@@ -19,9 +19,9 @@ from moorage.runtime.arenas import ArenaGroup, Workspace, release_all
 from moorage.runtime.bound import Binder, BoundVariant
 from moorage.runtime.memory import NetworkMemory, SizedLayout
 from moorage.runtime.open_backend import OpenBackend
-from moorage.runtime.ports import Key, Port, Ports
+from moorage.runtime.ports import CacheKey, Port, Ports
 from moorage.runtime.queue import RunQueue
-from moorage.runtime.tasks import RunState, Unplanned
+from moorage.runtime.tasks import RunContext, Unplanned
 from moorage.runtime.variants import Variants
 from moorage.symbolic import Evaluator
 
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from moorage.runtime.profile import Profiler
     from moorage.runtime.state_memory import StateMemory
 
-_NO_KEY = Key()
+_NO_KEY = CacheKey()
 _COUNT_HEADROOM = 1.125
 """Counts waver from run to run, so an arena that grows for one gets this much more."""
 
@@ -77,23 +77,23 @@ class Executor:
             raise StateError(self.queue.refusal)
         return memory
 
-    def match(self, stage: Stage, tensors: Mapping[str, Tensor], state: RunState) -> Match:
+    def match(self, stage: Stage, tensors: Mapping[str, Tensor], context: RunContext) -> Match:
         """The variant that goes on from a stage, given its inputs' sizes."""
         facts: list[Hashable] = [tensor.shape for tensor in tensors.values()]
         if stage.valued:
-            tensors = _with_values(stage, tensors, state.values)
+            tensors = _with_values(stage, tensors, context.values)
             facts += (tensors[name].value().tobytes() for name in stage.valued)
         key = (stage.position, *facts)
         if (match := self.variants.recent.get(key)) is None:
             self.loaded()  # or its backends may be closed, and unfit to specialise
             match, new = self.variants.find(key, stage, tensors)
-            state.specialised += new
+            context.specialised += new
         return match
 
-    def run(self, state: RunState, ports: Ports, profiler: Profiler | None = None) -> Variant:
-        """Run once, and return the last variant. Unbound outputs appear in `state.values`."""
-        match = self.match(self.compiled.start, state.inputs, state)
-        return self.group.lend(self.run_in, match, state, ports, profiler)
+    def run(self, context: RunContext, ports: Ports, profiler: Profiler | None = None) -> Variant:
+        """Run once, and return the last variant. Unbound outputs appear in `context.values`."""
+        match = self.match(self.compiled.start, context.inputs, context)
+        return self.group.lend(self.run_in, match, context, ports, profiler)
 
     def at_bounds(self, match: Match) -> list[Match]:
         """The stages that follow one, if each count comes out at its bound."""
@@ -102,60 +102,60 @@ class Executor:
         )
 
     def prepare_all(
-        self, workspace: Workspace, matches: Sequence[Match], state: RunState, ports: Ports
+        self, workspace: Workspace, matches: Sequence[Match], context: RunContext, ports: Ports
     ) -> None:
         """Bind a run's first stage. The later ones get room and kernels, if memory allows."""
-        self.prepare(workspace, matches[0], state, ports)
+        self.prepare(workspace, matches[0], context, ports)
         with suppress(*() if self.strict else (OutOfMemoryError, AllocatorError)):
             for match in matches[1:]:
-                self.prepare(workspace, match, RunState({}, {}), self.unbound)
+                self.prepare(workspace, match, RunContext({}, {}), self.unbound)
 
-    def _reserve_bounds(self, match: Match, state: RunState) -> None:
+    def _reserve_bounds(self, match: Match, context: RunContext) -> None:
         """For a shape that the load could not foresee, so that no later data finds less room."""
         if not self.compiled.at_bounds:
-            state.reserved = self.loaded().with_room(state.reserved, self.at_bounds(match))
+            context.reserved = self.loaded().with_room(context.reserved, self.at_bounds(match))
 
     def advance(
         self,
         workspace: Workspace,
         memory: StateMemory,
-        state: RunState,
+        context: RunContext,
         ports: Ports,
         profiler: Profiler | None,
     ) -> Variant:
         """Run once with a state, whose lock the caller has."""
         self.loaded()
-        ports = memory.enter(state, ports)
-        match = self.match(self.compiled.start, state.inputs, state)
+        ports = memory.enter(context, ports)
+        match = self.match(self.compiled.start, context.inputs, context)
         if memory.reserved is None and match.variant.symbolic:
-            memory.reserved = self._arenas_when_full(match, memory, state)
-        state.reserved = memory.reserved or {}
-        return self.run_in(workspace, match, state, ports, profiler)
+            memory.reserved = self._arenas_when_full(match, memory, context)
+        context.reserved = memory.reserved or {}
+        return self.run_in(workspace, match, context, ports, profiler)
 
     def _arenas_when_full(
-        self, match: Match, memory: StateMemory, state: RunState
+        self, match: Match, memory: StateMemory, context: RunContext
     ) -> dict[ArenaKey, int] | None:
         """What this run would need at the state's capacity; None if its variant cannot tell."""
-        if (tensors := memory.when_full(state.inputs, self.compiled.signature.inputs)) is None:
+        if (tensors := memory.when_full(context.inputs, self.compiled.signature.inputs)) is None:
             return None
         start = self.compiled.start
-        _, symbols = start.symbols(_with_values(start, tensors, state.values))
+        _, symbols = start.symbols(_with_values(start, tensors, context.values))
         if not Evaluator.of_domain(match.variant.domain)(symbols):
             return None
         return dict(self.loaded().place(match.variant, symbols).arenas)
 
-    def admit(self, workspace: Workspace, memory: StateMemory) -> None:
+    def add_state(self, workspace: Workspace, memory: StateMemory) -> None:
         """Take in a new state. A load cannot bind without one, so the first compiles kernels."""
         for match in () if self._has_had_state else self.compiled.foreseen:
             with suppress(InputError):  # the state need not have room for the variant's example
-                self.prepare(workspace, match, RunState({}, {}), memory.ports(self.unbound))
+                self.prepare(workspace, match, RunContext({}, {}), memory.ports(self.unbound))
         self._has_had_state, self.states[memory] = True, None
 
     def run_in(
         self,
         workspace: Workspace,
         match: Match,
-        state: RunState,
+        context: RunContext,
         ports: Ports,
         profiler: Profiler | None,
     ) -> Variant:
@@ -164,39 +164,43 @@ class Executor:
             while True:
                 variant, symbols = match
                 bound = workspace.bound.get(ports.keys.get(variant, _NO_KEY))
-                if profiler is not None or bound is None or not bound.suits(symbols, state.values):
+                if (
+                    profiler is not None
+                    or bound is None
+                    or not bound.suits(symbols, context.values)
+                ):
                     if variant.counts and self.strict and len(matches) == 1:
-                        self._reserve_bounds(match, state)
-                    bound = self.prepare(workspace, match, state, ports, profiler)
-                if state.wanted is not None and variant.following is None:
+                        self._reserve_bounds(match, context)
+                    bound = self.prepare(workspace, match, context, ports, profiler)
+                if context.wanted is not None and variant.following is None:
                     every = set(map(variant.origin, self.signature.outputs))
-                    state.unwanted = every.difference(map(variant.origin, state.wanted))
+                    context.unwanted = every.difference(map(variant.origin, context.wanted))
                 for task in bound.tasks:
-                    task(state)
+                    task(context)
                 if (stage := variant.following) is None:
                     break
                 match = self.match(
-                    stage, {t.name: state.tensor(t.name) for t in stage.inputs}, state
+                    stage, {t.name: context.tensor(t.name) for t in stage.inputs}, context
                 )
                 matches.append(match)
             if bound.leftover:
-                _deliver(bound.leftover, state, ports.by_name)
-            if state.finish:
-                state.finish(variant, state)
-            self.last = LastRun(matches, state.unplanned, state.specialised, state.compiled)
-            if state.specialised or state.compiled:
+                _deliver(bound.leftover, context, ports.by_name)
+            if context.finish:
+                context.finish(variant, context)
+            self.last = LastRun(matches, context.unplanned, context.specialised, context.compiled)
+            if context.specialised or context.compiled:
                 self.delayed_runs += 1
             return variant
         finally:
-            if state.leases:
-                release_all(state.leases)
+            if context.leases:
+                release_all(context.leases)
 
     @uninterrupted
     def prepare(
         self,
         workspace: Workspace,
         match: Match,
-        state: RunState,
+        context: RunContext,
         ports: Ports,
         profiler: Profiler | None = None,
     ) -> BoundVariant:
@@ -205,15 +209,15 @@ class Executor:
         for backend in self.backends.values():
             backend.require()
         placed = memory.place(*match)
-        if state.reserved:
+        if context.reserved:
             try:
-                self._grow(workspace, memory, placed._replace(arenas=state.reserved), state)
+                self._grow(workspace, memory, placed._replace(arenas=context.reserved), context)
             except OutOfMemoryError:
-                state.reserved.clear()  # they will grow as they must
-        self._grow(workspace, memory, placed, state)
+                context.reserved.clear()  # they will grow as they must
+        self._grow(workspace, memory, placed, context)
         before = kernels_compiled()
-        bound = self.bind(match, placed, memory, workspace, ports, state.values, profiler)
-        state.compiled += kernels_compiled() - before
+        bound = self.bind(match, placed, memory, workspace, ports, context.values, profiler)
+        context.compiled += kernels_compiled() - before
         return bound
 
     def bind(
@@ -228,7 +232,7 @@ class Executor:
     ) -> BoundVariant:
         """The result stays in the workspace until a swap, an unload or a new arena empties that."""
         variant, symbols = match
-        key = ports.keys.get(variant) or ports.keys.setdefault(variant, Key())
+        key = ports.keys.get(variant) or ports.keys.setdefault(variant, CacheKey())
         bound: BoundVariant | None = None if profiler else workspace.bound.get(key)
         if bound is None or bound.layout() is not placed.plan.layout:
             if self.protected:
@@ -240,7 +244,7 @@ class Executor:
         return bound
 
     def _grow(
-        self, workspace: Workspace, memory: NetworkMemory, placed: SizedLayout, state: RunState
+        self, workspace: Workspace, memory: NetworkMemory, placed: SizedLayout, context: RunContext
     ) -> None:
         alignment = placed.plan.layout.alignment
         sizes = {
@@ -254,7 +258,7 @@ class Executor:
             workspace.grow(sizes, memory.limit, memory.supplies, alignment, self.name, headroom)
             reason = "no arena this large was at hand for these shapes"
             grown = (Unplanned("(arena)", k.backend, workspace.size(k), reason) for k in sizes)
-            state.unplanned += grown
+            context.unplanned += grown
 
 
 def _with_values(
@@ -269,17 +273,17 @@ def _with_value(tensor: Tensor, values: Mapping[str, Value]) -> Tensor:
     return Tensor.of(tensor.name, fetch(values[tensor.name], tensor))
 
 
-def _deliver(leftover: Mapping[str, str], state: RunState, ports: Mapping[str, Port]) -> None:
+def _deliver(leftover: Mapping[str, str], context: RunContext, ports: Mapping[str, Port]) -> None:
     """The outputs that are an input, a shape value, or something that was held on the way."""
     for name, origin in leftover.items():
-        if origin in state.unwanted:
+        if origin in context.unwanted:
             continue
-        tensor, value = state.tensor(origin), state.values[origin]
+        tensor, value = context.tensor(origin), context.values[origin]
         if (port := ports.get(name)) is None:
-            state.values[origin] = fetch(value, tensor)
+            context.values[origin] = fetch(value, tensor)
         elif value is not port.span:
             port.check(tensor.dims)
-            state.shapes[name] = tensor.dims
+            context.shapes[name] = tensor.dims
             put(value, port.span, tensor.nbytes)
 
 

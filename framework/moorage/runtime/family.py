@@ -29,9 +29,9 @@ from moorage.runtime.report import ArenaPlan, BackendMemory, Report
 from moorage.runtime.request import LoadRequest
 from moorage.runtime.state_blocks import BlockPlan, Shapes, Slot
 from moorage.runtime.state_memory import StateMemory
-from moorage.runtime.tasks import RunState
+from moorage.runtime.tasks import RunContext
 
-KEPT_SHAPES = 4
+CACHED_SHAPES = 4
 
 
 class ShapedNetwork(NamedTuple, Generic[Note]):
@@ -61,8 +61,8 @@ class Family(Generic[Note]):
     ) -> None:
         self._template, self._backends, self._networks = template, backends, networks
         self._planners = {pool: backends.planner(choice) for pool, choice in planners.items()}
-        self._targets, self._options = _from_the_first_able(backends.candidates(wanted)), options
-        self._members: dict[tuple[tuple[int, ...], ...], ShapedNetwork[Note]] = {}
+        self._targets, self._options = _from_first_trainable(backends.candidates(wanted)), options
+        self._by_shapes: dict[tuple[tuple[int, ...], ...], ShapedNetwork[Note]] = {}
         """By the shapes of the inputs, the latest last."""
         self._after_fork()
         watch_forks(self)
@@ -93,17 +93,17 @@ class Family(Generic[Note]):
         if self._backends.all().get(home.id) is not home:
             raise StateError(f"Backend {home.id!r} was deregistered, and took the training along.")
 
-    def member(self, shapes: InputShapes) -> ShapedNetwork[Note]:
-        key, members = tuple(shapes.values()), self._members
-        members[key] = members.pop(key) if key in members else self._load(shapes)
-        if len(members) > KEPT_SHAPES:
-            members.pop(next(iter(members))).network.unload()
-        return members[key]
+    def network_for(self, shapes: InputShapes) -> ShapedNetwork[Note]:
+        key, by_shapes = tuple(shapes.values()), self._by_shapes
+        by_shapes[key] = by_shapes.pop(key) if key in by_shapes else self._load(shapes)
+        if len(by_shapes) > CACHED_SHAPES:
+            by_shapes.pop(next(iter(by_shapes))).network.unload()
+        return by_shapes[key]
 
-    def run(self, member: ShapedNetwork[Note], inputs: Mapping[str, Array]) -> Mapping[str, Array]:
+    def run(self, shaped: ShapedNetwork[Note], inputs: Mapping[str, Array]) -> Mapping[str, Array]:
         """The caller has checked the inputs. The result has the outputs, among other things."""
-        executor, values = member.network._executor, dict[str, Value](inputs)
-        run = RunState(executor.signature.inputs, values)
+        executor, values = shaped.network._executor, dict[str, Value](inputs)
+        run = RunContext(executor.signature.inputs, values)
         with self._lock:
             executor.group.lend(executor.advance, self._memory, run, executor.unbound, None)
         return cast("Mapping[str, Array]", values)
@@ -122,16 +122,16 @@ class Family(Generic[Note]):
         report = latest.report() if latest else _empty_report(self._template.name, home)
         held = report.memory[home.id]
         held = replace(held, weight_bytes=held.weight_bytes + self._memory.nbytes(home.id))
-        arenas = (self._described(), *report.arenas)
+        arenas = (self._state_plan(), *report.arenas)
         return replace(report, memory={**report.memory, home.id: held}, arenas=arenas)
 
     @uninterrupted
     def unload(self) -> None:
         while self._latest:
             self._latest.unload()
-            self._members.popitem()
+            self._by_shapes.popitem()
         with self._lock:
-            leases = self._memory.vacate()
+            leases = self._memory.detach()
         release_all(leases)
 
     def held(self) -> AbstractContextManager[object]:
@@ -141,12 +141,12 @@ class Family(Generic[Note]):
         self, backend: OpenBackend, supply: Supply, undo: ExitStack
     ) -> Callable[[], list[Lease]]:
         if backend is not self._targets[0] or self._memory.released:
-            return list
+            return list  # nothing to commit, and nothing to release
         return self._memory.move(backend, _unprotected(supply), undo)
 
     @property
     def _latest(self) -> Network | None:
-        return next((member.network for member in reversed(self._members.values())), None)
+        return next((shaped.network for shaped in reversed(self._by_shapes.values())), None)
 
     def _load(self, shapes: InputShapes) -> ShapedNetwork[Note]:
         graph, arrangement, note = self._template.instance(shapes)
@@ -176,7 +176,7 @@ class Family(Generic[Note]):
                         f"{backend!r}. Put that backend first."
                     )
 
-    def _described(self) -> ArenaPlan:
+    def _state_plan(self) -> ArenaPlan:
         """All regions end to end: what region `k` holds is at `k × capacity + offset`."""
         home, plan, regions = self._targets[0], self._plan, self._template.regions
         capacity, buffers, offsets = home.supply.padded(plan.size), [], {}
@@ -215,7 +215,7 @@ def _unprotected(supply: Supply) -> Supply:
     return supply
 
 
-def _from_the_first_able(listed: Sequence[OpenBackend]) -> list[OpenBackend]:
+def _from_first_trainable(listed: Sequence[OpenBackend]) -> list[OpenBackend]:
     available = [backend for backend in listed if backend.available]
     for position, backend in enumerate(available):
         if backend.capabilities.non_const_weights:

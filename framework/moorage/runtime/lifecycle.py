@@ -47,7 +47,7 @@ _SMALL_BOUNDS = 256 << 10
 _log = logging.getLogger("moorage")
 
 
-class _Announced(NamedTuple):
+class _PendingNetwork(NamedTuple):
     """What the lifecycle hooks see of a network before it is loaded."""
 
     name: str
@@ -59,13 +59,13 @@ class _Announced(NamedTuple):
 class Networks:
     """A runtime's networks. It holds them weakly: one that its user drops gives its memory back."""
 
-    _changer: int | None
+    _changing_thread: int | None
     """The thread that is making a change."""
 
     def __init__(self, backends: Backends) -> None:
         self._backends = backends
         self._executors: weakref.WeakKeyDictionary[Network, Executor] = weakref.WeakKeyDictionary()
-        self._definers: weakref.WeakKeyDictionary[Network, frozenset[str]] = (
+        self._operator_plugins: weakref.WeakKeyDictionary[Network, frozenset[str]] = (
             weakref.WeakKeyDictionary()
         )
         self.residents: weakref.WeakSet[swap.Resident] = weakref.WeakSet()
@@ -82,7 +82,7 @@ class Networks:
         return [
             network
             for network in self.loaded
-            if backends.intersection(network.backends) or plugin in self._definers[network]
+            if backends.intersection(network.backends) or plugin in self._operator_plugins[network]
         ]
 
     @contextmanager
@@ -92,20 +92,20 @@ class Networks:
         The caller must be `uninterrupted`.
         """
         refuse_inside_allocator(action)
-        if on_worker() or self._changer == threading.get_ident():
+        if on_worker() or self._changing_thread == threading.get_ident():
             raise StateError(f"Cannot {action} from a callback or a hook. Use another thread.")
         for executor in self.loaded.values():
             executor.group.refuse_reentry()
         with waiting_for(self._lock):
             try:
-                self._changer = threading.get_ident()
+                self._changing_thread = threading.get_ident()
                 if not when_closed:
                     self._backends.all()
                 for group in {executor.group for executor in self.loaded.values()}:
-                    group.sweep()
+                    group.free_abandoned_arenas()
                 yield
             finally:
-                self._changer = None
+                self._changing_thread = None
 
     def load(self, graph: Subgraph, request: LoadRequest) -> Network:
         from moorage.runtime.compiling import FromGraph
@@ -114,10 +114,10 @@ class Networks:
             chosen = self._backends.chosen(request.backends, group.own, request.options)
             return partial(FromGraph, graph, request, *chosen)
 
-        return self.admit(request, origin)
+        return self.load_from(request, origin)
 
     @uninterrupted
-    def admit(
+    def load_from(
         self, request: LoadRequest, checked: Callable[[ArenaGroup], Callable[[], Origin]]
     ) -> Network:
         """`checked` refuses wrong arguments before the hooks hear of the load."""
@@ -125,8 +125,8 @@ class Networks:
         planners = {pool: backends.planner(choice) for pool, choice in request.planners.items()}
         with self.changing("load a network"):
             make = checked(group := self._group(request))
-            announced = _Announced(request.name, signature.inputs, signature.outputs)
-            backends.registry.notify("before_load", announced)
+            pending = _PendingNetwork(request.name, signature.inputs, signature.outputs)
+            backends.registry.notify("before_load", pending)
             origin = interruptibly(make)
             used = {name: backends[name] for name in origin.network.weights}
             network = Network(
@@ -134,8 +134,8 @@ class Networks:
                 self.unload,
                 backends.supply,
             )
-            self._definers[network] = request.definers
-            self._take_in(network, executor)
+            self._operator_plugins[network] = request.operator_plugins
+            self._register(network, executor)
         return network
 
     @uninterrupted
@@ -228,10 +228,10 @@ class Networks:
             raise InputError(f"Network {network.name!r} belongs to another runtime.")
         return self._executors[network]
 
-    def _take_in(self, network: Network, executor: Executor) -> None:
+    def _register(self, network: Network, executor: Executor) -> None:
         self._executors[network] = executor
         with ExitStack() as undo:
-            undo.callback(self._take_out, network)
+            undo.callback(self._deregister, network)
             _log.info("Loaded network %r on %s", network.name, ", ".join(network.backends))
             self._backends.registry.notify("after_load", network)
             undo.pop_all()
@@ -249,14 +249,14 @@ class Networks:
             try:
                 self._backends.registry.notify("before_unload", network)
             except MoorageError:
-                self._take_out(network)
+                self._deregister(network)
                 raise
-            self._take_out(network)
+            self._deregister(network)
         finally:
             if network in self._executors:
                 queue.reopen()
 
-    def _take_out(self, network: Network) -> None:
+    def _deregister(self, network: Network) -> None:
         executor = self._executors[network]
         try:
             swap.move_out(executor)
@@ -268,7 +268,7 @@ class Networks:
 
     def _after_fork(self) -> None:
         self._lock = threading.Lock()
-        self._changer = None
+        self._changing_thread = None
 
 
 def _load(
@@ -282,10 +282,13 @@ def _load(
     name, own = request.name, group.own
     supplies = {k: backend.supply if own is None else own[k] for k, backend in backends.items()}
     protected = _is_protected(name, origin.network, supplies, group)
-    answer_for_fallbacks(request, origin.network, backends)
-    bare = NetworkMemory(origin.network, backends, planners, supplies, {})
-    compiled = interruptibly(origin.reserved, bare.targets)
-    if not request.strict and bare.with_network(compiled, {}).bounds_cost > _SMALL_BOUNDS:
+    check_fallbacks(request, origin.network, backends)
+    without_weights = NetworkMemory(origin.network, backends, planners, supplies, {})
+    compiled = interruptibly(origin.reserved, without_weights.targets)
+    if (
+        not request.strict
+        and without_weights.with_network(compiled, {}).bounds_cost > _SMALL_BOUNDS
+    ):
         compiled = replace(compiled, at_bounds=())
     variants = Variants(compiled, origin.specialiser)
     executor = Executor(
@@ -296,7 +299,7 @@ def _load(
             k: Weights.allocate(compiled.weights[k], supplies[k], name, undo) for k in backends
         }
         origin.fill(weights)
-        swap.move_in(executor, bare.with_network(compiled, weights))
+        swap.move_in(executor, without_weights.with_network(compiled, weights))
         undo.pop_all()
     return executor
 
@@ -304,21 +307,21 @@ def _load(
 def _is_protected(
     name: str, network: CompiledNetwork, supplies: Mapping[str, Supply], group: ArenaGroup
 ) -> bool:
-    guarded = [backend for backend, supply in supplies.items() if supply.protected]
-    exposed = [backend for backend in supplies if backend not in guarded]
-    if guarded and exposed:
+    protected = [backend for backend, supply in supplies.items() if supply.protected]
+    unprotected = [backend for backend in supplies if backend not in protected]
+    if protected and unprotected:
         raise ProtectedError(
-            f"Network {name!r} would be protected on {guarded[0]!r}, but some nodes would "
-            f"run on {exposed[0]!r}, in unprotected memory."
+            f"Network {name!r} would be protected on {protected[0]!r}, but some nodes would "
+            f"run on {unprotected[0]!r}, in unprotected memory."
         )
-    if guarded and network.read_backs:
+    if protected and network.read_backs:
         raise ProtectedError(f"A protected network cannot read back, but {network.read_backs[0]}.")
-    if any(member.protected != bool(guarded) for member in group.members):
+    if any(member.protected != bool(protected) for member in group.members):
         raise ProtectedError("A protected network cannot share memory with an unprotected one.")
-    return bool(guarded)
+    return bool(protected)
 
 
-def answer_for_fallbacks(
+def check_fallbacks(
     request: LoadRequest, network: CompiledNetwork, backends: Mapping[str, OpenBackend]
 ) -> None:
     """Warn of last resorts; under `strict`, refuse. With no fallback, nothing crosses either."""

@@ -49,14 +49,14 @@ class ArenaSupply:
         self.shared_sources = capabilities.shared_sources
         self.max_buffer_bytes = capabilities.max_buffer_bytes
         self.factory: type = type(supply.opener.factories[0])
-        self.plans_plainly = supply.plans_plainly
+        self.uses_default_planning = supply.uses_default_planning
         self._supply, self._planners = supply, planners
 
     def plan(self, buffers: Sequence[Buffer], pool: str, *, quick: bool) -> Plan:
         return self._supply.plan(buffers, _strategy("greedy") if quick else self._planner(pool))
 
     def is_tight(self, pool: str) -> bool:
-        return self.plans_plainly and self._planner(pool) in map(_strategy, _TIGHT_PLANNERS)
+        return self.uses_default_planning and self._planner(pool) in map(_strategy, _TIGHT_PLANNERS)
 
     def _planner(self, pool: str) -> Strategy:
         return self._planners.get(pool) or self._planners.get("") or _strategy("auto")
@@ -70,7 +70,7 @@ def _strategy(name: str) -> Strategy:
 
 def memory_kinds(memory: Mapping[str, ArenaSupply]) -> dict[str, list[Any]] | None:
     """As JSON, what a layout for this memory depends on. None if a plugin does the planning."""
-    if not all(each.plans_plainly for each in memory.values()):
+    if not all(each.uses_default_planning for each in memory.values()):
         return None
     kinds: dict[str, list[Any]] = {k: [m.alignment, m.max_buffer_bytes] for k, m in memory.items()}
     for k, each in memory.items() if len(memory) > 1 else ():  # they decide the crossings

@@ -15,7 +15,8 @@ from moorage.graph.values import Array, Tensor
 from moorage.memory import Allocator
 from moorage.memory._supply import Supply
 from moorage.runtime.arrays import ArrayRuns
-from moorage.runtime.binding import Binding, Connector
+from moorage.runtime.binding import Binding
+from moorage.runtime.connector import Connector
 from moorage.runtime.executor import Executor
 from moorage.runtime.memory import NetworkMemory
 from moorage.symbolic import evaluated
@@ -102,7 +103,7 @@ class Network:
         """
         self._stateless().loaded()
         connector = Connector(self._executor, checked_copy(copy))
-        return self._note(connector.connect(self, inputs, {} if outputs is None else outputs))
+        return self._track(connector.connect(self, inputs, {} if outputs is None else outputs))
 
     def state(
         self,
@@ -190,7 +191,7 @@ class Network:
             )
         return self._executor
 
-    def _note(self, binding: Binding) -> Binding:
+    def _track(self, binding: Binding) -> Binding:
         self._bindings[binding] = None
         return binding
 

@@ -79,7 +79,7 @@ class OpenBackend:
         return self.reason is None
 
     @property
-    def dormant_priority(self) -> int | None:
+    def priority_while_closed(self) -> int | None:
         """Its priority, if it is not yet open and can tell that without being opened."""
         if self._closer is not None or self.reason is not None:
             return None
@@ -118,21 +118,23 @@ class OpenBackend:
         return self
 
     def supply_of(
-        self, allocator: Allocator | None, lenders: frozenset[str] = frozenset()
+        self, allocator: Allocator | None, allocator_plugins: frozenset[str] = frozenset()
     ) -> Supply:
         """Ask the hooks how this backend would use an allocator; None is a fresh default one."""
         with self.blamed("take an allocator"):
             if allocator is None:
                 allocator = self._registry.default_allocator(self.backend)
-                lenders = self._registry.wrappers("moorage_default_allocator")
+                allocator_plugins = self._registry.wrappers("moorage_default_allocator")
             ledger = Ledger.of(allocator)
             adapted = self._registry.use_allocator(self.backend, allocator, self.capabilities)
             manager = self._registry.memory_manager(self.backend, adapted)
-        shapers = self._registry.wrappers("moorage_use_allocator", "moorage_memory_manager")
+        wrapper_plugins = self._registry.wrappers("moorage_use_allocator", "moorage_memory_manager")
         alignment = self.capabilities.alignment
-        return Supply(ledger, adapted, manager, self.opener, alignment, lenders, shapers)
+        return Supply(
+            ledger, adapted, manager, self.opener, alignment, allocator_plugins, wrapper_plugins
+        )
 
-    def ask_again_without(self, plugin: str) -> bool:
+    def forget_wrappers_of(self, plugin: str) -> bool:
         """Undo what a removed plugin's wrappers made of it when it opened, if they had a say."""
         if plugin not in self.wrappers:
             return False

@@ -32,10 +32,10 @@ def withdraw(
     remains = []
     for backend in backends.values():
         try:
-            reopened = backend.ask_again_without(plugin)
+            reopened = backend.forget_wrappers_of(plugin)
             for group in (None, *groups):
                 old = backend.supply_if_open if group is None else (group.own or {}).get(backend.id)
-                if old and (reopened or plugin in old.shapers | old.lenders):
+                if old and (reopened or plugin in old.wrapper_plugins | old.allocator_plugins):
                     remains += _renew(plugin, backend, old, group, executors, residents)
         except MoorageError as error:
             remains.append(f"Backend {backend.id!r} cannot do without it: {error}")
@@ -57,8 +57,12 @@ def _renew(
     residents: Sequence[swap.Resident],
 ) -> list[str]:
     """Replace a group's own supply, or else the backend's. Returns what had to stay, and why."""
-    lent = plugin in old.lenders
-    new = backend.supply_of(None) if lent else backend.supply_of(old.ledger.allocator, old.lenders)
+    lent = plugin in old.allocator_plugins
+    new = (
+        backend.supply_of(None)
+        if lent
+        else backend.supply_of(old.ledger.allocator, old.allocator_plugins)
+    )
     try:
         swap.swap(backend, new, executors, residents if group is None else (), group)
     except MoorageError as error:

@@ -21,16 +21,16 @@ class Port(NamedTuple):
     span: Span
     in_place: Mapping[str, Region]
     """By backend. Any other one gets a copy, in each run."""
-    roomy: bool = False
+    variable_size: bool = False
     """Whether it is an output whose size the data decides, and so may fill only its start."""
 
     def check(self, shape: tuple[int, ...]) -> None:
-        if self.roomy and math.prod(shape) > math.prod(self.tensor.dims):
+        if self.variable_size and math.prod(shape) > math.prod(self.tensor.dims):
             raise InputError(
                 f"Output {self.tensor.name!r} has the shape {list(shape)} in this run, but the "
                 f"tensor bound to it has room for only {list(self.tensor.dims)}. Bind a larger one."
             )
-        if not self.roomy and shape != self.tensor.shape:
+        if not self.variable_size and shape != self.tensor.shape:
             raise InputError(
                 f"Output {self.tensor.name!r} has the shape {list(shape)}, "
                 f"but the tensor bound to it has {list(self.tensor.dims)}."
@@ -61,7 +61,7 @@ class StatePort(NamedTuple):
             )
 
 
-class Key:
+class CacheKey:
     """What a workspace keeps a bound variant under. It dies with the ports or the variant."""
 
 
@@ -74,4 +74,4 @@ class Ports:
         self.by_name, self.state = ports, state
         self.spans = {name: port.span for name, port in state.items() if name == port.tensor.name}
         """Where a run finds the state's inputs."""
-        self.keys: weakref.WeakKeyDictionary[Variant, Key] = weakref.WeakKeyDictionary()
+        self.keys: weakref.WeakKeyDictionary[Variant, CacheKey] = weakref.WeakKeyDictionary()

@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from moorage._arguments import checked_path
 from moorage._files import atomic_write
 from moorage._text import printable
 from moorage.compilation.compiled import ProgramCall
-from moorage.errors import InputError
 from moorage.graph.values import Array
 from moorage.memory import Span
 from moorage.plugins import Backend
@@ -30,10 +30,7 @@ class TimedStep:
 
 @dataclass(frozen=True)
 class Profile:
-    """The timed steps of one run.
-
-    Steps in the order in which they ran. Transfers are not among them.
-    """
+    """The timed steps of one run, in their order. Transfers are not among them."""
 
     steps: tuple[TimedStep, ...]
 
@@ -46,14 +43,12 @@ class Profile:
 
     def write_trace(self, path: str | os.PathLike[str]) -> None:
         """Save the steps, laid end to end, for Perfetto or chrome://tracing."""
-        if not isinstance(path, str | os.PathLike):
-            raise InputError(f"A path is a string or a Path, not {path!r:.60}.")
         events, start = [], 0.0
         for step in self.steps:
             span = {"ph": "X", "ts": start, "dur": step.seconds * 1e6, "pid": 0, "tid": 0}
             events.append(span | {"name": step.label, "cat": step.backend, "args": asdict(step)})
             start += step.seconds * 1e6
-        with atomic_write(path) as file:
+        with atomic_write(checked_path(path)) as file:
             file.write(json.dumps({"traceEvents": events}).encode())
 
     def __str__(self) -> str:

@@ -10,7 +10,7 @@ from moorage._interrupts import POLL_SECONDS, allow_interrupt, uninterrupted
 from moorage.errors import StateError
 from moorage.memory._ledger import refuse_inside_allocator
 
-WAITING = 64
+MAX_WAITING = 64
 """Past this many unfinished runs for each worker, `submit` blocks."""
 
 _Arguments = TypeVarTuple("_Arguments")
@@ -54,9 +54,9 @@ class RunQueue:
     ) -> Future[_Result]:
         refuse_inside_allocator("submit a run")
         with self._changed:
-            if on_worker() and self._unfinished >= WAITING * self._workers:
+            if on_worker() and self._unfinished >= MAX_WAITING * self._workers:
                 raise StateError("The queue is full, and a callback cannot wait for it to drain.")
-            self._wait_until_fewer_than(WAITING * self._workers)
+            self._wait_until_fewer_than(MAX_WAITING * self._workers)
             try:
                 future = self._open_executor().submit(work, *arguments)
             except RuntimeError as error:

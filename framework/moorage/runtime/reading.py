@@ -31,14 +31,14 @@ from moorage.runtime.request import LoadRequest
 
 
 def read(
-    model: Model, recipe: Recipe, backends: Backends, **hosting: Any
+    model: Model, recipe: Recipe, backends: Backends, **arguments: Any
 ) -> tuple[Subgraph, LoadRequest]:
-    """`hosting` has the fields of the request that are no part of a recipe, such as its name."""
+    """`arguments` has the fields of the request that are no part of a recipe, such as its name."""
     backends.all()
     by_input, by_name = recipe.ranges()
     fixed = {name: tuple(map(only_size, shape)) for name, shape in by_input.items()}
     named = {name: only_size(sizes) for name, sizes in by_name.items()}
-    covered = set(mapping_of("allocators", hosting.get("allocators"))) or None
+    covered = set(mapping_of("allocators", arguments.get("allocators"))) or None
     known = extensions(backends, recipe.backends, covered)
     graph = load(model, fixed, dims=named, overridable=recipe.overridable, extensions=known)
     _check_operators(graph, backends, recipe.backends, covered)
@@ -60,8 +60,8 @@ def read(
         planners={"": recipe.planner},
         backends=recipe.backends,
         options=recipe.options,
-        definers=frozenset(known.used),
-        **hosting,
+        operator_plugins=frozenset(known.used),
+        **arguments,
     )
     return graph, request
 

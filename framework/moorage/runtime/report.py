@@ -13,7 +13,7 @@ from moorage.planning._buffers import lower_bound
 from moorage.runtime.tasks import Unplanned
 from moorage.symbolic import evaluated
 
-_LISTED = 10
+_MAX_LISTED = 10
 
 
 @dataclass(frozen=True)
@@ -160,6 +160,6 @@ class Report:
 
 
 def _section(title: str, lines: tuple[object, ...]) -> list[str]:
-    more = [f"and {len(lines) - _LISTED} more"] if len(lines) > _LISTED else []
+    more = [f"and {len(lines) - _MAX_LISTED} more"] if len(lines) > _MAX_LISTED else []
     heading = f"{title}: {len(lines) or 'none'}"
-    return [heading, *(f"  {line}" for line in (*lines[:_LISTED], *more))]
+    return [heading, *(f"  {line}" for line in (*lines[:_MAX_LISTED], *more))]

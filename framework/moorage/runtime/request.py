@@ -32,7 +32,7 @@ class LoadRequest:
     concurrency: int | None = None
     share_memory_with: Network | None = None
     strict: bool = False
-    definers: frozenset[str] = frozenset()
+    operator_plugins: frozenset[str] = frozenset()
     """The plugins whose operators the model has."""
 
 

@@ -12,10 +12,7 @@ from numpy.typing import DTypeLike
 from moorage._arguments import checked_concurrency, checked_copy, checked_flag
 from moorage._interrupts import uninterrupted
 from moorage.compilation.compiled import PlacedNode
-from moorage.compilation.signature import (
-    Dims,
-    Shapes,
-)
+from moorage.compilation.signature import Dims, Shapes
 from moorage.errors import InputError, UnsupportedError
 from moorage.memory import Allocator, TensorHandle, _tensors
 from moorage.plugins._registry import PluginInfo

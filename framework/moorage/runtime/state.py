@@ -21,17 +21,18 @@ from moorage.memory._supply import Supply
 from moorage.memory._tensors import as_array
 from moorage.runtime.arenas import Workspace, release_all
 from moorage.runtime.arrays import ArrayRuns
-from moorage.runtime.binding import Binding, Connector
+from moorage.runtime.binding import Binding
+from moorage.runtime.connector import Connector
 from moorage.runtime.executor import Executor
 from moorage.runtime.ports import Ports
 from moorage.runtime.profile import Profile, Profiler
 from moorage.runtime.queue import on_worker
-from moorage.runtime.state_blocks import Shapes, end_to_end
+from moorage.runtime.state_blocks import Shapes, packed_blocks
 from moorage.runtime.state_memory import StateMemory
-from moorage.runtime.tasks import RunState
+from moorage.runtime.tasks import RunContext
 
 _Result = TypeVar("_Result")
-MOST_CAPACITY = 1 << 40
+MAX_CAPACITY = 1 << 40
 
 
 class Owner(Protocol):
@@ -41,7 +42,7 @@ class Owner(Protocol):
     _arrays: ArrayRuns
     _supply: Callable[[str, Allocator | str], Supply]
 
-    def _note(self, binding: Binding) -> Binding: ...
+    def _track(self, binding: Binding) -> Binding: ...
 
 
 class State:
@@ -100,9 +101,9 @@ class State:
     ) -> Binding:
         """As `Network.bind`. Each run of the binding advances this state."""
         self._wait()
-        connector = Connector(self._executor, checked_copy(copy), _Bound(self))
+        connector = Connector(self._executor, checked_copy(copy), _BoundState(self))
         binding = connector.connect(self, inputs, {} if outputs is None else outputs)
-        return self._network._note(binding)
+        return self._network._track(binding)
 
     @overload
     def read(self) -> dict[str, Array]: ...
@@ -119,7 +120,7 @@ class State:
 
     def truncate(self, length: int) -> None:
         """Forget all but the first `length` tokens."""
-        self._in_turn(partial(self._truncate, _checked_count("length", length)))
+        self._in_turn(partial(self._truncate, _checked_length("length", length)))
 
     def reset(self) -> None:
         """Make it as it was at first: empty, zeros, or what `initial` gave."""
@@ -134,7 +135,7 @@ class State:
     def release(self) -> None:
         """Wait for submitted runs, and free its memory. A second call does nothing."""
         if not self._memory.released:
-            self._in_turn(lambda: release_all(self._memory.vacate()))
+            self._in_turn(lambda: release_all(self._memory.detach()))
 
     def __enter__(self) -> Self:
         return self
@@ -182,17 +183,17 @@ class State:
 
     # What follows has a workspace and the state's lock.
 
-    def _advance(self, run: RunState, ports: Ports, profiler: Profiler | None) -> Variant:
+    def _advance(self, run: RunContext, ports: Ports, profiler: Profiler | None) -> Variant:
         return self._executor.group.lend(self._memory.locked, self._run_in, run, ports, profiler)
 
     def _run_in(
-        self, workspace: Workspace, run: RunState, ports: Ports, profiler: Profiler | None
+        self, workspace: Workspace, run: RunContext, ports: Ports, profiler: Profiler | None
     ) -> Variant:
-        variant = self._executor.advance(workspace, self._suited(run), run, ports, profiler)
+        variant = self._executor.advance(workspace, self._memory_for(run), run, ports, profiler)
         self._fresh = False
         return variant
 
-    def _suited(self, run: RunState) -> StateMemory:
+    def _memory_for(self, run: RunContext) -> StateMemory:
         """Until its first run, the open sizes that a state shares with the inputs follow those."""
         if self._fresh:
             declared = self._executor.compiled.signature.inputs
@@ -248,18 +249,18 @@ class State:
         return state
 
 
-class _Bound:
+class _BoundState:
     """A state, as a binding uses it."""
 
     def __init__(self, state: State) -> None:
         self._state = state
         self.submit, self.wait = state._submit, state._wait
 
-    def enter(self, run: RunState) -> None:
+    def enter(self, run: RunContext) -> None:
         state = self._state
-        state._in_turn(lambda: state._suited(run).enter(run, state._executor.unbound))
+        state._in_turn(lambda: state._memory_for(run).enter(run, state._executor.unbound))
 
-    def run_in(self, workspace: Workspace, run: RunState, ports: Ports) -> None:
+    def run_in(self, workspace: Workspace, run: RunContext, ports: Ports) -> None:
         self._state._memory.locked(workspace, self._state._run_in, run, ports, None)
 
 
@@ -283,18 +284,18 @@ def new_state(
     values = _checked_initial(executor, mapping_of("initial", initial), room)
     homes = dict.fromkeys(map(compiled.home, tensors))
     own = {} if allocator is None else {k: _supply(network, k, allocator) for k in homes}
-    pack, ranges = partial(end_to_end, compiled, executor.name), compiled.signature.ranges
+    pack, ranges = partial(packed_blocks, compiled, executor.name), compiled.signature.ranges
     memory = StateMemory(tensors, pack, executor.name, ranges, room, own=bool(own))
     state = State(network, memory, values)
 
     def settle(workspace: Workspace) -> None:
         state._start({}, own or {k: executor.loaded().supplies[k] for k in homes})
-        executor.admit(workspace, state._memory)
+        executor.add_state(workspace, state._memory)
 
     try:
         executor.group.lend(settle)
     except BaseException:
-        release_all(state._memory.vacate())
+        release_all(state._memory.detach())
         raise
     return state
 
@@ -309,9 +310,9 @@ def _supply(network: Owner, backend: str, allocator: Allocator | str) -> Supply:
     return supply
 
 
-def _checked_count(argument: str, given: Any) -> int:
+def _checked_length(argument: str, given: Any) -> int:
     try:
-        if not isinstance(given, bool) and 0 <= (count := operator.index(given)) <= MOST_CAPACITY:
+        if not isinstance(given, bool) and 0 <= (count := operator.index(given)) <= MAX_CAPACITY:
             return count
     except TypeError:
         pass
@@ -322,7 +323,7 @@ def _checked_capacity(executor: Executor, given: int | None) -> int:
     """By default, it is the longest past that the load allowed."""
     compiled = executor.compiled
     growing = [tensor for tensor in compiled.arrangement.state if tensor.kind.grows]
-    count = None if given is None else _checked_count("capacity", given)
+    count = None if given is None else _checked_length("capacity", given)
     if not growing:
         return 0
     if count == 0:

@@ -75,7 +75,7 @@ class StateBlocks:
         return [lease for leases in self.leases.values() for lease in leases]
 
 
-def end_to_end(network: CompiledNetwork, owner: str, shapes: Shapes) -> Iterator[BlockPlan]:
+def packed_blocks(network: CompiledNetwork, owner: str, shapes: Shapes) -> Iterator[BlockPlan]:
     """A network's own state: on each backend, in as few blocks as their greatest size allows."""
     purpose = f"a state of {owner!r}"
     for backend, weights in network.weights.items():

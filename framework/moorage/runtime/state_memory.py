@@ -39,7 +39,7 @@ from moorage.runtime.arenas import Workspace, release_all
 from moorage.runtime.open_backend import OpenBackend
 from moorage.runtime.ports import Ports, StatePort
 from moorage.runtime.state_blocks import Packer, Shapes, StateBlocks
-from moorage.runtime.tasks import RunState
+from moorage.runtime.tasks import RunContext
 
 _Result = TypeVar("_Result")
 _ZEROS = 1 << 20
@@ -129,7 +129,7 @@ class StateMemory:
 
     # Runs.
 
-    def enter(self, run: RunState, ports: Ports) -> Ports:
+    def enter(self, run: RunContext, ports: Ports) -> Ports:
         """Add the state to a run's inputs, and give the ports that the run is to be bound to."""
         joined, shapes = self.ports(ports), self.contents.shapes
         if self._inputs[0] != shapes:
@@ -183,7 +183,7 @@ class StateMemory:
             for end, slot in ((name, side), (tensor.output, 1 - side))
         }
 
-    def _finish(self, variant: Variant, run: RunState) -> None:
+    def _finish(self, variant: Variant, run: RunContext) -> None:
         side = self.contents.side ^ self._alternates
         if len(run.written) == len(self.tensors):
             self.contents = Contents(run.written, side)
@@ -191,7 +191,7 @@ class StateMemory:
             self._copy_results(variant, run, side)
 
     @uninterrupted
-    def _copy_results(self, variant: Variant, run: RunState, side: int) -> None:
+    def _copy_results(self, variant: Variant, run: RunContext, side: int) -> None:
         """Those that were not written in place. None is copied until all are known to fit."""
         results: dict[str, tuple[Tensor, Value]] = {}
         for name, tensor in self.tensors.items():
@@ -268,14 +268,14 @@ class StateMemory:
     ) -> Callable[[], list[Lease]]:
         """Make a copy. The result commits to it, which cannot fail, and returns the old memory."""
         if self.own or self._blocks is None or backend.id not in self._blocks.leases:
-            return list
+            return list  # nothing to commit, and nothing to release
         supplies = {**self._blocks.supplies, backend.id: supply}
         with backend.blamed("copy a state to the new allocator"):
             blocks = self._moved(self._blocks.shapes, supplies, self.contents)
         undo.callback(release_all, blocks.held())
         return lambda: self._replace(blocks)
 
-    def vacate(self) -> list[Lease]:
+    def detach(self) -> list[Lease]:
         """Give up the memory, which is then the caller's to release."""
         return self._replace(None)
 

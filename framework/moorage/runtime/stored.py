@@ -11,7 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from moorage._lazy import without_collecting
+from moorage._lazy import gc_paused
 from moorage._progress import kernels_compiled, warn
 from moorage.compilation.compiled import CompiledNetwork, Stage, Variant
 from moorage.errors import (
@@ -41,32 +41,32 @@ if TYPE_CHECKING:
     from moorage.runtime.arenas import ArenaGroup
 
 
-def load(path: Path, backends: Backends, networks: Networks, **hosting: Any) -> Network:
-    """`hosting` has the arguments of `load_compiled`, with None for those that were left out."""
-    file = CompiledFile(path, backends, strict=hosting["strict"])
+def load(path: Path, backends: Backends, networks: Networks, **arguments: Any) -> Network:
+    """`arguments` has the arguments of `load_compiled`, with None for those that were left out."""
+    file = CompiledFile(path, backends, strict=arguments["strict"])
     defaults = {"name": path.name, **file.archive.index["defaults"]}
-    if hosting["share_memory_with"] is not None:
+    if arguments["share_memory_with"] is not None:
         defaults.pop("concurrency", None)
-    hosting |= {key: value for key, value in defaults.items() if hosting.get(key, 0) is None}
+    arguments |= {key: value for key, value in defaults.items() if arguments.get(key, 0) is None}
     try:
         build = file.best_build()
     except UnsupportedError as misfit:
         with compilers(why := f"{file.archive.name} must be compiled again: {misfit}"):
             from moorage.runtime import reading
 
-            file.object(why)
-            return networks.load(*reading.read(file.model(), file.recipe(), backends, **hosting))
-    return _admitted(build, networks, hosting)
+            file.report_recompile(why)
+            return networks.load(*reading.read(file.model(), file.recipe(), backends, **arguments))
+    return _load_build(build, networks, arguments)
 
 
-def _admitted(build: StoredBuild, networks: Networks, hosting: Mapping[str, Any]) -> Network:
+def _load_build(build: StoredBuild, networks: Networks, arguments: Mapping[str, Any]) -> Network:
     file, before = build.file, kernels_compiled()
     planners = {} if (planner := file.planner()) == "auto" else {"": planner}
-    request = LoadRequest(signature=build.network.signature, planners=planners, **hosting)
-    network = networks.admit(request, build.checked)
+    request = LoadRequest(signature=build.network.signature, planners=planners, **arguments)
+    network = networks.load_from(request, build.origin_for)
     if built := kernels_compiled() - before:  # a driver may refuse a binary of its own
         try:
-            file.object(f"{built} kernels of {file.archive.name} must be compiled again")
+            file.report_recompile(f"{built} kernels of {file.archive.name} must be compiled again")
         except BaseException:
             network.unload()
             raise
@@ -92,8 +92,8 @@ class CompiledFile:
             raise UnsupportedError("; ".join(dict.fromkeys(reasons)))
         return StoredBuild(self, max(ranked, key=lambda pair: pair[0])[1])
 
-    def object(self, why: str) -> None:
-        """To compile after all is worth a warning, or under `strict` an error."""
+    def report_recompile(self, why: str) -> None:
+        """Warn that something must be compiled after all. Under `strict`, raise."""
         advice = "Compile the model anew, to start at once."
         if self._strict:
             raise UnsupportedError(f"{why}, and strict=True forbids that. {advice}")
@@ -148,7 +148,7 @@ class StoredBuild:
     def __init__(self, file: CompiledFile, entry: Mapping[str, Any]) -> None:
         self.file, self._entry = file, entry
         self._backends = {k: file.backends[k] for k in entry["machines"]}
-        with without_collecting():
+        with gc_paused():
             table = json.loads(file.archive.read(entry["network"]))
             self.network: CompiledNetwork = decode(table, file.archive.read)
 
@@ -161,7 +161,7 @@ class StoredBuild:
             return None
         return _LateSpecialiser(self.file, self._entry, network)
 
-    def checked(self, group: ArenaGroup) -> Callable[[], StoredBuild]:
+    def origin_for(self, group: ArenaGroup) -> Callable[[], StoredBuild]:
         name = self.file.archive.name
         for k, backend in self._backends.items():
             if self.file.backends[k] is not backend:
@@ -209,14 +209,14 @@ class _LateSpecialiser:
             shapes = ", ".join(f"{name} {list(each.dims)}" for name, each in given.items())
             why = f"{self._file.archive.name} must be compiled further, for {shapes:.200}"
             with compilers(why):
-                self._specialiser = self._made(why)
+                self._specialiser = self._rebuild(why)
         return self._specialiser.variant(stage, given)
 
-    def _made(self, why: str) -> Specialiser:
+    def _rebuild(self, why: str) -> Specialiser:
         from moorage.runtime.builds import Build
 
         file = self._file
-        file.object(why)
+        file.report_recompile(why)
         recipe = replace(file.recipe(), backends=list(self._machines))
         compilation = Build(file.model(), recipe, file.backends, self._machines).compilation
         old, new = self._network, compilation.network

@@ -23,7 +23,7 @@ from moorage.plugins import Constant, Machine
 from moorage.plugins._distributions import distributions
 from moorage.runtime.backends import Allocators, Backends
 from moorage.runtime.builds import Build, wanted_machines
-from moorage.runtime.lifecycle import answer_for_fallbacks
+from moorage.runtime.lifecycle import check_fallbacks
 from moorage.runtime.memory import memory_kinds, packed
 from moorage.runtime.open_backend import OpenBackend
 from moorage.runtime.recipe import Recipe
@@ -51,18 +51,20 @@ def write(
             if not contents.has(machines):
                 build = Build(files, recipe, backends, machines, allocators)
                 request = replace(build.request, strict=strict)
-                answer_for_fallbacks(request, build.compilation.network, build.backends)
+                check_fallbacks(request, build.compilation.network, build.backends)
                 contents.add(build, machines)
             progress("Compiling builds", done, len(wanted))
-        if contents.gap:
-            message = f"Runs of {os.fspath(path)!r} will need the compilers: {contents.gap}."
+        if contents.needs_compilers:
+            message = (
+                f"Runs of {os.fspath(path)!r} will need the compilers: {contents.needs_compilers}."
+            )
             if strict:
                 raise UnsupportedError(f"{message} strict=True forbids that.")
             warn(message, RecompileWarning)
         contents.finish(files, recipe, defaults)
 
 
-def _gap(network: CompiledNetwork) -> str | None:
+def _why_compilers_needed(network: CompiledNetwork) -> str | None:
     variants = [*network.variants, *network.spares]
     reached = {variant.form[0] for variant in variants if isinstance(variant.form, tuple)}
     for stage in (network.start, *(each.following for each in variants if each.following)):
@@ -92,7 +94,7 @@ class _Contents:
     def __init__(self, writer: Writer, backends: Backends) -> None:
         self._writer, self._backends = writer, backends
         self._builds: list[dict[str, Any]] = []
-        self.gap: str | None = None
+        self.needs_compilers: str | None = None
         """Why some runs are sure to find no variant."""
         self._options: dict[str, Mapping[str, Any]] = {}
         self._packed: dict[str, tuple[list[Constant], list[int]]] = {}
@@ -106,7 +108,7 @@ class _Contents:
     def add(self, build: Build, machines: Mapping[str, Machine]) -> None:
         memory = build.memory()
         network = build.network(memory)
-        self.gap = self.gap or _gap(network)
+        self.needs_compilers = self.needs_compilers or _why_compilers_needed(network)
         self._builds.append(
             {
                 "edition": edition(type(self._backends[k].backend) for k in build.backends),

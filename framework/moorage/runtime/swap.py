@@ -38,8 +38,10 @@ def move_in(executor: Executor, memory: NetworkMemory) -> None:
     group = executor.group
     matches = [*executor.compiled.foreseen, *executor.compiled.at_bounds]
     with group.exclusively() as workspaces, ExitStack() as retire:
-        for workspace, draft in _drafts(workspaces, {executor: (memory, matches)}, None, retire):
-            workspace.become(draft)
+        for workspace, draft in _draft_workspaces(
+            workspaces, {executor: (memory, matches)}, None, retire
+        ):
+            workspace.exchange(draft)
         executor.memory = memory
         group.members.add(executor)
 
@@ -53,11 +55,11 @@ def move_out(executor: Executor) -> None:
             workspace.bound.clear()  # from here on, a run must ask whether it is still loaded
         retire.callback(release_all, list(executor.loaded().leases))
         for state in list(executor.states):
-            retire.callback(release_all, state.vacate())
+            retire.callback(release_all, state.detach())
         executor.memory, executor.last = None, LastRun()
         executor.variants.close()
         group.members.discard(executor)
-        retire.callback(group.vacate)
+        retire.callback(group.free_unused_arenas)
 
 
 def synchronise(executor: Executor) -> None:
@@ -82,17 +84,17 @@ def swap(
     for executor in followers(backend, executors, owner):
         _check_movable(executor, backend, supply)
         groups.setdefault(executor.group, []).append(executor)
-    with ExitStack() as gates, ExitStack() as retire:
+    with ExitStack() as locks, ExitStack() as retire:
         for resident in residents:
-            gates.enter_context(resident.held())
-        taken = [gates.enter_context(group.exclusively()) for group in groups]
+            locks.enter_context(resident.held())
+        taken = [locks.enter_context(group.exclusively()) for group in groups]
         moved: dict[Executor, NetworkMemory] = {}
         drafts = []
         with ExitStack() as undo:
             for workspaces, members in zip(taken, groups.values(), strict=True):
-                moved |= {each: _moved(each, backend, supply, undo) for each in members}
+                moved |= {each: _copied_memory(each, backend, supply, undo) for each in members}
                 latest = {each: (moved[each], each.last.matches) for each in members}
-                drafts += _drafts(workspaces, latest, backend.id, retire)
+                drafts += _draft_workspaces(workspaces, latest, backend.id, retire)
             commits = [resident.move(backend, supply, undo) for resident in residents]
             states = (state for executor in moved for state in list(executor.states))
             commits += (state.move(backend, supply, undo) for state in states)
@@ -101,7 +103,7 @@ def swap(
             retire.callback(release_all, executor.loaded().weights[backend.id].leases)
             executor.memory = memory
         for workspace, draft in drafts:
-            workspace.become(draft)
+            workspace.exchange(draft)
             draft.bound.clear()  # programs go before the weights that they point to
         commit_supply(backend, supply, owner)
         for commit in commits:
@@ -123,7 +125,7 @@ def commit_supply(backend: OpenBackend, supply: Supply, owner: ArenaGroup | None
         owner.own = {**(owner.own or {}), backend.id: supply}
 
 
-def _moved(
+def _copied_memory(
     executor: Executor, backend: OpenBackend, supply: Supply, undo: ExitStack
 ) -> NetworkMemory:
     memory = executor.loaded()
@@ -145,7 +147,7 @@ def _check_movable(executor: Executor, backend: OpenBackend, supply: Supply) -> 
         )
 
 
-def _drafts(
+def _draft_workspaces(
     workspaces: Sequence[Workspace],
     networks: Mapping[Executor, tuple[NetworkMemory, Sequence[Match]]],
     renew: str | None,

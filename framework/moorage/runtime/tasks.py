@@ -1,4 +1,4 @@
-"""What a run does between the calls of its programs, and the state that all its tasks share."""
+"""What a run does between the calls of its programs, and the context that all its tasks share."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class Unplanned:
 
 
 @dataclass(slots=True)
-class RunState:
+class RunContext:
     """What one run holds outside its arenas, and what it had to do on the way."""
 
     inputs: Mapping[str, Tensor]
@@ -47,7 +47,7 @@ class RunState:
     """The new shapes of the state tensors that it writes in place, by their inputs' names."""
     reserved: dict[ArenaKey, int] = field(default_factory=dict)
     """What its arenas are to have for the sake of later runs, if the allocator has that."""
-    finish: Callable[[Variant, RunState], None] | None = None
+    finish: Callable[[Variant, RunContext], None] | None = None
     """Called with the last variant once all has gone well, while the run still holds its memory."""
     wanted: Sequence[str] | None = None
     """The outputs that the caller asked for, if not all."""
@@ -72,46 +72,46 @@ class RunState:
         self.unplanned.append(Unplanned(tensor.name, supply.opener.backend, tensor.nbytes, reason))
 
 
-Task: TypeAlias = Callable[[RunState], object]
+Task: TypeAlias = Callable[[RunContext], object]
 
 
-def give(name: str, value: Array, state: RunState) -> None:
-    state.values[name] = value
+def set_value(name: str, value: Array, context: RunContext) -> None:
+    context.values[name] = value
 
 
-def expect(shapes: Mapping[str, tuple[int, ...]], state: RunState) -> None:
-    state.written.update(shapes)
+def set_state_shapes(shapes: Mapping[str, tuple[int, ...]], context: RunContext) -> None:
+    context.written.update(shapes)
 
 
-def tell_shape(name: str, shape: tuple[int, ...], state: RunState) -> None:
-    state.shapes[name] = shape
+def set_output_shape(name: str, shape: tuple[int, ...], context: RunContext) -> None:
+    context.shapes[name] = shape
 
 
-def draw_key(name: str, state: RunState) -> None:
-    state.values[name] = np.ndarray((), np.int64, os.urandom(8))
+def draw_key(name: str, context: RunContext) -> None:
+    context.values[name] = np.ndarray((), np.int64, os.urandom(8))
 
 
-def write_view(name: str, view: Array, region: Region, offset: int, state: RunState) -> None:
-    if isinstance(value := state.values[name], Span):
+def write_view(name: str, view: Array, region: Region, offset: int, context: RunContext) -> None:
+    if isinstance(value := context.values[name], Span):
         put(value, Span(region, offset, view.nbytes), view.nbytes)
     else:
         view[...] = value
 
 
-def read_view(name: str, view: Array, region: Region, offset: int, state: RunState) -> None:
-    if name not in state.unwanted:
-        state.values[name] = view.copy()
+def read_view(name: str, view: Array, region: Region, offset: int, context: RunContext) -> None:
+    if name not in context.unwanted:
+        context.values[name] = view.copy()
 
 
-def copy_in(tensor: Tensor, span: Span, state: RunState) -> None:
+def copy_in(tensor: Tensor, span: Span, context: RunContext) -> None:
     """The span may be a bound output, which an earlier stage may or may not have written."""
-    if not (isinstance(value := state.values[tensor.name], Span) and value == span):
+    if not (isinstance(value := context.values[tensor.name], Span) and value == span):
         put(value, span, tensor.nbytes)
 
 
-def copy_to_host(tensor: Tensor, span: Span, state: RunState) -> None:
-    if tensor.name not in state.unwanted:
-        state.values[tensor.name] = fetch(span, tensor)
+def copy_to_host(tensor: Tensor, span: Span, context: RunContext) -> None:
+    if tensor.name not in context.unwanted:
+        context.values[tensor.name] = fetch(span, tensor)
 
 
 def copy_across(tensor: Tensor, source: Span, target: Span) -> Task:
@@ -119,11 +119,11 @@ def copy_across(tensor: Tensor, source: Span, target: Span) -> Task:
     return lambda _: put(source, target, size)
 
 
-def deliver(tensor: Tensor, source: Span | None, target: Span, state: RunState) -> None:
+def deliver(tensor: Tensor, source: Span | None, target: Span, context: RunContext) -> None:
     if source is not None:
         put(source, target, tensor.nbytes)
-    state.note(tensor, target)
+    context.note(tensor, target)
 
 
-def carry(tensor: Tensor, span: Span, supply: Supply, state: RunState) -> None:
-    state.hold(tensor, span, supply, "it outlives a point where the data decides what follows")
+def carry(tensor: Tensor, span: Span, supply: Supply, context: RunContext) -> None:
+    context.hold(tensor, span, supply, "it outlives a point where the data decides what follows")

@@ -15,7 +15,7 @@ from moorage.graph.values import Tensor
 
 CACHED_VARIANTS = 32
 """How many variants a network keeps besides those of its load. The least recently used one goes."""
-_REMEMBERED_SHAPES = 1024
+_CACHED_MATCHES = 1024
 
 
 class VariantMaker(Protocol):
@@ -44,7 +44,7 @@ class Variants:
         variant, new = self._known(form, symbols), False
         if variant is None:
             variant, new = self._make(stage, given)
-        if len(self.recent) >= _REMEMBERED_SHAPES:
+        if len(self.recent) >= _CACHED_MATCHES:
             self.recent.clear()
         match = self.recent[key] = Match(variant, symbols)
         return match, new

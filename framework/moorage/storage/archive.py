@@ -31,7 +31,7 @@ _TRAILER = struct.Struct("<Q32s")
 _LARGEST_INDEX = 64 << 20
 _CHECKED_WHOLE = 16 << 20
 """A file up to this size is checked at once. Of a larger one, only what is read is."""
-_MOST_READERS = 4
+_MAX_READERS = 4
 _NEIGHBOURS = 4
 _BYTES_FOR_A_READER = 8 << 20
 
@@ -67,7 +67,7 @@ class Writer:
 
     def finish(self, contents: Mapping[str, Any]) -> None:
         index = json.dumps({**contents, "sections": self._sections}, allow_nan=False).encode()
-        self._file.write(index + _TRAILER.pack(len(index), _seal(self._header, index)))
+        self._file.write(index + _TRAILER.pack(len(index), _index_digest(self._header, index)))
 
     def _append(self, pieces: Iterable[Array]) -> int:
         start, sums = self._offset, []
@@ -107,7 +107,7 @@ class Archive:
             return self._read_piece(offset, target)
 
         with Pager() as pager:
-            sums = iter(_shared(read, pieces, sum(each.size for each, _ in wanted)))
+            sums = iter(_read_in_threads(read, pieces, sum(each.size for each, _ in wanted)))
         for section, _ in wanted:
             self._compare(section, [next(sums) for _ in checksum.pieces(section.size)])
 
@@ -127,7 +127,7 @@ class Archive:
     def source(self, number: int, name: str) -> Source:
         """A section as a file of its own, to be read at random."""
         self.check(number)
-        return _Member(self._file, self._sections[number], name)
+        return _SectionFile(self._file, self._sections[number], name)
 
     def _read_piece(self, offset: int, target: Array) -> int:
         self._file.read_into(offset, target)
@@ -149,10 +149,10 @@ class Archive:
         end = file.size - _TRAILER.size
         if end < _HEADER.size:
             raise self._damaged("is cut short")
-        size, seal = _TRAILER.unpack(file.array(end, _TRAILER.size).data)
+        size, digest = _TRAILER.unpack(file.array(end, _TRAILER.size).data)
         if size > min(end - _HEADER.size, _LARGEST_INDEX):
             raise self._damaged("is cut short or damaged")
-        if _seal(header, index := file.array(end - size, size).tobytes()) != seal:
+        if _index_digest(header, index := file.array(end - size, size).tobytes()) != digest:
             raise self._damaged("is cut short or damaged")
         if (version := _HEADER.unpack(header)[1]) > FORMAT:
             raise ModelError(
@@ -165,7 +165,7 @@ class Archive:
         return ModelError(f"{self.name} {how}. Copy it again, or compile the model again.")
 
 
-class _Member:
+class _SectionFile:
     """One section, as a `Source`."""
 
     def __init__(self, file: File, section: Section, name: str) -> None:
@@ -182,15 +182,15 @@ class _Member:
         self._file.check_unchanged()
 
 
-def _seal(header: bytes, index: bytes) -> bytes:
+def _index_digest(header: bytes, index: bytes) -> bytes:
     return blake2b(header + index, digest_size=32).digest()
 
 
-def _shared(
+def _read_in_threads(
     read: Callable[[int, Array], int], pieces: Sequence[tuple[int, Array]], size: int
 ) -> list[int]:
     """`read` of each piece. No thread outlives this call, as the memory may be freed after it."""
-    count = min(len(os.sched_getaffinity(0)), _MOST_READERS, size // _BYTES_FOR_A_READER + 1)
+    count = min(len(os.sched_getaffinity(0)), _MAX_READERS, size // _BYTES_FOR_A_READER + 1)
     sums, failures = [0] * len(pieces), list[BaseException]()
     # Neighbours go to one thread, or two would each clear the same huge page.
     starts = iter(range(0, len(pieces), _NEIGHBOURS))

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 
 from moorage._hashing import blake2b
 
-_ASIDE = frozenset({"__pycache__", "cli", "testing"})
+_IGNORED_FOLDERS = frozenset({"__pycache__", "cli", "testing"})
 """Folders that have no say in a network."""
 
 
@@ -40,17 +40,17 @@ def _files(path: str) -> Iterator[str]:
         with os.scandir(path) as found:
             entries = sorted(found, key=lambda entry: entry.name)
     except NotADirectoryError:  # a lone module, or a package in a zip archive
-        yield from _holder(path)
+        yield from _enclosing_file(path)
         return
     for entry in entries:
         if entry.is_dir():
-            if entry.name not in _ASIDE:
+            if entry.name not in _IGNORED_FOLDERS:
                 yield from _files(entry.path)
         elif entry.name.endswith((".py", ".pyc", ".cl", ".so")):
             yield entry.path
 
 
-def _holder(path: str) -> Iterator[str]:
+def _enclosing_file(path: str) -> Iterator[str]:
     while not os.path.exists(path):  # noqa: PTH110
         path = os.path.dirname(path)  # noqa: PTH120
     yield path

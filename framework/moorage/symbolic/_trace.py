@@ -134,7 +134,7 @@ class Trace:
         for equation in equations:
             terms = substituted(polynomial(equation), solved)
             if solutions := _solutions(terms):
-                atom = max(solutions, key=lambda atom: _lateness(atom, age))
+                atom = max(solutions, key=lambda atom: _substitution_rank(atom, age))
                 latest = {atom: solutions[atom]}
                 solved = {old: substituted(value, latest) for old, value in solved.items()} | latest
         return {atom: expression(value) for atom, value in solved.items()}
@@ -179,6 +179,6 @@ def _solutions(terms: Polynomial) -> dict[Expr, Polynomial]:
     return solutions
 
 
-def _lateness(atom: Expr, age: Mapping[Expr, int]) -> tuple[int, int]:
+def _substitution_rank(atom: Expr, age: Mapping[Expr, int]) -> tuple[int, int]:
     """Of two atoms, the later one gives way. Symbols are the earliest."""
     return (0, atom.args[0]) if atom.op == "symbol" else (1, age.get(atom, 0))

@@ -18,7 +18,7 @@ from moorage.testing._verdict import during, expect
 _THREADS = 4
 _RUNS = 15
 _ROUNDS = 6
-_PATIENCE = 2.0
+_PATIENCE_SECONDS = 2.0
 """Seconds for threads that were told to stop to be gone."""
 _HELD = {"file descriptors": open_descriptors, "threads": live_threads}
 
@@ -84,7 +84,7 @@ def _expect_no_leak(activity: str, act: Callable[[], None]) -> None:
         for kind, held in _HELD.items():
             before, seen[kind] = seen[kind], held()
             gains[kind].append(seen[kind] - before)
-    deadline = time.monotonic() + _PATIENCE
+    deadline = time.monotonic() + _PATIENCE_SECONDS
     while leaked := [f"{n} {kind}" for kind in _HELD if (n := _left(gains[kind], _HELD[kind]()))]:
         fault = f"{_ROUNDS} rounds of {activity} left {' and '.join(leaked)} behind."
         expect(time.monotonic() < deadline, fault)

@@ -25,8 +25,8 @@ Outcome: TypeAlias = Literal["passed", "refused", "unsized"] | Failure
 Check: TypeAlias = Callable[["Journal"], str]
 """Returns what it covered. It fails by raising, or by leaving a failure in the journal."""
 
-_MOST_CRASHES = 25
-_LISTED = 10
+_MAX_CRASHES = 25
+_MAX_LISTED = 10
 
 
 class Mistake(Exception):
@@ -66,9 +66,9 @@ class Journal:
         """`last` is what ended the check, if it did not come to its end."""
         failures = self.failures
         lines = [f"{len(failures)} of {len(self.outcomes)} cases fail."] if failures else []
-        lines += (f"{each.case}: {each.detail}" for each in failures[:_LISTED])
-        if len(failures) > _LISTED:
-            lines.append(f"and {len(failures) - _LISTED} more, which the JSON lists")
+        lines += (f"{each.case}: {each.detail}" for each in failures[:_MAX_LISTED])
+        if len(failures) > _MAX_LISTED:
+            lines.append(f"and {len(failures) - _MAX_LISTED} more, which the JSON lists")
         if last is not None:
             lines.append(last)
             failures.append(Failure(self.case, last))
@@ -146,7 +146,7 @@ def _in_children(checks: Mapping[str, Check], fail_fast: bool) -> Iterator[Resul
         name, crashes = next(iter(waiting)), crashes + 1
         if journal.resumable and journal.case:
             journal.record(journal.case, Failure(journal.case, crash))
-            if crashes < _MOST_CRASHES and not fail_fast:
+            if crashes < _MAX_CRASHES and not fail_fast:
                 continue
             journal.gap = f"It stopped at crash number {crashes}."
             yield journal.failed(name, time.perf_counter() - start)

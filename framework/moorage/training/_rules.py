@@ -82,14 +82,14 @@ def _matmul(tape: Tape, node: Node, gradient: Tensor, position: int) -> Tensor:
 
 
 def _gemm(tape: Tape, node: Node, gradient: Tensor, position: int) -> Tensor:
-    alpha, beta, turned = Product.of(node)
+    alpha, beta, transposed = Product.of(node)
     if position == 2:
         share = tape.sum_to(gradient, _input(node, 2).dims)
         return tape.scale(share, beta)
     other = _input(node, 1 - position)
-    other = other if turned[1 - position] else tape.turn(other)
+    other = other if transposed[1 - position] else tape.turn(other)
     factors = [other, gradient] if position else [gradient, other]
-    if turned[position]:  # The transposed product, so that the share lies as the input does.
+    if transposed[position]:  # The transposed product, so that the share lies as the input does.
         factors = [tape.turn(factor) for factor in reversed(factors)]
     return tape.scale(tape("MatMul", *factors), alpha)
 

@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
 
 from moorage import Report, Runtime
-from moorage._arguments import mapping_of
+from moorage._arguments import checked_path, mapping_of
 from moorage._fork import watch_forks
 from moorage._progress import progress
 from moorage.errors import InputError, StateError, unknown
@@ -74,7 +74,7 @@ class Trainer:
             undo.callback(self.close)
             self._fill()
             if known := self._model.input_shapes(shapes):
-                self._family.member(known)
+                self._family.network_for(known)
             self._model.leave_file()
             undo.pop_all()
 
@@ -96,9 +96,9 @@ class Trainer:
         """Learn from one batch, and return its mean loss before the update."""
         with self._turn():
             arrays = self._checked(inputs)
-            member = self._family.member({name: array.shape for name, array in arrays.items()})
-            feeds = member.note.feeds(arrays, targets, self._optimiser._rates(self._steps + 1))
-            loss = float(self._family.run(member, feeds)[member.note.result])
+            shaped = self._family.network_for({name: array.shape for name, array in arrays.items()})
+            feeds = shaped.note.feeds(arrays, targets, self._optimiser._rates(self._steps + 1))
+            loss = float(self._family.run(shaped, feeds)[shaped.note.result])
             self._steps += 1
             return loss
 
@@ -109,19 +109,19 @@ class Trainer:
 
     def export(self, path: str | os.PathLike[str]) -> None:
         """Write the model as it came, with its present weights, as one ONNX file."""
-        self._model.export(_checked_path(path), self.weights())
+        self._model.export(checked_path(path), self.weights())
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a checkpoint: the weights, the optimiser's variables and the number of steps."""
         with self._turn():
             _checkpoints.save(
-                _checked_path(path), self._variables, self._model.identity, self._steps
+                checked_path(path), self._variables, self._model.identity, self._steps
             )
 
     def restore(self, path: str | os.PathLike[str]) -> None:
         """Go on from a checkpoint. The optimiser's settings, such as `lr`, stay as they are."""
         with self._turn():
-            self._steps = _checkpoints.restore(_checked_path(path), self._variables, self._model)
+            self._steps = _checkpoints.restore(checked_path(path), self._variables, self._model)
 
     def report(self) -> Report:
         """Placement and memory for the latest batch shape. Each manager is one of `arenas`."""
@@ -177,9 +177,3 @@ def _planners(given: Mapping[str, str | Strategy] | None) -> dict[str, str | Str
     for manager in chosen.keys() - _PLANNERS.keys():
         raise unknown("memory manager", manager, _PLANNERS)
     return {**chosen, "": chosen[_ACTIVATIONS]}
-
-
-def _checked_path(path: object) -> str | os.PathLike[str]:
-    if not isinstance(path, str | os.PathLike):
-        raise InputError(f"A path is a string or a Path, not {path!r:.60}.")
-    return path

@@ -20,7 +20,7 @@ from moorage.training._tape import Tape
 
 _PATCH_BYTES = 4 << 20
 """Images are unfolded a few at a time, into about this much memory."""
-_MOST_ROUNDS = 32
+_MAX_ROUNDS = 32
 
 
 def attributes_of(window: Window) -> dict[str, Any]:
@@ -68,7 +68,7 @@ def _by_products(tape: Tape, image: Tensor, gradient: Tensor, window: Window) ->
     """[taps × channels, filters]: the transposed patches, by the gradient at each patch."""
     (count, filters, *_), depth = gradient.dims, math.prod(window.kernel) * image.dims[1]
     room = max(_PATCH_BYTES // (4 * depth), filters)
-    each = max(room // math.prod(window.output), -(-count // _MOST_ROUNDS))
+    each = max(room // math.prod(window.output), -(-count // _MAX_ROUNDS))
     pixels = tape.transpose(gradient, (0, *range(2, len(gradient.dims)), 1))
     total = None
     for first in range(0, count, each):

@@ -13,7 +13,7 @@ from moorage.plugins.sizes import known
 from moorage_cl._device import Limits
 from moorage_cl._dispatch import Dispatch
 from moorage_cl._driver import Kernel
-from moorage_cl._library import Library
+from moorage_cl._library import KernelLibrary
 from moorage_cl._memory.regions import MAPPABLE, locate
 from moorage_cl._menus import Tiling
 from moorage_cl._tiles import AnyTile, usable
@@ -72,7 +72,7 @@ class Request(NamedTuple):
         return tiling.applied(dispatch, self.tile) if tiling and self.tile else dispatch
 
 
-def bind_kernels(requests: Sequence[Request], library: Library) -> list[Kernel]:
+def bind_kernels(requests: Sequence[Request], library: KernelLibrary) -> list[Kernel]:
     """New kernel objects, which nothing else shares. Each still needs a `resize`."""
     limits = library.device.limits
     entries = library.build([_source(request, limits) for request in requests])

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Sequence
 
-from moorage_cl._dispatch import parts
+from moorage_cl._dispatch import ceil_div
 
-_MOST_KERNELS = 3
+_MAX_KERNELS = 3
 """NVIDIA's compiler has two stages, and each takes one program at a time: small ones overlap."""
 _DECLARED = re.compile(r"^(?:INLINE [\w *]*?(\w+)\(|typedef .*\b(\w+);)", re.MULTILINE)
 _DEFINED = re.compile(r"^#define (\w+)", re.MULTILINE)
@@ -16,7 +16,7 @@ def bundles(sources: Sequence[str]) -> list[Sequence[str]]:
     found: list[Sequence[str]] = []
     for exact in (False, True):
         alike = [source for source in sources if ("FP_CONTRACT OFF" in source) == exact]
-        count = parts(len(alike), _MOST_KERNELS)
+        count = ceil_div(len(alike), _MAX_KERNELS)
         found += (alike[first::count] for first in range(count))
     return found
 

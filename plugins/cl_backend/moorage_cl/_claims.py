@@ -39,7 +39,7 @@ def claim(anchor: Anchor, limits: Limits, *, rounds: bool) -> Claim | None:
     """If it `rounds`, weights and results are float16 in memory, though the model has float32."""
     if anchor.dtype.kind != "f":
         return _of_integers(anchor, limits)
-    if anchor.kind is Attention and not _attends(anchor, limits):
+    if anchor.kind is Attention and not _fuses_attention(anchor, limits):
         return None
     # Attention's scores stay float32, as masks add the least float there is to them.
     scores = anchor.kind is Softmax or (anchor.kind is MatMul and not anchor.constant)
@@ -81,10 +81,10 @@ def launches(
         case Convolution(packing=Taps()):
             return _launch(WindowJob(task), "depthwise", task, task.input, task.weights)
         case Convolution():
-            job = _placed(Product.of_convolution(task), task, limits, precision)
+            job = _on_best_units(Product.of_convolution(task), task, limits, precision)
             return _convolution(job, task, limits, winograd and not task.exact)
         case MatMul():
-            return _product(_placed(Product.of_matmul(task), task, limits, precision), task)
+            return _product(_on_best_units(Product.of_matmul(task), task, limits, precision), task)
         case Pool() if limits.kind == "cpu" or _is_small(task):
             return _launch(WindowJob(task), "pool", task, task.input)
         case Softmax() | LayerNorm():
@@ -94,7 +94,9 @@ def launches(
     return None
 
 
-def _placed(job: Product, task: Convolution | MatMul, limits: Limits, precision: str) -> Product:
+def _on_best_units(
+    job: Product, task: Convolution | MatMul, limits: Limits, precision: str
+) -> Product:
     """Tensor cores do not promise that whole sums stay exact."""
     return job.on_tensor_cores(precision) if limits.tensor_cores and not task.exact else job
 
@@ -129,7 +131,7 @@ def _only_if(truth: int, launches: list[Launch]) -> list[Launch]:
     return [] if known(truth == 0) else [replace(each, arguments=(truth,)) for each in launches]
 
 
-def _attends(anchor: Anchor, limits: Limits) -> bool:
+def _fuses_attention(anchor: Anchor, limits: Limits) -> bool:
     """On a CPU, two products and a softmax are quicker, unless heads must be repeated for them.
 
     Unknown widths are nearly always fine.

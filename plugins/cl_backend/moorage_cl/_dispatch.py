@@ -62,12 +62,12 @@ class Dispatch:
         numbers = (value for name, value in self.numbers.items() if not name.endswith("_bits"))
         return [*self.extent, *numbers, *self.fixed.values()]
 
-    def given(self, parameters: Sequence[int]) -> Dispatch:
+    def with_parameters(self, parameters: Sequence[int]) -> Dispatch:
         """The same, with the bits of each `Parameter` of its nest or epilogue."""
         bits = {f"p{position}_bits": value for position, value in enumerate(parameters)}
         return replace(self, numbers={**self.numbers, **bits}) if bits else self
 
-    def knowing(self, names: Sequence[str]) -> Dispatch:
+    def with_constants(self, names: Sequence[str]) -> Dispatch:
         """The same, with these of its numbers compiled in."""
         fixed = {**self.fixed, **{name: self.numbers[name] for name in names}}
         numbers = {name: value for name, value in self.numbers.items() if name not in fixed}
@@ -120,7 +120,7 @@ def kernel_file(name: str) -> str:
     return (resources.files("moorage_cl") / "_kernels" / f"{name}.cl").read_text("utf-8")
 
 
-def parts(size: int, part: int) -> int:
+def ceil_div(size: int, part: int) -> int:
     """How many parts cover `size`."""
     return -(-size // part)
 
@@ -135,7 +135,7 @@ def is_open(*sizes: int) -> bool:
     return SymInt in map(type, sizes)
 
 
-def quads(*sizes: int) -> int:
+def multiples_of_4(*sizes: int) -> int:
     """The truth that all are multiples of 4."""
     return every(*(size % 4 == 0 for size in sizes))
 
@@ -155,11 +155,11 @@ def stride_or(stride: int, usual: int) -> int:
     return where(stride == 0, usual, stride)
 
 
-def power_below(value: int) -> int:
+def floor_power_of_2(value: int) -> int:
     return 1 << (max(value, 1).bit_length() - 1)
 
 
-def power_above(value: int) -> int:
+def ceil_power_of_2(value: int) -> int:
     return 1 << (max(value, 1) - 1).bit_length()
 
 
@@ -167,11 +167,11 @@ def group_size(limits: Limits, wanted: int) -> int:
     """A power of two, near `wanted`. CPU drivers compile again for each size, so there it is 1."""
     if limits.kind == "cpu":
         return 1
-    return min(power_above(wanted), power_below(limits.group_size), WIDEST_GROUP)
+    return min(ceil_power_of_2(wanted), floor_power_of_2(limits.group_size), WIDEST_GROUP)
 
 
 def vector_width(limits: Limits) -> int:
-    return min(max(power_below(limits.vector_width), 4), 16) if limits.kind == "cpu" else 4
+    return min(max(floor_power_of_2(limits.vector_width), 4), 16) if limits.kind == "cpu" else 4
 
 
 def split_numbers(

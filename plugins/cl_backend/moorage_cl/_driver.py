@@ -123,7 +123,7 @@ class Kernel:
         self.share, self._group_size = share, group_size
         self._items, handle = c_size_t(), c_void_p(self._handle)
         self._last = (handle, len(buffers), c_size_t(words.nbytes), c_void_p(words.ctypes.data))
-        self._set_last = _quick("clSetKernelArg")
+        self._set_last = _without_conversions("clSetKernelArg")
         self.launch = (
             handle,
             1,
@@ -156,7 +156,9 @@ class Kernel:
         """Launch it, with an event."""
         event = c_void_p()
         _check(
-            _quick("clEnqueueNDRangeKernel")(c_void_p(queue.int_ptr), *self.launch, byref(event)),
+            _without_conversions("clEnqueueNDRangeKernel")(
+                c_void_p(queue.int_ptr), *self.launch, byref(event)
+            ),
             "launch",
         )
         return cl.Event.from_int_ptr(event.value or 0, retain=False)
@@ -175,7 +177,7 @@ class Kernel:
 
 def launch_all(queue: cl.CommandQueue, kernels: Sequence[Kernel]) -> None:
     """Queue the kernels, without waiting for them."""
-    enqueue, handle = _quick("clEnqueueNDRangeKernel"), c_void_p(queue.int_ptr)
+    enqueue, handle = _without_conversions("clEnqueueNDRangeKernel"), c_void_p(queue.int_ptr)
     for kernel in kernels:
         if status := enqueue(handle, *kernel.launch, None):
             raise _failure(status, "launch a kernel")
@@ -191,7 +193,7 @@ def _api() -> ctypes.CDLL:
 
 
 @functools.cache
-def _quick(name: str) -> Callable[..., int]:
+def _without_conversions(name: str) -> Callable[..., int]:
     # It keeps the interpreter's lock, as winning that back would take longer than the call. It has
     # no `argtypes`, as its arguments are converted once and for all.
     function: Callable[..., int] = getattr(ctypes.PyDLL(_cl.__file__), name)

@@ -33,18 +33,18 @@ def with_menus(program: Program, limits: Limits) -> Program:
         launch: Launch = step.data
         shared, parameters = general.get(code, (None, ())) if code else (None, ())
         menu = (_with_code(job, shared) if shared else job).menu(limits)
-        dispatches = tuple(dispatch.given(parameters) for dispatch in menu.dispatches)
+        dispatches = tuple(dispatch.with_parameters(parameters) for dispatch in menu.dispatches)
         if launch.arguments and not isinstance(job, NestJob):
             dispatches = tuple(replace(d, when=d.when & launch.arguments[0]) for d in dispatches)
         sizes = [program.buffers.get(name, 0) for name in launch.buffers]
         sizes += (size for dispatch in dispatches for size in dispatch.sizes)
         menus.append(Menu(dispatches, menu.tiling, _reach(sizes)))
-    for (at, step), menu in zip(steps.items(), _knowing_common_numbers(menus), strict=True):
+    for (at, step), menu in zip(steps.items(), _with_common_constants(menus), strict=True):
         steps[at] = replace(step, data=replace(step.data, kernel=menu, arguments=()))
     return replace(program, steps=tuple(steps.get(at, s) for at, s in enumerate(program.steps)))
 
 
-def _knowing_common_numbers(menus: list[Menu]) -> list[Menu]:
+def _with_common_constants(menus: list[Menu]) -> list[Menu]:
     """Products that share a kernel compile in the steady numbers on which they all agree."""
     families: dict[Hashable, list[int]] = defaultdict(list)
     for at, menu in enumerate(menus):
@@ -57,7 +57,7 @@ def _knowing_common_numbers(menus: list[Menu]) -> list[Menu]:
         products = [menus[at].dispatches[0] for at in family]
         common = [n for n in products[0].steady if len({p.numbers[n] for p in products}) == 1]
         for at, product in zip(family, products, strict=True):
-            found[at] = replace(menus[at], dispatches=(product.knowing(common),))
+            found[at] = replace(menus[at], dispatches=(product.with_constants(common),))
     return found
 
 

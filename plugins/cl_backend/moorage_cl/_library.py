@@ -19,14 +19,14 @@ from moorage_cl._bundles import bundles, entry_name, joined
 from moorage_cl._device import Device
 from moorage_cl._driver import Entry, Executable, builds_in_parallel
 
-_MOST_PROGRAMS = 512
+_MAX_PROGRAMS = 512
 _THREADS = 4
 
 Binaries: TypeAlias = Mapping[str, tuple[str, bytes]]
 """By the digest of a kernel's source: its name, and the whole program that has it."""
 
 
-class Library:
+class KernelLibrary:
     """One device's compiled kernels.
 
     It keeps the kernels last used. One that a bound kernel needs lives as long as that does.
@@ -56,13 +56,13 @@ class Library:
             self._record.update(built)
         return [built[source] for source in sources]
 
-    def holding(self, binaries: Binaries) -> Library:
+    def with_binaries(self, binaries: Binaries) -> KernelLibrary:
         """This library, for a stored program: it looks among that program's binaries first."""
         view = copy.copy(self)
         view._shipped = binaries
         return view
 
-    def recording(self) -> Library:
+    def recording(self) -> KernelLibrary:
         """This library, but that it notes each kernel that it is asked for, for `binaries`."""
         view = copy.copy(self)
         view._record = {}
@@ -82,7 +82,7 @@ class Library:
             for source, entry in built.items():
                 programs[source] = entry
                 programs.move_to_end(source)
-            while len(programs) > _MOST_PROGRAMS:
+            while len(programs) > _MAX_PROGRAMS:
                 programs.popitem(last=False)
 
     def _stored(self, source: str, loaded: dict[bytes, Executable]) -> Entry | None:

@@ -6,7 +6,7 @@ from pathlib import Path
 from moorage.memory import Span
 from moorage.plugins import Prepared, Program
 from moorage_cl._device import refuse_fork
-from moorage_cl._library import Library
+from moorage_cl._library import KernelLibrary
 from moorage_cl._memory.buffers import Buffers
 from moorage_cl._program import BoundProgram
 from moorage_cl._queues import Queues
@@ -18,14 +18,14 @@ class KernelLinker:
     """Joins programs to their memory. It holds what they share: code, queues and tuned tiles."""
 
     def __init__(self, buffers: Buffers, cache: str | None) -> None:
-        self.library = Library(buffers.device, cache)
+        self.library = KernelLibrary(buffers.device, cache)
         self.queues = Queues(buffers)
         self._tuners: dict[str | None, Tuner] = {}
 
     def bind(self, program: Program, memory: Mapping[str, Span]) -> BoundProgram:
         refuse_fork()
         if isinstance(data := program.data, Stored):
-            library = self.library.holding(data.binaries)
+            library = self.library.with_binaries(data.binaries)
             tuner = Tuner(library, None, data.choices)
             return BoundProgram(program, memory, library, self.queues, tuner, "none")
         tuner, level = self._tuner(data.options["tuning_file"]), data.options["tuning"]

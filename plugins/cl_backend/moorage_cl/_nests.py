@@ -26,7 +26,7 @@ from moorage.plugins.compiler import (
     Read,
 )
 from moorage.plugins.sizes import maximum, minimum
-from moorage_cl._dispatch import NARROW_INDICES, Dispatch, every, group_size, kernel_file, parts
+from moorage_cl._dispatch import NARROW_INDICES, Dispatch, ceil_div, every, group_size, kernel_file
 from moorage_cl._expressions import call, cast, element_type, literal, parameter, value_type
 from moorage_cl._menus import Menu, by_group_size
 
@@ -61,7 +61,7 @@ class NestJob:
         if self.nest.serial or limits.kind == "cpu":
             height, width = self._block(rows, columns, terms, limits)
             numbers |= {"block_rows": height, "block_columns": width}
-            blocks = parts(rows, height) * parts(columns, width)
+            blocks = ceil_div(rows, height) * ceil_div(columns, width)
             return Menu.of(self._dispatch(Walk.BLOCKS, blocks, numbers, limits))
         together, size = self._worth_groups(points, terms, limits), group_size(limits, 128)
         items = self._dispatch(Walk.ITEMS, points, numbers, limits)
@@ -92,8 +92,8 @@ class NestJob:
         rows, columns = maximum(rows, 1), maximum(columns, 1)
         if self.nest.serial:
             return rows, columns
-        share = parts(rows * columns, 16 * limits.compute_units)
-        points = maximum(share, parts(_BLOCK_TERMS, terms), 1)
+        share = ceil_div(rows * columns, 16 * limits.compute_units)
+        points = maximum(share, ceil_div(_BLOCK_TERMS, terms), 1)
         return maximum(points // columns, 1), minimum(points, columns)
 
     def _worth_groups(self, points: int, terms: int, limits: Limits) -> int:

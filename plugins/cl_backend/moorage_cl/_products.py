@@ -16,7 +16,7 @@ from moorage_cl._dispatch import (
     equal,
     every,
     is_open,
-    quads,
+    multiples_of_4,
     split_numbers,
     stride_or,
     vector_width,
@@ -188,10 +188,10 @@ class Product:
             fixed=fixed,
             numbers=numbers,
             steady=tuple(steady) if weighted and limits.kind != "cpu" else (),
-            whole_vectors=limits.kind != "cpu" and known(quads(columns, *self.output[:2])),
+            whole_vectors=limits.kind != "cpu" and known(multiples_of_4(columns, *self.output[:2])),
         )
         heavy = known(math.prod(self.sizes) >= _HEAVY) and not is_open(*self.sizes)
-        return Menu((dispatch.knowing(dispatch.steady) if heavy else dispatch,), tiling)
+        return Menu((dispatch.with_constants(dispatch.steady) if heavy else dispatch,), tiling)
 
     def _operands(self) -> dict[str, str]:
         weights = self.weights.dtype if isinstance(self.weights, Panels) else self.weights_dtype
@@ -240,7 +240,7 @@ class Product:
             return True
         batch, column, depth = self.weights
         taps = self.image.tap_strides if self.image else ()
-        return (column == 1) & (self.sizes.columns % run == 0) & quads(batch, depth, *taps)
+        return (column == 1) & (self.sizes.columns % run == 0) & multiples_of_4(batch, depth, *taps)
 
     def _numbers(self, panel: int) -> tuple[Mapping[str, int], Mapping[str, int]]:
         """Those that a GPU's inner loop must know, and the others."""

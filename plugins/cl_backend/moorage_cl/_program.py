@@ -16,10 +16,10 @@ from moorage_cl._binding import Operand, Request, Work, bind_kernels
 from moorage_cl._device import refuse_fork
 from moorage_cl._dispatch import NARROW_INDICES, groups_for, is_open
 from moorage_cl._driver import Kernel
-from moorage_cl._library import Library
+from moorage_cl._library import KernelLibrary
 from moorage_cl._loops import LoopTree
 from moorage_cl._queues import Queues, time_kernels
-from moorage_cl._ranking import Rule
+from moorage_cl._ranking import TileRule
 from moorage_cl._tiles import TILES, AnyTile
 from moorage_cl._tuner import TunedTiles, Tuner
 
@@ -39,7 +39,7 @@ class _Numbers:
 
 
 @dataclass(slots=True, eq=False)
-class _Choice:
+class _Candidate:
     """One dispatch of one step's menu."""
 
     step: int
@@ -62,14 +62,14 @@ class BoundProgram:
         self,
         program: Program,
         memory: Mapping[str, Span],
-        library: Library,
+        library: KernelLibrary,
         queues: Queues,
         tuner: Tuner,
         tuning: str,
     ) -> None:
         self._library, self._queues, self._steps = library, queues, len(program.steps)
-        self._choices = list(_choices(program, memory))
-        works = [choice.work for choice in self._choices]
+        self._candidates = list(_candidates(program, memory))
+        works = [candidate.work for candidate in self._candidates]
         self._status = program.data.status
         self._status_span = memory[self._status.buffer] if self._status else None
         self._loop_tree = LoopTree(program.steps)
@@ -80,7 +80,7 @@ class BoundProgram:
         tilings = {at: work.tiling for at, work in enumerate(works) if work.tiling}
         lists = {at: each.tiles for at, each in tilings.items() if len(each.tiles) > 1}
         self._ruled = np.array(list(lists), np.intp)
-        self._rule = Rule(list(lists.values()), library.device.limits) if lists else None
+        self._rule = TileRule(list(lists.values()), library.device.limits) if lists else None
 
         sizes = [work.sizes for work in works]
         self._numbers = _Numbers(
@@ -98,8 +98,8 @@ class BoundProgram:
         self._counts, self._condition_offsets, *words = rest
         self._grids, self._products = grids.reshape(-1, 4), products.reshape(-1, 4)
         self._starts = np.cumsum([0, *map(len, sizes)])[:-1]
-        for choice, own in zip(self._choices, words, strict=True):
-            choice.words = own
+        for candidate, own in zip(self._candidates, words, strict=True):
+            candidate.words = own
 
         # By choice, tile, and whether indices are wide. A share of 0 marks what is not built.
         self._built = np.empty((len(works), len(TILES), 2), object)
@@ -144,7 +144,7 @@ class BoundProgram:
 
     def _batches(self) -> Iterator[tuple[list[int], list[Kernel]]]:
         """Kernels to launch together, with the numbers of their steps."""
-        active = (self._choices[at].step for at in self._picks[0])
+        active = (self._candidates[at].step for at in self._picks[0])
         kernels = dict(zip(active, self._kernels, strict=True))
         counts = dict(zip(self._loop_tree.repeats, self._counts.tolist(), strict=True))
         offsets = dict(zip(self._conditions, self._condition_offsets.tolist(), strict=True))
@@ -160,11 +160,11 @@ class BoundProgram:
 
     def _tiles(self, symbols: Sequence[int], active: NDArray[np.intp]) -> NDArray[np.intp]:
         """For each choice, the number of its tile."""
-        tiles = np.zeros(len(self._choices), np.intp)
+        tiles = np.zeros(len(self._candidates), np.intp)
         if self._rule:
             tiles[self._ruled] = self._rule.cycles(self._products).argmin(axis=1)
         for at, tile in self._tuned.chosen(symbols, active):
-            tiles[at] = self._choices[at].number(tile)
+            tiles[at] = self._candidates[at].number(tile)
         return tiles
 
     def _widths(self) -> NDArray[np.intp]:
@@ -174,33 +174,35 @@ class BoundProgram:
 
     def _foreseen(self) -> Iterator[tuple[int, int, int]]:
         """What other shapes may pick. Without a range, wide indices wait until one needs them."""
-        reach = max((choice.reach for choice in self._choices), default=0)
+        reach = max((candidate.reach for candidate in self._candidates), default=0)
         ranged = reach <= self._library.device.largest_buffer  # or no load could reserve it
-        for at, (choice, wide) in enumerate(zip(self._choices, self._widths(), strict=True)):
-            if is_open(choice.work.dispatch.when, *choice.work.sizes):
+        for at, (candidate, wide) in enumerate(zip(self._candidates, self._widths(), strict=True)):
+            if is_open(candidate.work.dispatch.when, *candidate.work.sizes):
                 for tile in self._tuned.possible(at):
-                    choice.number(tile)
-                widths = {int(wide), int(wide or (ranged and choice.reach >= NARROW_INDICES))}
-                yield from itertools.product([at], range(len(choice.tiles)), widths)
+                    candidate.number(tile)
+                widths = {int(wide), int(wide or (ranged and candidate.reach >= NARROW_INDICES))}
+                yield from itertools.product([at], range(len(candidate.tiles)), widths)
 
     def _build(self) -> None:
         wanted = dict.fromkeys([*zip(*self._picks, strict=True), *self._unbuilt])
         missing = [key for key in wanted if not self._shares[key].all()]
         requests = []
         for at, tile, wide in missing:
-            choice = self._choices[at]
-            requests.append(Request(choice.work, choice.words, choice.tiles[tile], bool(wide)))
+            candidate = self._candidates[at]
+            requests.append(
+                Request(candidate.work, candidate.words, candidate.tiles[tile], bool(wide))
+            )
         for key, kernel in zip(missing, bind_kernels(requests, self._library), strict=True):
             self._built[key], self._shares[key] = kernel, kernel.share
         self._unbuilt = []
         self._queues.prepare()
 
 
-def _choices(program: Program, memory: Mapping[str, Span]) -> Iterator[_Choice]:
+def _candidates(program: Program, memory: Mapping[str, Span]) -> Iterator[_Candidate]:
     for number, step in enumerate(program.steps):
         if not isinstance(step.data, Launch):
             continue
         menu, operands = step.data.kernel, [Operand.of(span) for span in step.data.spans(memory)]
         tiles = menu.tiling.tiles if menu.tiling else (None,)
         for dispatch in menu.dispatches:
-            yield _Choice(number, Work(dispatch, menu.tiling, operands), menu.reach, list(tiles))
+            yield _Candidate(number, Work(dispatch, menu.tiling, operands), menu.reach, list(tiles))

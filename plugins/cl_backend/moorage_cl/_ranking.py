@@ -10,14 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moorage.plugins.sizes import bounds, typical
-from moorage_cl._dispatch import parts
+from moorage_cl._dispatch import ceil_div
 from moorage_cl._tiles import AnyTile, Costs, Sizes, Strip, usable
 
 if TYPE_CHECKING:
     from moorage_cl._device import Limits
 
-_MOST_TILES = 4
-_TOLERATED = 1.1
+_MAX_TILES = 4
+_MAX_SLOWDOWN = 1.1
 """A menu gains a tile while some size would take this many times as long as with its best one."""
 _LAUNCH_CYCLES = 4000
 _LARGE = 1 << 17
@@ -52,17 +52,17 @@ def _shortlist(least: Sizes, most: Sizes, limits: Limits, cores: str = "") -> tu
     tiles = versatile if len(versatile) == len(_VERSATILE) else tiles
     doublings = max((high // low).bit_length() for low, high in zip(least, most, strict=True))
     samples = np.geomspace(least, most, 2 * doublings).round().astype(np.int64)
-    cycles = Rule([tiles], limits).cycles(samples) + _LAUNCH_CYCLES
+    cycles = TileRule([tiles], limits).cycles(samples) + _LAUNCH_CYCLES
     losses = (cycles / cycles.min(axis=1, keepdims=True)).T
     chosen, loss = list[AnyTile](), np.full(len(samples), np.inf)
-    while len(chosen) < _MOST_TILES and loss.max() > _TOLERATED:
+    while len(chosen) < _MAX_TILES and loss.max() > _MAX_SLOWDOWN:
         best = np.minimum(losses, loss).sum(axis=1).argmin()
         chosen.append(tiles[best])
         loss = np.minimum(losses[best], loss)
     return tuple(chosen)
 
 
-class Rule:
+class TileRule:
     """Picks a tile for each of many products at once, from a list for each or one for all."""
 
     def __init__(self, lists: Sequence[Sequence[AnyTile]], limits: Limits) -> None:
@@ -81,7 +81,7 @@ class Rule:
 
 def _cycles(tile: Costs, sizes: Sizes, limits: Limits) -> float:
     """An estimate for the busiest compute unit. It works on arrays too."""
-    tiles = sizes.batch * parts(sizes.rows, tile.rows) * parts(sizes.columns, tile.columns)
-    groups, rounds = parts(tiles, limits.compute_units), parts(sizes.depth, tile.depth)
+    tiles = sizes.batch * ceil_div(sizes.rows, tile.rows) * ceil_div(sizes.columns, tile.columns)
+    groups, rounds = ceil_div(tiles, limits.compute_units), ceil_div(sizes.depth, tile.depth)
     busy = (groups + tile.starved) * (rounds * tile.each_round + tile.ending)
     return busy + rounds * tile.latency

@@ -16,7 +16,7 @@ from moorage.plugins.sizes import known
 from moorage_cl._binding import VECTOR_BYTES, Operand, Request, Work, bind_kernels
 from moorage_cl._device import driver_errors
 from moorage_cl._dispatch import NARROW_INDICES, is_open
-from moorage_cl._library import Binaries, Library
+from moorage_cl._library import Binaries, KernelLibrary
 from moorage_cl._tuner import Tuner
 from moorage_cl._tuning_file import Choice
 
@@ -30,19 +30,19 @@ class Stored(NamedTuple):
     """The tuned tiles that its products may use. It never times any itself."""
 
 
-def stored(prepared: Prepared, program: Program, library: Library, tuner: Tuner) -> Program:
+def stored(prepared: Prepared, program: Program, library: KernelLibrary, tuner: Tuner) -> Program:
     """With every kernel that a shape may pick, in memory that the framework places.
 
     A caller's tensor that starts off a vector's boundary may call for another.
     """
     with driver_errors("allocate memory"):
-        nowhere = cl.Buffer(library.device.context, cl.mem_flags.READ_WRITE, 1)
-    skewed, level = _skewed(program), program.data.options["tuning"]
+        placeholder = cl.Buffer(library.device.context, cl.mem_flags.READ_WRITE, 1)
+    misaligned, level = _misaligned(program), program.data.options["tuning"]
     sizes = {**program.buffers, **{each.name: each.nbytes for each in prepared.constants}}
     requests, choices = list[Request](), dict[str, Choice]()
     for step in (step for step in program.steps if isinstance(step.data, Launch)):
         menu = step.data.kernel
-        for work in _works(step, sizes, nowhere, skewed):
+        for work in _works(step, sizes, placeholder, misaligned):
             if (
                 level != "none"
                 and work.tiling
@@ -64,18 +64,18 @@ def stored(prepared: Prepared, program: Program, library: Library, tuner: Tuner)
 
 
 def _works(
-    step: Step, sizes: Mapping[str, int], buffer: cl.Buffer, skewed: set[str]
+    step: Step, sizes: Mapping[str, int], buffer: cl.Buffer, misaligned: set[str]
 ) -> Iterator[Work]:
     launch, menu = step.data, step.data.kernel
     alignments = {all(known(skip % VECTOR_BYTES == 0) for skip in launch.offsets)}
-    if skewed.intersection(launch.buffers):
+    if misaligned.intersection(launch.buffers):
         alignments.add(False)
     for dispatch, aligned in itertools.product(menu.dispatches, sorted(alignments)):
         operands = [Operand(buffer, 0, sizes[name], aligned) for name in launch.buffers]
         yield Work(dispatch, menu.tiling, operands)
 
 
-def _skewed(program: Program) -> set[str]:
+def _misaligned(program: Program) -> set[str]:
     """The buffers that a plan may lay inside others, off a vector's boundary."""
     copies = [step.copy for step in program.steps if step.copy]
     shifts = (each.target_offset - each.source_offset for each in copies)

@@ -12,10 +12,10 @@ from moorage.plugins.compiler import Attention, LayerNorm, Softmax, View
 from moorage.plugins.sizes import known
 from moorage_cl._dispatch import (
     Dispatch,
+    ceil_div,
     group_size,
     is_open,
-    parts,
-    quads,
+    multiples_of_4,
     vector_width,
 )
 from moorage_cl._menus import Menu, by_group_size
@@ -58,7 +58,7 @@ class RowsJob:
                 "CENTRED": isinstance(task, LayerNorm) and task.centred,
             },
             numbers=numbers,
-            whole_vectors=limits.kind != "cpu" and known(quads(columns)),
+            whole_vectors=limits.kind != "cpu" and known(multiples_of_4(columns)),
         )
         small, large = group_size(limits, 32), group_size(limits, 128)
         return Menu.of(*by_group_size(dispatch, small, large, columns <= 256))
@@ -99,14 +99,14 @@ class AttentionJob:
             size, (key_width, value_width) = group_size(limits, 128), self._widths.values()
             macros = {
                 "WIDTH": 4,
-                "MOST_LANES": _LANES,
+                "MAX_LANES": _LANES,
                 "CARRY_EVERY": 0 if known(self.task.key.shape[2] <= _FEW_KEYS) else _FEW_KEYS,
                 "KEYS": keys_at_once(key_width, value_width, limits),
                 "KEY_QUADS": key_width // 4,
                 "VALUE_QUADS": value_width // 4,
             }
             dispatch = self._dispatch(limits, macros, "attention")
-            queries, run = parts(size, _LANES), 4
+            queries, run = ceil_div(size, _LANES), 4
         vectors = (view for name, view in self.views.items() if name != "mask")
         whole = all(known(stride % run == 0) for view in vectors for stride in view.strides[:3])
         return Menu.of(replace(dispatch, share=(queries, 1), group_size=size, whole_vectors=whole))
@@ -141,7 +141,7 @@ def keys_at_once(key_width: int, value_width: int, limits: Limits) -> int:
         return 0
     if key_width % 4 or value_width % 4 or max(key_width, value_width) > _LARGEST_HEAD:
         return 0
-    queries = parts(group_size(limits, 128), _LANES)
+    queries = ceil_div(group_size(limits, 128), _LANES)
     for keys in (64, 32, 16, 8):
         floats = queries * (key_width + keys + 8 + _LANES) + keys * (key_width + value_width + 4)
         if 4 * floats <= limits.local_bytes:

@@ -14,7 +14,7 @@ from moorage_cl import _tuning_file
 from moorage_cl._binding import Operand, Request, Work, bind_kernels
 from moorage_cl._device import driver_errors
 from moorage_cl._dispatch import NARROW_INDICES, groups_for, is_open
-from moorage_cl._library import Library
+from moorage_cl._library import KernelLibrary
 from moorage_cl._menus import Tiling
 from moorage_cl._queues import time_kernels
 from moorage_cl._ranking import ranked
@@ -29,7 +29,7 @@ class Tuner:
     """The choices of one tuning file, or of none, for one device."""
 
     def __init__(
-        self, library: Library, path: Path | None, choices: Mapping[str, Choice] | None = None
+        self, library: KernelLibrary, path: Path | None, choices: Mapping[str, Choice] | None = None
     ) -> None:
         self._library, self._device, self._path = library, library.device, path
         self._name = f"{self._device.name} | {self._device.driver}"

@@ -49,7 +49,7 @@ def vector_source(
     for name, element in operands.items():
         lines.append(f"#define {name}_element {element}")
         lines += (f"#define {verb}_{name} {verb}_{element}" for verb in _VERBS)
-    return "\n".join([*lines, _function(epilogue), *map(kernel_file, files)])
+    return "\n".join([*lines, _epilogue_function(epilogue), *map(kernel_file, files)])
 
 
 @functools.cache
@@ -60,17 +60,17 @@ def _access(element: str) -> str:
     return Template(kernel_file("access")).substitute(names, is_half=int(element == "half"))
 
 
-def _held(dtype: DType) -> str:
+def _vector_type(dtype: DType) -> str:
     return "real" if dtype.kind == "f" else "whole"
 
 
-def _function(epilogue: Epilogue) -> str:
+def _epilogue_function(epilogue: Epilogue) -> str:
     """`epilogue`, on a vector of results of which `count` are real."""
     dtypes = {line.id: line.dtype for line in epilogue.body}
     own = (line.dtype for line in epilogue.body if isinstance(line, Given) and line.operand is None)
-    given = f"const Task *t, {_held(next(own, np.dtype(np.float32)))} own"
+    given = f"const Task *t, {_vector_type(next(own, np.dtype(np.float32)))} own"
     lines = [
-        f"typedef {_held(epilogue.dtype)} outcome;",
+        f"typedef {_vector_type(epilogue.dtype)} outcome;",
         f"INLINE outcome epilogue({given}, index at, index channel, index count) {{",
     ]
     for line in epilogue.body:
@@ -81,9 +81,8 @@ def _function(epilogue: Epilogue) -> str:
         ):
             lines += _by_lane(line, dtypes[line.args[-1]])
         else:
-            lines.append(
-                f"    const {_held(line.dtype)} v{line.id} = {_vector(line, epilogue, dtypes)};"
-            )
+            value = _vector(line, epilogue, dtypes)
+            lines.append(f"    const {_vector_type(line.dtype)} v{line.id} = {value};")
     return "\n".join([*lines, f"    return v{epilogue.result};", "}", ""])
 
 
@@ -121,7 +120,7 @@ def _cast(value: str, source: DType, target: DType) -> str:
     if target.kind == "b":
         return f"{value} != 0"
     if source.kind == "b":
-        return f"{value} ? ({_held(target)})1 : ({_held(target)})0"
+        return f"{value} ? ({_vector_type(target)})1 : ({_vector_type(target)})0"
     if target.kind == "f":
         wide = f"VECTOR(convert_float)({value})"
         return f"rounded_to_half({wide})" if target == np.float16 else wide

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moorage.plugins.compiler import Anchor, Convolution, Packing, PanelLayout, Storage
-from moorage_cl._dispatch import power_above, vector_width
+from moorage_cl._dispatch import ceil_power_of_2, vector_width
 
 if TYPE_CHECKING:
     from moorage_cl._device import Limits
@@ -114,7 +114,9 @@ def packing(anchor: Anchor, limits: Limits, *, rounds: bool) -> Packing | None:
         depth, columns = dims[-2:]
     storage, width = anchor.storage or Storage(), panel_width(limits)
     if anchor.groups > 1 or limits.kind != "cpu":  # on a CPU, one kernel more costs more
-        width = min(width, max(power_above(columns), _NARROWEST_RECORD if storage.quantised else 4))
+        width = min(
+            width, max(ceil_power_of_2(columns), _NARROWEST_RECORD if storage.quantised else 4)
+        )
     layout = PanelLayout(storage, anchor.groups, columns, depth, width)
     if anchor.storage is None:
         panels = Panels(layout, integers=anchor.dtype.kind != "f")

@@ -12,9 +12,9 @@ from moorage.plugins.compiler import Anchor, Convolution, Packing, Pool
 from moorage.plugins.sizes import known
 from moorage_cl._dispatch import (
     Dispatch,
+    ceil_div,
     group_size,
-    parts,
-    quads,
+    multiples_of_4,
     split_numbers,
     stride_or,
     vector_width,
@@ -56,7 +56,7 @@ class WindowJob:
         task, width, size = self.task, vector_width(limits), group_size(limits, 128)
         images, channels, out_height, out_width = task.output.shape
         run, runs = (out_width, 1) if limits.kind == "cpu" else (1, out_width)
-        items = images * out_height * runs * parts(channels, width)
+        items = images * out_height * runs * ceil_div(channels, width)
         pixel = stride_or(task.output.strides[3], channels)
         steady = {"channels": channels, "output_x": pixel, "run": run}
         steady |= window_numbers(task.window)
@@ -76,7 +76,7 @@ class WindowJob:
             },
             fixed=fixed,
             numbers=numbers,
-            whole_vectors=limits.kind != "cpu" and known(quads(channels, pixel)),
+            whole_vectors=limits.kind != "cpu" and known(multiples_of_4(channels, pixel)),
         )
         return Menu.of(dispatch)
 

@@ -17,11 +17,11 @@ from moorage.plugins.compiler import Convolution, Epilogue, Given, Launch, Panel
 from moorage.plugins.sizes import known, where
 from moorage_cl._dispatch import (
     Dispatch,
+    ceil_div,
     equal,
     every,
     group_size,
-    parts,
-    quads,
+    multiples_of_4,
     stride_or,
 )
 from moorage_cl._menus import Menu
@@ -82,7 +82,7 @@ class Transform:
 def applies(task: Convolution) -> bool:
     window, channels = task.window, task.input.shape[1]
     plain = equal(window.kernel, (3, 3)) and equal(window.strides + window.dilations, (1,) * 4)
-    whole = known(quads(channels, task.output.shape[1], task.output.strides[3]))
+    whole = known(multiples_of_4(channels, task.output.shape[1], task.output.strides[3]))
     packed = (
         panels_of(task.packing) is not None and task.groups == 1 and task.input.dtype.kind == "f"
     )
@@ -104,13 +104,13 @@ def _is_large(task: Convolution, limits: Limits) -> int:
 
 def launches(task: Convolution, limits: Limits) -> list[Launch]:
     """Small shapes, which it never pays for, get no scratch."""
-    roomy = known(pays(task, limits)) or _is_large(task, limits)
+    needs_scratch = known(pays(task, limits)) or _is_large(task, limits)
 
     def into(temporary: str, plane: int, job: Transform | Product, *sources: str) -> Launch:
         return Launch(
             kernel=job,
             buffers=(temporary, *sources),
-            temporaries={temporary: where(roomy, _PLANES * plane * 4, 0)},
+            temporaries={temporary: where(needs_scratch, _PLANES * plane * 4, 0)},
             label=f"winograd {temporary}",
         )
 
@@ -146,7 +146,9 @@ def launches(task: Convolution, limits: Limits) -> list[Launch]:
 
 def _sizes(task: Convolution) -> Sizes:
     images, columns, height, width = task.output.shape
-    return Sizes(_PLANES, images * parts(height, 4) * parts(width, 4), columns, task.input.shape[1])
+    return Sizes(
+        _PLANES, images * ceil_div(height, 4) * ceil_div(width, 4), columns, task.input.shape[1]
+    )
 
 
 def _image(task: Convolution, stage: Stage) -> dict[str, int]:
@@ -158,6 +160,6 @@ def _image(task: Convolution, stage: Stage) -> dict[str, int]:
         "pixel": stride_or(view.strides[3], view.shape[1]),
         "pad_y": pads[0],
         "pad_x": pads[1],
-        "tiles_down": parts(task.output.shape[2], 4),
-        "tiles_across": parts(task.output.shape[3], 4),
+        "tiles_down": ceil_div(task.output.shape[2], 4),
+        "tiles_across": ceil_div(task.output.shape[3], 4),
     }

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from moorage_cpu._kernels.winograd import Filters
     from moorage_cpu._kernels.work import Processor
 
-_MOST_THREADS = 1024
+_MAX_THREADS = 1024
 _USUAL_THREADS = (4, 16)
 """Unless it is told how many threads there will be, `compile` makes builds for these as well."""
 _SOURCES = frozenset({MemorySource.HOST, MemorySource.DMA_BUF})
@@ -203,7 +203,7 @@ def _best_target(options: Mapping[str, Any]) -> targets.Target:
 
 
 def _threads(options: Mapping[str, Any]) -> int:
-    threads: int = options["threads"] or min(usable_cores(), _MOST_THREADS)
-    if threads > _MOST_THREADS:
-        raise InputError(f"Option cpu.threads must be at most {_MOST_THREADS}, not {threads}.")
+    threads: int = options["threads"] or min(usable_cores(), _MAX_THREADS)
+    if threads > _MAX_THREADS:
+        raise InputError(f"Option cpu.threads must be at most {_MAX_THREADS}, not {threads}.")
     return threads

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 from moorage.plugins import Subgraph, Tensor
 from moorage.plugins.compiler import Anchor, Storage, anchors
-from moorage_cpu._kernels.winograd import MOST_CHANNELS
+from moorage_cpu._kernels.winograd import MAX_CHANNELS
 from moorage_cpu._kernels.work import ceil_div
 
 _BUDGET = 0.19
 """The share that transforms may add to the weights. With the padding of panels, it is a fifth."""
-_LEAST_PATCHES = 24
+_MIN_PATCHES = 24
 """With fewer, a product waits for its weights to come from memory."""
 _TRANSFORM_COST = 14
 """What transforming a channel costs, as a number of the other side's channels to multiply."""
@@ -43,7 +43,7 @@ class Layer(NamedTuple):
         if size == 1:
             return self.patches(1) * 9 * pairs
         work = pairs + _TRANSFORM_COST * (self.filters + self.channels)
-        return max(self.patches(size), _LEAST_PATCHES) * (size + 2) ** 2 * work
+        return max(self.patches(size), _MIN_PATCHES) * (size + 2) ** 2 * work
 
     def bytes(self, size: int) -> int:
         return (
@@ -93,6 +93,6 @@ def is_plain(anchor: Anchor) -> bool:
 
 def _layer(anchor: Anchor) -> Iterator[Layer]:
     layer = Layer.of(anchor)
-    fits = layer.channels % 16 == 0 and all(16 <= size <= MOST_CHANNELS for size in layer[:2])
+    fits = layer.channels % 16 == 0 and all(16 <= size <= MAX_CHANNELS for size in layer[:2])
     if anchor.constant and is_plain(anchor) and fits:
         yield layer

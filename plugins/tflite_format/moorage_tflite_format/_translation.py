@@ -16,7 +16,7 @@ from moorage_tflite_format._limits import MAX_NESTING, Budgets
 from moorage_tflite_format._operators import TRANSLATORS
 from moorage_tflite_format._tensors import Held, Tensors, plain
 
-_MOST_NAMED = 12
+_MAX_NAMED = 12
 
 
 def translate(file: ModelFile) -> onnx.ModelProto:
@@ -67,7 +67,7 @@ class _Translation:
         """Name all that are missing at once, and before the tensors that only they understand."""
         names = dict.fromkeys(self._flatbuffer.operator_names(index))
         if missing := [f"{name!r:.60}" for name in names if name not in TRANSLATORS]:
-            listed = ", ".join(missing[:_MOST_NAMED]) + (", ..." if missing[_MOST_NAMED:] else "")
+            listed = ", ".join(missing[:_MAX_NAMED]) + (", ..." if missing[_MAX_NAMED:] else "")
             raise UnsupportedError(
                 f"{self._file.name} has TensorFlow Lite operators that Moorage does not "
                 f"translate: {listed}."

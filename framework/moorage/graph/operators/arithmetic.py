@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from moorage.graph.formula import INDEX, Function
+from moorage.graph.interpreter import FUNCTIONS
 from moorage.graph.operators.builder import Builder
 from moorage.graph.operators.definition import DTYPES, BuiltIn, operator
 from moorage.graph.operators.elementwise import elementwise
@@ -29,7 +30,7 @@ from moorage.graph.operators.terms import (
     sqrt,
     where,
 )
-from moorage.graph.values import Array, Node
+from moorage.graph.values import Node
 
 _LARGE = 1e9
 """Past this, 1 is lost beside a number's square, even in float64."""
@@ -64,10 +65,6 @@ def _folding(name: str, function: Function, numpy: Any) -> BuiltIn:
         lambda op, *args: _fold(function, args),
         lambda *arrays: functools.reduce(numpy, arrays),
     )
-
-
-def _divide(left: Array, right: Array) -> Any:
-    return left / right if left.dtype.kind == "f" else (left - np.fmod(left, right)) // right
 
 
 def _mod(op: Builder, x: Term, y: Term) -> Term:
@@ -182,7 +179,7 @@ TABLE = (
     _plain("Add", "N N", "add", np.add),
     _plain("Sub", "N N", "sub", np.subtract),
     _plain("Mul", "N N", "mul", np.multiply),
-    _plain("Div", "N N", "div", _divide),
+    _plain("Div", "N N", "div", FUNCTIONS["div"]),
     _plain("Neg", "N", "neg", np.negative),
     _plain("Abs", "N", "abs", np.abs),
     _plain("Sqrt", "F", "sqrt", np.sqrt),

@@ -16,14 +16,14 @@ class Product(NamedTuple):
 
     alpha: float
     beta: float
-    turned: tuple[bool, bool]
+    transposed: tuple[bool, bool]
     """Whether A and B are transposed first."""
 
     @classmethod
     def of(cls, node: Node) -> Product:
         op = Builder(node)
-        turned = bool(op.integer("transA", 0)), bool(op.integer("transB", 0))
-        return cls(float(op.number("alpha", 1.0)), float(op.number("beta", 1.0)), turned)
+        transposed = bool(op.integer("transA", 0)), bool(op.integer("transB", 0))
+        return cls(float(op.number("alpha", 1.0)), float(op.number("beta", 1.0)), transposed)
 
 
 class Steps(NamedTuple):

@@ -19,8 +19,8 @@ from moorage.graph.operators.terms import DType, Index, Term, Value, const, size
 from moorage.graph.values import Array, Node, Tensor
 from moorage.symbolic import SymFloat, known, same
 
-MAX_RANK = 16
-MAX_ELEMENTS = 2**46
+MAX_FORMULA_RANK = 16
+_MAX_RESULT_ELEMENTS = 2**46
 
 Shape: TypeAlias = tuple[int, ...]
 Element: TypeAlias = Callable[[Index], Value]
@@ -277,11 +277,11 @@ class Builder:
 
     def _check(self, shape: Shape) -> None:
         if shape and (
-            any(dim < 0 for dim in shape) or math.prod(filter(None, shape)) > MAX_ELEMENTS
+            any(dim < 0 for dim in shape) or math.prod(filter(None, shape)) > _MAX_RESULT_ELEMENTS
         ):
             self.refuse(f"a result of shape {list(shape)} is negative or past 2**46 elements")
-        if len(shape) > MAX_RANK:
-            self.refuse(f"a result would have more than {MAX_RANK} dimensions")
+        if len(shape) > MAX_FORMULA_RANK:
+            self.refuse(f"a result would have more than {MAX_FORMULA_RANK} dimensions")
 
     def _filled(self, target: Operand, element: Element | None) -> Operand:
         if element is not None:

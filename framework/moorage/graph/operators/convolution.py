@@ -59,7 +59,7 @@ def conv_transpose(op: Builder) -> None:
     if group < 1 or x.shape[1] != channels or channels % group:
         op.refuse(f"the channels of its input and its weights do not fit {group} group(s)")
     depth = channels // group
-    axes, steps = _backwards(window, x.shape[2:])
+    axes, steps = taps_to_try(window, x.shape[2:])
 
     def element(index: Index) -> Term:
         image, filter_ = index[:2]
@@ -67,7 +67,7 @@ def conv_transpose(op: Builder) -> None:
 
         def product(point: Index) -> Term:
             channel = _first_channel(filter_, group, filters, depth) + point[0]
-            places, taps, lands = _sources(window, axes, index[2:], point[1:])
+            places, taps, lands = sources_of(window, axes, index[2:], point[1:])
             return where(lands, x[image, channel, *places] * weights[channel, own, *taps], 0)
 
         return op.sum((depth, *steps), product)
@@ -82,11 +82,11 @@ def column_to_image(op: Builder) -> None:
     window, (images, depth, blocks) = sliding(op, dims, kernel), x.shape
     channels, rest = divmod(depth, math.prod(kernel))
     op.require(rest == 0 and blocks == math.prod(window.output), "its blocks do not fit the image")
-    axes, steps = _backwards(window, window.output)
+    axes, steps = taps_to_try(window, window.output)
 
     def element(index: Index) -> Term:
         def part(point: Index) -> Term:
-            places, taps, lands = _sources(window, axes, index[2:], point)
+            places, taps, lands = sources_of(window, axes, index[2:], point)
             row = ravel((index[1], *taps), (channels, *kernel))
             return where(lands, x[index[0], row, ravel(places, window.output)], 0)
 
@@ -95,16 +95,17 @@ def column_to_image(op: Builder) -> None:
     op.output(x.dtype, (images, channels, *dims), element)
 
 
-def _backwards(window: Window, dims: Shape) -> tuple[list[Shape], Shape]:
+def taps_to_try(window: Window, dims: Shape) -> tuple[list[Shape], Shape]:
     """What `source_of` needs of each axis, and how many taps to try along it."""
     axes: list[Shape] = [*zip(window.kernel, window.strides, window.dilations, dims, strict=True)]
     # Without dilation, only every stride-th tap can reach a given output.
     return axes, tuple(-(-taps // stride) if gap == 1 else taps for taps, stride, gap, _ in axes)
 
 
-def _sources(
+def sources_of(
     window: Window, axes: list[Shape], output: Index, steps: Index
 ) -> tuple[Index, Index, Term]:
+    """`source_of` along every axis."""
     moves = zip(output, window.before, steps, axes, strict=True)
     found = [source_of(o + size(pad), step, *axis) for o, pad, step, axis in moves]
     places, taps, lands = zip(*found, strict=True)

@@ -25,7 +25,7 @@ from moorage.graph.operators.terms import (
 )
 from moorage.graph.values import LOWERED_DOMAIN, Node
 
-MOST_CANDIDATES = 2**31 - 1
+MAX_CANDIDATES = 2**31 - 1
 _BLOCK, _LEVELS = 16, 3
 
 
@@ -48,7 +48,7 @@ def count(op: Builder) -> None:
 def non_zero(op: Builder) -> None:
     """The indices of the true elements, given how many there are."""
     mask, total = op.input(0), op.static_scalar(1)
-    op.require(mask.count <= MOST_CANDIDATES, f"it has over {MOST_CANDIDATES} elements")
+    op.require(mask.count <= MAX_CANDIDATES, f"it has over {MAX_CANDIDATES} elements")
 
     def noted(index: Index) -> tuple[Index, Term]:
         """What is false goes to a spare place at the end, which nothing reads."""
@@ -105,7 +105,7 @@ def suppress(op: Builder) -> None:
     """
     images, classes, boxes = op.input(1, rank=3).shape
     op.shaped(0, (images, boxes, 4))
-    op.require(boxes <= MOST_CANDIDATES, f"it has over {MOST_CANDIDATES} boxes")
+    op.require(boxes <= MAX_CANDIDATES, f"it has over {MAX_CANDIDATES} boxes")
     op.output(INT32, (images, classes, symbolic.minimum(op.integer("room"), boxes)))
     op.output(INDEX, (images, classes), position=1)
 

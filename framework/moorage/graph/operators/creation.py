@@ -36,14 +36,14 @@ def count(op: Builder) -> None:
     op.shortcut = lambda _: elements
 
 
-def _odd_value(node: Node) -> str | None:
+def _unsupported_value(node: Node) -> str | None:
     value = node.attributes.get("value", np.zeros(1))
     if isinstance(value, np.ndarray) and value.size == 1 and value.dtype in DTYPES.values():
         return None
     return "ConstantOfShape is defined only for one value of a plain dtype"
 
 
-@operator("ConstantOfShape", "X!", refusal=_odd_value)
+@operator("ConstantOfShape", "X!", refusal=_unsupported_value)
 def constant_of_shape(op: Builder) -> None:
     value, dims = op.node.attributes.get("value", np.float32(0)), op.static(0) or ()
     op.output(value.dtype, dims, lambda index: value.item())

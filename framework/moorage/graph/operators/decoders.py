@@ -56,11 +56,11 @@ def rotate(op: Builder) -> None:
         *row, side, column = point
         index = (*row, side * size(half) + column)
         partner = x.broadcast((*row, (1 - side) * size(half) + column), shape)
-        turn = [
+        angle = [
             table.broadcast((*row, column) if halved else index, angles) for table in (cos, sin)
         ]
-        return index, x.broadcast(index, shape) * turn[0] + where(
+        return index, x.broadcast(index, shape) * angle[0] + where(
             side.eq(0), -partner, partner
-        ) * turn[1]
+        ) * angle[1]
 
     op.write(op.output(x.dtype, shape), (*shape[:-1], 2, half), assign)

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from moorage.graph.operators.builder import MAX_RANK, Builder
+from moorage.graph.operators.builder import MAX_FORMULA_RANK, Builder
 from moorage.graph.operators.terms import DType, Term
 from moorage.graph.values import Node
 
@@ -99,8 +99,8 @@ class BuiltIn:
                 return f"{self.name} is not defined for {kind} as input {position}"
             if variable != "X" and bound.setdefault(variable, dtype) != dtype:
                 return f"{self.name} is not defined for a mix of {bound[variable]} and {dtype}"
-            if len(tensor.shape or ()) > MAX_RANK:
-                return f"{self.name} is not defined for more than {MAX_RANK} dimensions"
+            if len(tensor.shape or ()) > MAX_FORMULA_RANK:
+                return f"{self.name} is not defined for more than {MAX_FORMULA_RANK} dimensions"
         return None
 
     def _attributes(self, node: Node) -> str | None:

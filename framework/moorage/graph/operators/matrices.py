@@ -53,15 +53,18 @@ def _scaled(value: Term, factor: float) -> Term:
 @operator("Gemm", "N N N?")
 def gemm(op: Builder) -> None:
     a, b, c = op.input(0, 2 if op.node.opset < 29 else None), op.input(1, rank=2), op.optional(2)
-    alpha, beta, (turn_a, turn_b) = Product.of(op.node)
-    left, (depth, columns) = _turned(a.shape, turn_a), _turned(b.shape, turn_b)
+    alpha, beta, (transpose_a, transpose_b) = Product.of(op.node)
+    left, (depth, columns) = _transposed(a.shape, transpose_a), _transposed(b.shape, transpose_b)
     op.require(left[-1:] == (depth,), "the inner dimensions differ")
     shape = (*left[:-1], columns)
     op.require_broadcast(c, shape)
 
     def element(index: Index) -> Term:
         def product(k: Index) -> Term:
-            return a[_turned(index[:-1] + k, turn_a)] * b[_turned(k + index[-1:], turn_b)]
+            return (
+                a[_transposed(index[:-1] + k, transpose_a)]
+                * b[_transposed(k + index[-1:], transpose_b)]
+            )
 
         added = _scaled(c.broadcast(index, shape), beta) if c and beta else 0
         return _scaled(op.sum((depth,), product), alpha) + added
@@ -69,8 +72,8 @@ def gemm(op: Builder) -> None:
     op.output(a.dtype, shape, element)
 
 
-def _turned(items: tuple[T, ...], turn: int) -> tuple[T, ...]:
-    return items[:-2] + items[-2:][::-1] if turn else items
+def _transposed(items: tuple[T, ...], transpose: int) -> tuple[T, ...]:
+    return items[:-2] + items[-2:][::-1] if transpose else items
 
 
 def _labels(op: Builder, word: str, spare: int) -> list[str]:

@@ -132,7 +132,7 @@ def max_unpool(op: Builder) -> None:
     op.write(op.output(x.dtype, shape, lambda index: 0), x.shape, assign)
 
 
-def _disputed(node: Node) -> str | None:
+def _ambiguous_average(node: Node) -> str | None:
     # ONNX's reference counts the part of a window that hangs over the end; ONNX Runtime does not.
     # Without dilations PyTorch, which such models come from, settles it in favour of the latter.
     given = node.attributes
@@ -144,7 +144,7 @@ def _disputed(node: Node) -> str | None:
 
 TABLE = (
     BuiltIn("MaxPool", "N", _max_pool, outputs=2, choices=AUTO_PADS),
-    BuiltIn("AveragePool", "F", _average_pool, choices=AUTO_PADS, refusal=_disputed),
+    BuiltIn("AveragePool", "F", _average_pool, choices=AUTO_PADS, refusal=_ambiguous_average),
     BuiltIn("LpPool", "F", _lp_pool, choices=AUTO_PADS),
     BuiltIn("GlobalMaxPool", "F", _max_pool),
     BuiltIn("GlobalAveragePool", "F", _average_pool),

@@ -71,15 +71,15 @@ class _Pass:
     def __init__(self, op: Builder, number: int, directions: int) -> None:
         self.op, self.number, self.x = op, number, op.input(0, rank=3)
         self.backwards = number == 1 or op.text("direction", "forward") == "reverse"
-        self.turn = -1 if op.integer("layout", 0) else 1
-        self.steps, self.batch = self.x.shape[:2][:: self.turn]
+        self.axis_order = -1 if op.integer("layout", 0) else 1
+        self.steps, self.batch = self.x.shape[:2][:: self.axis_order]
         self.hidden = op.integer("hidden_size", op.input(2, rank=3).shape[2])
         self.dtype, width = wide(self.x.dtype), self.gates * self.hidden
         self.weights = op.shaped(1, (directions, width, self.x.shape[2]))
         self.recurrence = op.shaped(2, (directions, width, self.hidden))
         self.bias = op.optional(3) and op.shaped(3, (directions, 2 * width))
         self.lengths = op.optional(4) and op.shaped(4, (self.batch,))
-        self.state_shape = (*(directions, self.batch)[:: self.turn], self.hidden)
+        self.state_shape = (*(directions, self.batch)[:: self.axis_order], self.hidden)
         count = len(self.defaults)
         functions = list(_activations(op, self.defaults * directions))
         self.functions = functions[number * count : (number + 1) * count]
@@ -97,7 +97,7 @@ class _Pass:
         return lambda index: given[self.state_index(index)] if given else const(0, self.dtype)
 
     def state_index(self, index: Index) -> Index:
-        return (*(size(self.number), index[0])[:: self.turn], index[1])
+        return (*(size(self.number), index[0])[:: self.axis_order], index[1])
 
     def each(self, target: Operand, element: Reader, prefix: Index = ()) -> None:
         """Write `element` for each sample and unit."""
@@ -147,7 +147,7 @@ class _Pass:
         return clamp(value, -self.op.number("clip"), self.op.number("clip"))
 
     def _project(self, index: Index) -> Term:
-        place, row, own = index[:2][:: self.turn], index[2], size(self.number)
+        place, row, own = index[:2][:: self.axis_order], index[2], size(self.number)
         dot = self.op.sum(
             self.x.shape[2:], lambda k: self.x[place + k] * self.weights[own, row, *k]
         )
@@ -162,7 +162,12 @@ class _Pass:
             step = size(self.steps) - time if self.backwards else time + 1
             value = where(self.live(time, (sample,)), self.states[step, sample, unit], 0)
             own = size(self.number)
-            return (time, own, sample, unit) if self.turn > 0 else (sample, time, own, unit), value
+            return (time, own, sample, unit) if self.axis_order > 0 else (
+                sample,
+                time,
+                own,
+                unit,
+            ), value
 
         self.op.write(sequence, (self.steps, self.batch, self.hidden), assign)
         for target, final in zip(finals, self.finals(), strict=False):
@@ -175,7 +180,7 @@ class _Pass:
         self.op.write(target, (self.batch, self.hidden), assign)
 
 
-class _Plain(_Pass):
+class _RNN(_Pass):
     """The cell of an RNN."""
 
     gates, defaults = 1, ("tanh",)
@@ -184,7 +189,7 @@ class _Plain(_Pass):
         return lambda index: self.functions[0](self.gate(0, time, index))
 
 
-class _Gated(_Pass):
+class _GRU(_Pass):
     """The cell of a GRU."""
 
     gates, defaults = 3, ("sigmoid", "tanh")
@@ -192,27 +197,29 @@ class _Gated(_Pass):
     def __init__(self, op: Builder, number: int, directions: int) -> None:
         super().__init__(op, number, directions)
         late = op.integer("linear_before_reset", 0)
-        self.damped = None if late else self.temporary("damped", (self.batch, self.hidden))
+        self.reset_state = None if late else self.temporary("damped", (self.batch, self.hidden))
 
     def cell(self, time: Term, state: Reader) -> Reader:
-        (squash, activate), damped = self.functions, self.damped
+        (gate_function, activate), reset_state = self.functions, self.reset_state
 
         def new(index: Index) -> Term:
             place = (index[0], self.row(2, index[1]))
-            if damped:
-                recalled = self.recur(damped.__getitem__, *place)
+            if reset_state:
+                recurrent_sum = self.recur(reset_state.__getitem__, *place)
             else:
-                recalled = squash(self.gate(1, time, index)) * self.sums[place]
-            fresh = activate(self.clipped(self.inputs[time, *place] + recalled))
-            update = squash(self.gate(0, time, index))
+                recurrent_sum = gate_function(self.gate(1, time, index)) * self.sums[place]
+            fresh = activate(self.clipped(self.inputs[time, *place] + recurrent_sum))
+            update = gate_function(self.gate(0, time, index))
             return (1 - update) * fresh + update * state(index)
 
-        if damped:
-            self.each(damped, lambda index: squash(self.gate(1, time, index)) * state(index))
+        if reset_state:
+            self.each(
+                reset_state, lambda index: gate_function(self.gate(1, time, index)) * state(index)
+            )
         return new
 
 
-class _LongShort(_Pass):
+class _LSTM(_Pass):
     """The cell of an LSTM."""
 
     gates, defaults = 4, ("sigmoid", "tanh", "tanh")
@@ -220,30 +227,30 @@ class _LongShort(_Pass):
     def __init__(self, op: Builder, number: int, directions: int) -> None:
         super().__init__(op, number, directions)
         self.peepholes = op.optional(7) and op.shaped(7, (directions, 3 * self.hidden))
-        self.memory = self.temporary("memory", (self.batch, self.hidden), self.initial(6))
+        self.cell_state = self.temporary("memory", (self.batch, self.hidden), self.initial(6))
 
     def cell(self, time: Term, state: Reader) -> Reader:
-        (squash, activate, finish), memory = self.functions, self.memory
+        (gate_function, activate, finish), cell_state = self.functions, self.cell_state
 
-        def opening(gate: int, index: Index) -> Term:
+        def gate_value(gate: int, index: Index) -> Term:
             place = (size(self.number), self.row(gate, index[1]))
-            peep = self.peepholes[place] * memory[index] if self.peepholes else 0
-            return squash(self.gate(gate, time, index, peep))
+            peep = self.peepholes[place] * cell_state[index] if self.peepholes else 0
+            return gate_function(self.gate(gate, time, index, peep))
 
-        def remembered(index: Index) -> Term:
-            taken = opening(0, index)
-            kept = 1 - taken if self.op.integer("input_forget", 0) else opening(2, index)
-            value = kept * memory[index] + taken * activate(self.gate(3, time, index))
-            return where(self.live(time, index), value, memory[index])
+        def next_cell_state(index: Index) -> Term:
+            taken = gate_value(0, index)
+            kept = 1 - taken if self.op.integer("input_forget", 0) else gate_value(2, index)
+            value = kept * cell_state[index] + taken * activate(self.gate(3, time, index))
+            return where(self.live(time, index), value, cell_state[index])
 
-        self.each(memory, remembered)
-        return lambda index: opening(1, index) * finish(memory[index])
+        self.each(cell_state, next_cell_state)
+        return lambda index: gate_value(1, index) * finish(cell_state[index])
 
     def finals(self) -> list[Reader]:
-        return [*super().finals(), self.memory.__getitem__]
+        return [*super().finals(), self.cell_state.__getitem__]
 
 
-def _odd_activation(node: Node) -> str | None:
+def _unknown_activation(node: Node) -> str | None:
     for name in node.attributes.get("activations", ()):
         if str(name).lower() not in _ACTIVATIONS:
             return f"{node.op} is not defined for the activation {name!r}"
@@ -256,7 +263,7 @@ def _recurrent(name: str, signature: str, outputs: int, kind: type[_Pass]) -> Bu
         passes = [kind(op, number, directions) for number in range(directions)]
         first = passes[0]
         steps, batch, dtype = first.steps, first.batch, first.x.dtype
-        leading = (steps, directions, batch) if first.turn > 0 else (batch, steps, directions)
+        leading = (steps, directions, batch) if first.axis_order > 0 else (batch, steps, directions)
         sequence = op.output(dtype, (*leading, first.hidden))
         finals = [op.output(dtype, first.state_shape, None, place) for place in range(1, outputs)]
         for each in passes:
@@ -264,11 +271,11 @@ def _recurrent(name: str, signature: str, outputs: int, kind: type[_Pass]) -> Bu
             each.deliver(sequence, finals)
 
     choices = {"direction": ("forward", "reverse", "bidirectional")}
-    return BuiltIn(name, signature, define, outputs, choices=choices, refusal=_odd_activation)
+    return BuiltIn(name, signature, define, outputs, choices=choices, refusal=_unknown_activation)
 
 
 TABLE = (
-    _recurrent("RNN", "F F F F? X? F?", 2, _Plain),
-    _recurrent("GRU", "F F F F? X? F?", 2, _Gated),
-    _recurrent("LSTM", "F F F F? X? F? F? F?", 3, _LongShort),
+    _recurrent("RNN", "F F F F? X? F?", 2, _RNN),
+    _recurrent("GRU", "F F F F? X? F?", 2, _GRU),
+    _recurrent("LSTM", "F F F F? X? F? F? F?", 3, _LSTM),
 )

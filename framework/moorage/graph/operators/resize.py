@@ -30,7 +30,7 @@ from moorage.symbolic import floating, known
 _ROUNDINGS = ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil")
 
 
-def weighed(value: Term, weight: Term) -> Term:
+def times_weight(value: Term, weight: Term) -> Term:
     """A tap of weight 0 adds nothing, even if it is infinite."""
     return where(weight.eq(0), 0, value * weight.to(value.dtype))
 
@@ -115,7 +115,7 @@ class _Resize:
             low, high, weight = between(self._coordinate(index[position], axis), axis.source)
             first, second = (read(replaced(index, position, place)) for place in (low, high))
             weight = weight.to(first.dtype)
-            return first * (1 - weight) + weighed(second, weight)
+            return first * (1 - weight) + times_weight(second, weight)
 
         return element
 
@@ -126,7 +126,7 @@ class _Resize:
             def product(tap: Index) -> Term:
                 place = nearest(starts[index[position]] + tap[0], axis.source)
                 value = read(replaced(index, position, place))
-                return weighed(value, weights[index[position], *tap])
+                return times_weight(value, weights[index[position], *tap])
 
             return self.op.sum(weights.shape[1:], product)
 

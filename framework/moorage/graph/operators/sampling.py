@@ -9,7 +9,7 @@ from moorage import symbolic
 from moorage.graph.formula import INDEX
 from moorage.graph.operators.builder import Builder, Operand
 from moorage.graph.operators.definition import operator
-from moorage.graph.operators.resize import cubic, weighed
+from moorage.graph.operators.resize import cubic, times_weight
 from moorage.graph.operators.terms import (
     Index,
     Term,
@@ -64,7 +64,7 @@ def _interpolated(
         corner = floor(coordinate)
         distance = coordinate - corner - offset.to(coordinate.dtype)
         weight = cubic(distance, -0.75) if "cubic" in mode else 1 - abs(distance)
-        return weighed(at(corner.to(INDEX) + offset), weight)
+        return times_weight(at(corner.to(INDEX) + offset), weight)
 
     if mode == "nearest":
         return at(call("round", coordinate).to(INDEX))

@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 
 from moorage.graph.operators.activations import softplus
 from moorage.graph.operators.builder import Builder, Operand, Shape
+from moorage.graph.operators.convolution import sources_of, taps_to_try
 from moorage.graph.operators.definition import operator
 from moorage.graph.operators.elementwise import elementwise
 from moorage.graph.operators.terms import (
@@ -19,10 +20,7 @@ from moorage.graph.operators.terms import (
     Term,
     call,
     const,
-    every,
     exp,
-    inside,
-    nearest,
     ravel,
     sigmoid,
     size,
@@ -190,16 +188,12 @@ def unpool(op: Builder) -> None:
     choices = op.optional(1) and op.shaped(1, values.shape)
     window = _window(op, shape, values)
     op.require(values.shape[1] == shape[1], "its input differs in channels")
-    axes = list(zip(window.strides, window.dilations, window.kernel, window.output, strict=True))
-    # Without dilation, only every stride-th tap can reach a given pixel.
-    steps = tuple(-(-taps // stride) if gap == 1 else taps for stride, gap, taps, _ in axes)
+    axes, steps = taps_to_try(window, window.output)
 
     def element(index: Index) -> Term:
         def share(step: Index) -> Term:
-            moves = zip(index[2:], window.before, step, axes, strict=True)
-            found = [_covering(at + size(pad), number, *axis) for at, pad, number, axis in moves]
-            point, tap, covers = zip(*found, strict=True)
-            place, chosen = (*index[:2], *point), every(covers)
+            point, tap, chosen = sources_of(window, axes, index[2:], step)
+            place = (*index[:2], *point)
             if choices:
                 chosen &= choices[place].to(INT32).eq(ravel(tap, window.kernel).to(INT32))
             return where(chosen, values[place], 0)
@@ -207,16 +201,6 @@ def unpool(op: Builder) -> None:
         return op.sum(steps, share)
 
     op.output(values.dtype, shape, element)
-
-
-def _covering(
-    position: Term, step: Term, stride: int, gap: int, taps: int, windows: int
-) -> tuple[Term, Term, Term]:
-    """Along one axis: a window and its tap that may cover `position`, and whether they do."""
-    tap = position % stride + step * stride if gap == 1 else step
-    reach = position - tap * gap
-    covers = (reach % stride).eq(0) & (tap < size(taps)) & inside(reach // stride, windows)
-    return nearest(reach // stride, windows), tap, covers
 
 
 def _alike(op: Builder) -> list[Operand]:

@@ -165,7 +165,7 @@ def _channel_axis(node: Node) -> int | None:
     if len(weight.dims) < 2:
         return None
     if node.op == "Gemm":
-        axis = 0 if Product.of(node).turned[1] else 1
+        axis = 0 if Product.of(node).transposed[1] else 1
         fits = all(t.dims[-1:] in ((), (1,), (weight.dims[axis],)) for t in bias)
         fits &= len(next(node.writes).shape or ()) == 2
     else:

@@ -56,7 +56,7 @@ def model_order(rank: int, axis: int) -> tuple[int, ...]:
     return (*range(1, axis + 1), 0, *range(axis + 1, rank))
 
 
-class Makers:
+class Producers:
     """The node that makes each tensor of a graph, and of the graphs inside it."""
 
     def __init__(self, graph: Subgraph) -> None:
@@ -136,7 +136,7 @@ class _Rewriter:
         nodes = list(walk(graph))
         tensors = (tensor for node in nodes for tensor in (*node.reads, *node.writes))
         self._names = Names(tensor.name for tensor in (*graph.inputs, *tensors))
-        self._node_names, self._makers = Names(node.name for node in nodes), Makers(graph)
+        self._node_names, self._producers = Names(node.name for node in nodes), Producers(graph)
 
     def graph(
         self, graph: Subgraph, outer: Mapping[str, Cache], wanted: Mapping[str, Cache]
@@ -187,7 +187,7 @@ class _Rewriter:
         self, node: Node, views: Mapping[str, Tensor], own: Mapping[str, Cache], nodes: list[Node]
     ) -> None:
         for name, cache in own.items():
-            extension = self._makers.extension(name, cache.past)
+            extension = self._producers.extension(name, cache.past)
             if extension and extension.axis == cache.axis:
                 self._extend(node, extension, cache, views, nodes)
                 return
@@ -196,7 +196,7 @@ class _Rewriter:
         nodes.append(inner.with_tensors({**views, **plain}))
         for tensor in (t for t in node.writes if t.name in own):
             cache = own[tensor.name]
-            nodes.append(self._turning(plain[tensor.name], _stored(tensor, cache), cache))
+            nodes.append(self._to_stored(plain[tensor.name], _stored(tensor, cache), cache))
 
     def _extend(
         self,
@@ -209,7 +209,7 @@ class _Rewriter:
         inputs = [_stored(cache.past, cache)]
         for tensor in (views.get(t.name, t) for t in extension.new):
             inputs.append(_stored(self._like(tensor), cache))
-            nodes.append(self._turning(tensor, inputs[-1], cache))
+            nodes.append(self._to_stored(tensor, inputs[-1], cache))
         present = _stored(next(node.writes), cache)
         if extension.placing:
             scatter = self._node("Append", [*inputs, *extension.placing], present, axis=cache.axis)
@@ -217,7 +217,7 @@ class _Rewriter:
         else:
             nodes.append(replace(self._node("Concat", inputs, present, axis=0), name=node.name))
 
-    def _turning(self, source: Tensor, result: Tensor, cache: Cache) -> Node:
+    def _to_stored(self, source: Tensor, result: Tensor, cache: Cache) -> Node:
         order = tokens_first(range(len(cache.past.shape or ())), cache.axis)
         return self._node("Transpose", [source], result, perm=order)
 

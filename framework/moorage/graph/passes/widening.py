@@ -83,19 +83,19 @@ class _Norms:
 
     def _add_square(self, tensor: Tensor) -> bool:
         """Add the node that makes a tensor, if it squares, and the centring before that."""
-        square = self._maker(tensor, "Pow", "Mul")
+        square = self._producer(tensor, "Pow", "Mul")
         if square is None:
             return False
         base, other = square.reads
         if not (_number(other) == 2 if square.op == "Pow" else other.name == base.name):
             return False
         self.nodes.add(square)
-        difference = self._maker(base, "Sub")
-        if mean := self._maker(difference.input(1) if difference else base, "ReduceMean"):
+        difference = self._producer(base, "Sub")
+        if mean := self._producer(difference.input(1) if difference else base, "ReduceMean"):
             self.nodes.update((mean, difference or mean))
         return True
 
-    def _maker(self, tensor: Tensor | None, *ops: str) -> Node | None:
+    def _producer(self, tensor: Tensor | None, *ops: str) -> Node | None:
         node = self._writers.get(tensor.name) if tensor else None
         return node if node and node.op in ops else None
 

@@ -39,7 +39,7 @@ class ProgramBuilder:
         self._serials = itertools.count(1)
         self._faults: list[str] = []
         self._own_fault = ""
-        self._status = self.spare("status", STATUS, ())
+        self._status = self.temporary("status", STATUS, ())
 
     def shape(self, tensor: Tensor) -> Shape:
         """A constant from another's `origin` is not among `tensors`."""
@@ -59,7 +59,7 @@ class ProgramBuilder:
         sized = self.tensors.get(tensor.name, tensor)
         return self._buffer(sized.name, dtype_of(sized), sized.dims, order)
 
-    def spare(
+    def temporary(
         self, hint: str, dtype: np.dtype[Any], shape: Shape, order: Order | None = None
     ) -> StridedView:
         """A buffer that has no tensor's name."""
@@ -76,7 +76,7 @@ class ProgramBuilder:
             return dense
         key = fingerprint((place, order, dtype))
         if key not in self._copies:
-            self._copies[key] = self.spare(place.buffer, dtype, place.shape, order)
+            self._copies[key] = self.temporary(place.buffer, dtype, place.shape, order)
             self.move(place, self._copies[key], "reorder" if dtype == place.dtype else "cast")
         return self._copies[key]
 
@@ -113,9 +113,9 @@ class ProgramBuilder:
         target, *sources = (places[tensor] for tensor in flat.tensors)
         status = (self._status.buffer,) * (len(flat.nest.operands) - len(flat.tensors))
         buffers = (target.buffer, *(source.buffer for source in sources), *status)
-        astray = {places[t].buffer for t in flat.tensors[1:] if t not in flat.aligned}
+        read_elsewhere = {places[t].buffer for t in flat.tensors[1:] if t not in flat.aligned}
         whole = known(math.prod(axis.extent for axis in formula.axes) == target.size)
-        donors = [source for source in sources if whole and source.buffer not in astray]
+        reusable = [source for source in sources if whole and source.buffer not in read_elsewhere]
         offsets = (0,) * len(buffers)
         launch = Launch(
             kernel=flat.nest, buffers=buffers, arguments=flat.arguments, offsets=offsets
@@ -125,19 +125,19 @@ class ProgramBuilder:
                 label=label,
                 reads=buffers[1:] + buffers[:1] * formula.serial,
                 writes=(target.buffer, *status),
-                in_place=self.overlays(target, donors),
+                in_place=self.overlays(target, reusable),
                 dtype=target.dtype.name,
                 data=launch,
             )
         )
 
     def overlays(
-        self, target: StridedView, donors: Sequence[StridedView]
+        self, target: StridedView, reusable: Sequence[StridedView]
     ) -> tuple[tuple[str, str], ...]:
         """The pairs for `Step.in_place`: those in which both places fill their buffers alike."""
         if not self.fills(target):
             return ()
-        alike = (d for d in donors if d.dtype.itemsize == target.dtype.itemsize and self.fills(d))
+        alike = (d for d in reusable if d.dtype.itemsize == target.dtype.itemsize and self.fills(d))
         return tuple(dict.fromkeys((target.buffer, donor.buffer) for donor in alike))
 
     def add(self, step: Step) -> None:
@@ -157,11 +157,11 @@ class ProgramBuilder:
         return self._status, self._fault()
 
     def extend(self, steps: Sequence[Step]) -> None:
-        """Add steps that were made `apart`."""
+        """Add steps that were made `loop_body`."""
         self._steps += steps
 
     @contextmanager
-    def apart(self) -> Iterator[list[Step]]:
+    def loop_body(self) -> Iterator[list[Step]]:
         """Collect the steps of a loop's body. They may never run, so nothing builds on them."""
         outer = self._steps, self._copies
         self._steps, self._copies = [], dict(self._copies)

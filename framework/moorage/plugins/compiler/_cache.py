@@ -19,7 +19,7 @@ from moorage._files import atomic_write
 _FORMAT = b"moorage code 1\n"
 _CHECKSUM_BYTES = 32
 _LARGEST_FILE = 64 << 20
-_MOST_FILES = 8192
+_MAX_FILES = 8192
 _WRITES_BETWEEN_TRIMS = 256
 
 
@@ -47,7 +47,7 @@ class CodeCache:
         except OSError:
             return None
         binary = content[len(_FORMAT) + _CHECKSUM_BYTES :]
-        return binary if content == _sealed(key, binary) else None
+        return binary if content == _with_checksum(key, binary) else None
 
     def writable(self) -> bool:
         """Whether `write` would keep anything, for a binary that is costly to get."""
@@ -64,7 +64,7 @@ class CodeCache:
             _path(self._folder, key).unlink(missing_ok=True)  # it may be a link, or a pipe
             with atomic_write(_path(self._folder, key)) as file:
                 os.fchmod(file.fileno(), 0o644)
-                file.write(_sealed(key, binary))
+                file.write(_with_checksum(key, binary))
         except OSError as error:
             self._warn(f"a file cannot be written ({_cause(error)})")
         if self._writes % _WRITES_BETWEEN_TRIMS == 0:
@@ -101,10 +101,10 @@ def _obstacle(folder: Path) -> str | None:
     """Why code cannot be kept in the folder, which is made if it is missing."""
     try:
         folder.mkdir(mode=0o755, parents=True, exist_ok=True)
-        facts = folder.stat()
+        status = folder.stat()
     except OSError as error:
         return f"the folder cannot be made ({_cause(error)})"
-    if not _is_trusted(facts):
+    if not _is_trusted(status):
         return "another user could put code of their own there"
     for right, verb in ((os.X_OK, "read"), (os.W_OK, "write")):
         if not os.access(folder, right, effective_ids=True):
@@ -116,11 +116,11 @@ def _cause(error: OSError) -> str:
     return getattr(error.__cause__, "strerror", None) or error.strerror or str(error)
 
 
-def _is_trusted(facts: os.stat_result) -> bool:
+def _is_trusted(status: os.stat_result) -> bool:
     """Whether nobody can write a file or folder but this user and root."""
-    if facts.st_uid not in (0, os.geteuid()) or facts.st_mode & stat.S_IWOTH:
+    if status.st_uid not in (0, os.geteuid()) or status.st_mode & stat.S_IWOTH:
         return False
-    return not facts.st_mode & stat.S_IWGRP or _is_personal(facts.st_gid)
+    return not status.st_mode & stat.S_IWGRP or _is_personal(status.st_gid)
 
 
 def _is_personal(gid: int) -> bool:
@@ -137,7 +137,7 @@ def _path(folder: Path, key: bytes) -> Path:
     return folder / f"{key.hex()[:40]}.kernel"
 
 
-def _sealed(key: bytes, binary: bytes) -> bytes:
+def _with_checksum(key: bytes, binary: bytes) -> bytes:
     """The checksum covers the key, so that a sound file under the wrong name is a miss too."""
     return _FORMAT + hashlib.sha256(key + binary).digest() + binary
 
@@ -145,15 +145,15 @@ def _sealed(key: bytes, binary: bytes) -> bytes:
 def _read_trusted(path: Path) -> bytes:
     """The content will be run, so no other user but root may have been able to write it."""
     with os.fdopen(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
-        facts = os.fstat(file.fileno())
-        usable = _is_trusted(facts) and stat.S_ISREG(facts.st_mode)
+        status = os.fstat(file.fileno())
+        usable = _is_trusted(status) and stat.S_ISREG(status.st_mode)
         return file.read(_LARGEST_FILE) if usable else b""
 
 
 def _trim(folder: Path) -> None:
     """If there are too many files, keep the newest, and only half as many as may be."""
     files = list(folder.glob("*.kernel"))
-    if len(files) > _MOST_FILES:
+    if len(files) > _MAX_FILES:
         files.sort(key=lambda file: file.lstat().st_mtime)
-        for file in files[: -_MOST_FILES // 2]:
+        for file in files[: -_MAX_FILES // 2]:
             file.unlink(missing_ok=True)

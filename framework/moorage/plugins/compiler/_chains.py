@@ -14,8 +14,8 @@ from moorage.graph.meaning import pointwise
 from moorage.graph.operators.quantisation import quantised
 from moorage.graph.operators.terms import FLOAT32, INT32, DType, Term, const
 from moorage.graph.values import Dim, Node, Tensor
+from moorage.plugins.compiler._data_flow import scalar
 from moorage.plugins.compiler._flatten import Assembler
-from moorage.plugins.compiler._flow import scalar
 from moorage.plugins.compiler._nest import Apply, Given, Instruction
 from moorage.plugins.compiler._quantisers import Quantiser, dequantised, requantised
 from moorage.plugins.compiler._tasks import Epilogue, Extra
@@ -54,7 +54,7 @@ class Chain:
     operands: tuple[Operand, ...] = ()
 
 
-class Links:
+class ChainBuilder:
     """A chain in the making."""
 
     def __init__(self, operands: Sequence[Operand] = ()) -> None:
@@ -77,7 +77,7 @@ class Links:
         return Chain(value.expr, tuple(self._operands.values()))
 
 
-def is_link(node: Node) -> bool:
+def is_chainable(node: Node) -> bool:
     """Whether a chain can hold this node."""
     return bool(pointwise(node) or Quantiser.of(node))
 
@@ -89,7 +89,7 @@ def chained(
 
     `after` gives an input's own chain, and `integers` says that its kernel read 8-bit levels.
     """
-    links = Links(after[1].operands if after else ())
+    links = ChainBuilder(after[1].operands if after else ())
     if after:
         links.define(after[0], after[1].value)
     for node in nodes:
@@ -101,7 +101,7 @@ def chained(
     return links.chain(Term(value))
 
 
-def _converted(quantiser: Node, links: Links, *, integers: bool) -> Term:
+def _converted(quantiser: Node, links: ChainBuilder, *, integers: bool) -> Term:
     source, scale, *given = map(links.read, quantiser.reads)
     zero, dtype = given[0] if given else const(0, INT32), dtype_of(next(quantiser.writes))
     if quantiser.op == "DequantizeLinear":
@@ -176,6 +176,6 @@ def retyped(epilogue: Epilogue, extras: Sequence[DType], output: DType) -> Epilo
     return epilogue if same else Epilogue(extras=epilogue.extras, body=tuple(body), result=result)
 
 
-def nothing(raw: Load) -> Epilogue:
+def identity_epilogue(raw: Load) -> Epilogue:
     """The epilogue that stores what its kernel computed."""
     return Epilogue(extras=(), body=(Given(id=0, dtype=raw.dtype, operand=None),), result=0)

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from moorage.plugins.compiler._node_tasks import NodeTask
     from moorage.plugins.compiler._tasks import Task
 
-_MOST_INPUTS = 64
+_MAX_INPUTS = 64
 
 
 class Compiler(Backend):
@@ -79,8 +79,8 @@ class Compiler(Backend):
 
         if is_loop(node) or (node.domain == LOWERED_DOMAIN and node.op in self.node_kernels):
             return None
-        if len(node.inputs) > _MOST_INPUTS and node.op != "Concat":
-            return f"one kernel cannot read more than {_MOST_INPUTS} inputs"
+        if len(node.inputs) > _MAX_INPUTS and node.op != "Concat":
+            return f"one kernel cannot read more than {_MAX_INPUTS} inputs"
         return undefined(node)
 
     def prepare(self, subgraph: Subgraph, options: Mapping[str, Any]) -> Prepared:

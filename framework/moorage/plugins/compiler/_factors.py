@@ -11,11 +11,11 @@ import numpy as np
 from moorage.graph.operators import attributes
 from moorage.graph.operators.terms import FLOAT32, INT32, Term, const
 from moorage.graph.values import Array, Node, Tensor
-from moorage.plugins.compiler._chains import Links
-from moorage.plugins.compiler._flow import Flow
-from moorage.plugins.compiler._images import is_sound
+from moorage.plugins.compiler._chains import ChainBuilder
+from moorage.plugins.compiler._data_flow import DataFlow
+from moorage.plugins.compiler._images import is_valid_convolution
 from moorage.plugins.compiler._patterns import dims
-from moorage.plugins.compiler._quantisers import BYTES, Quantiser, is_lone, requantised
+from moorage.plugins.compiler._quantisers import BYTES, Quantiser, is_per_tensor, requantised
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
@@ -29,7 +29,7 @@ class Factors:
     weight_zero: Tensor | None
     axis: int
     """That of the weights' output channels."""
-    finish: Callable[[Links, Term], Term]
+    finish: Callable[[ChainBuilder, Term], Term]
     """What the node makes of the int32 sums."""
     bypassed: tuple[Node, ...] = ()
     """The DequantizeLinear between `x` and the node, if there is one."""
@@ -50,7 +50,7 @@ class Factors:
 
     def parts(self, sums: Term) -> dict[str, Any]:
         """The fields that every pattern has."""
-        links, inputs = Links(), (self.x, self.weights, *filter(None, [self.x_zero]))
+        links, inputs = ChainBuilder(), (self.x, self.weights, *filter(None, [self.x_zero]))
         own = links.chain(self.finish(links, sums))
         parts = {"nodes": (self.node,), "inputs": inputs, "output": self.output, "own": own}
         return parts | {"bypassed": self.bypassed}
@@ -59,7 +59,7 @@ class Factors:
         """Whether they are as this class says, and these others vary by output channel at most."""
         x, weights = self.x, self.weights
         if self.convolves:
-            shaped = len(dims(x)) in (3, 4) and is_sound(self.node, x, weights)
+            shaped = len(dims(x)) in (3, 4) and is_valid_convolution(self.node, x, weights)
         else:
             shaped = len(dims(x)) >= 2 and len(dims(weights)) == 2 and 0 not in dims(weights)
         if not (shaped and weights.sized and self.output.shape):
@@ -68,7 +68,7 @@ class Factors:
         return (
             all(t.dtype in BYTES for t in (x, weights))
             and all(t.constant for t in (weights, self.weight_zero) if t)
-            and (self.x_zero is None or is_lone(self.x_zero, x))
+            and (self.x_zero is None or is_per_tensor(self.x_zero, x))
             and all(
                 t.shape in ((), (1,), (channels,)) for t in (self.weight_zero, *by_channel) if t
             )
@@ -97,7 +97,7 @@ def of_integers(node: Node) -> Factors | None:
         node.input(8),
     )
 
-    def finish(links: Links, sums: Term) -> Term:
+    def finish(links: ChainBuilder, sums: Term) -> Term:
         trailing = _trailing(node)
         if bias:
             sums += links.read(bias, trailing).to(INT32)
@@ -108,28 +108,28 @@ def of_integers(node: Node) -> Factors | None:
     found = Factors(
         node=node, x=x, x_zero=x_zero, weights=weights, weight_zero=zero, axis=axis, finish=finish
     )
-    lone = all(is_lone(tensor, x) for tensor in (x_scale, y_scale, y_zero))
+    lone = all(is_per_tensor(tensor, x) for tensor in (x_scale, y_scale, y_zero))
     typed = y_zero.dtype in BYTES and all(t.dtype == FLOAT32 for t in (x_scale, scale, y_scale))
     return found if lone and typed and found.fit(scale, bias) else None
 
 
-def of_floats(node: Node, flow: Flow) -> Factors | None:
+def of_floats(node: Node, flow: DataFlow) -> Factors | None:
     """From a Conv, Gemm or MatMul of two DequantizeLinears: the QDQ form."""
     if node.op not in ("Conv", "Gemm", "MatMul"):
         return None
     (real, weights, *_), bias = node.reads, node.input(2)
-    alpha, beta, turned = attributes.Product.of(node)
-    axis = 0 if node.op == "Conv" or turned[1] else 1
+    alpha, beta, transposed = attributes.Product.of(node)
+    axis = 0 if node.op == "Conv" or transposed[1] else 1
     origin = weights.origin
     if origin and (origin.domain, origin.op, len(weights.dims)) == ("", "Transpose", 2):
         axis, origin = (origin.attributes.get("perm") or (1, 0))[axis], next(origin.reads).origin
-    left = Quantiser.of(flow.maker(real, "DequantizeLinear"))
-    if left is None or origin is None or turned[0] or not _is_by_channel(origin, axis):
+    left = Quantiser.of(flow.producer(real, "DequantizeLinear"))
+    if left is None or origin is None or transposed[0] or not _is_by_channel(origin, axis):
         return None
     levels, scale, *_ = origin.reads
-    whole_bias = _in_steps(bias, left.scale, scale) if bias and alpha == beta == 1 else None
+    whole_bias = _integer_bias(bias, left.scale, scale) if bias and alpha == beta == 1 else None
 
-    def finish(links: Links, sums: Term) -> Term:
+    def finish(links: ChainBuilder, sums: Term) -> Term:
         trailing = _trailing(node)
         if whole_bias:
             sums += links.read(whole_bias, trailing)
@@ -165,10 +165,10 @@ def _is_by_channel(origin: Node, axis: int) -> bool:
     levels, *parameters = origin.reads
     along = origin.attributes.get("axis", 1) in (axis, axis - len(levels.dims))
     typed = parameters[0].dtype == next(origin.writes).dtype == FLOAT32
-    return typed and (along or all(is_lone(tensor, levels) for tensor in parameters))
+    return typed and (along or all(is_per_tensor(tensor, levels) for tensor in parameters))
 
 
-def _in_steps(bias: Tensor, x_scale: Tensor, scale: Tensor) -> Tensor | None:
+def _integer_bias(bias: Tensor, x_scale: Tensor, scale: Tensor) -> Tensor | None:
     """A bias as the file stores it, if that is int32 in the same steps as the sums."""
     origin = bias.origin
     if origin is None or len(bias.dims) != 1 or not _is_by_channel(origin, 0):

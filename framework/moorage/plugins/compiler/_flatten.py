@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
@@ -23,6 +22,7 @@ from moorage.graph.formula import (
     Reduce,
     Size,
 )
+from moorage.graph.interpreter import identity
 from moorage.plugins.compiler._nest import (
     Address,
     Apply,
@@ -35,7 +35,7 @@ from moorage.plugins.compiler._nest import (
     Number,
     Read,
 )
-from moorage.plugins.compiler._offsets import MergedAxes, Offset, Survey
+from moorage.plugins.compiler._offsets import AccessAnalysis, MergedAxes, Offset
 from moorage.plugins.compiler._strides import StridedView, is_unit, is_zero
 
 STATUS = np.dtype(np.int32)
@@ -136,22 +136,22 @@ class _Flattener(Assembler):
     ) -> None:
         super().__init__()
         self._formula, self._places, self._fault = formula, places, fault
-        self._survey = Survey(formula, places)
-        read = (load.tensor for load, _ in self._survey.loads.values())
+        self._accesses = AccessAnalysis(formula, places)
+        read = (load.tensor for load, _ in self._accesses.loads.values())
         self._tensors = tuple(dict.fromkeys((formula.tensor, *read)))
         self._guarded = False
         self._arguments: list[int] = []
         self._loops: dict[int, int] = {}
         """The number of the open loop that each axis leads."""
-        self._enter(self._survey.outer, self._reserve(self._survey.outer))
-        self._folds = {key: self._reserve(loops) for key, loops in self._survey.folds.items()}
+        self._enter(self._accesses.outer, self._reserve(self._accesses.outer))
+        self._folds = {key: self._reserve(loops) for key, loops in self._accesses.folds.items()}
 
     def flat(self) -> Flat:
         result = self.value(self._formula.value)
-        store, _ = self._address(self._survey.store)
+        store, _ = self._address(self._accesses.store)
         dtypes = tuple(self._places[tensor].dtype for tensor in self._tensors)
         nest = Nest(
-            rank=len(self._survey.outer),
+            rank=len(self._accesses.outer),
             arguments=len(self._arguments),
             operands=dtypes + (STATUS,) * self._guarded,
             body=tuple(self.body),
@@ -164,7 +164,7 @@ class _Flattener(Assembler):
     def leaf(self, expr: Expr) -> Instruction:
         match expr:
             case Load():
-                address, varies = self._address(self._survey.loads[id(expr)][1])
+                address, varies = self._address(self._accesses.loads[id(expr)][1])
                 operand = self._tensors.index(expr.tensor)
                 stored = self._places[expr.tensor].dtype  # see `Claim.rounds_output`
                 read = self.define(Read, stored, varies, operand=operand, address=address)
@@ -189,10 +189,10 @@ class _Flattener(Assembler):
 
     def _reduction(self, expr: Reduce) -> Instruction:
         if id(expr) not in self._folds:
-            return self.number(_identity(expr), expr.dtype)
+            return self.number(identity(expr).item(), expr.dtype)
         if not (numbers := self._folds[id(expr)]):
             return self.value(expr.body)
-        self._enter(self._survey.folds[id(expr)], numbers)
+        self._enter(self._accesses.folds[id(expr)], numbers)
         return self.fold(expr, numbers)
 
     def _address(self, offset: Offset) -> tuple[Address, tuple[int, ...]]:
@@ -212,12 +212,12 @@ class _Flattener(Assembler):
         return Address(strides, base, computed.id if computed else None), varies
 
     def _aligned(self) -> tuple[str, ...]:
-        store = self._survey.store
+        store = self._accesses.store
         if self._formula.serial or store.others:
             return ()
-        loads = self._survey.loads.values()
-        astray = {load.tensor for load, offset in loads if not offset.is_same(store)}
-        return tuple(tensor for tensor in self._tensors[1:] if tensor not in astray)
+        loads = self._accesses.loads.values()
+        read_elsewhere = {load.tensor for load, offset in loads if not offset.is_same(store)}
+        return tuple(tensor for tensor in self._tensors[1:] if tensor not in read_elsewhere)
 
     def _reserve(self, loops: Sequence[MergedAxes]) -> tuple[int, ...]:
         return tuple(self._argument(loop.extent) for loop in loops)
@@ -231,11 +231,3 @@ class _Flattener(Assembler):
     def _argument(self, value: int) -> int:
         self._arguments.append(value)
         return len(self._arguments) - 1
-
-
-def _identity(expr: Reduce) -> float:
-    """What a reduction over nothing gives."""
-    if expr.dtype.kind == "f":
-        return {"add": 0.0, "mul": 1.0, "min": math.inf, "max": -math.inf}[expr.function]
-    limits = np.iinfo(expr.dtype)
-    return {"add": 0, "mul": 1, "min": limits.max, "max": limits.min}[expr.function]

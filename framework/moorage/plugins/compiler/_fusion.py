@@ -16,21 +16,21 @@ from moorage.plugins.compiler._chains import (
     chained,
     epilogue,
     extra,
-    is_link,
+    is_chainable,
     narrower,
 )
 from moorage.plugins.compiler._claims import Anchor, Claim, Packing
-from moorage.plugins.compiler._flow import Flow, loaded, scalar
+from moorage.plugins.compiler._data_flow import DataFlow, data_inputs, scalar
 from moorage.plugins.compiler._matching import patterns
-from moorage.plugins.compiler._moving import moving_levels
 from moorage.plugins.compiler._panel_constants import PanelConstants
 from moorage.plugins.compiler._patterns import Pattern, dims
+from moorage.plugins.compiler._quantised_moves import moving_levels
 from moorage.plugins.compiler._quantisers import Quantiser
 from moorage.plugins.compiler._tasks import Epilogue
 from moorage.plugins.compiler._units import Joined, Looped, Mapped, Single, Tuned, Unit
 
 _LONGEST_CHAIN = 24
-_MOST_OPERANDS = 12
+_MAX_OPERANDS = 12
 """Each costs a kernel a pointer and some strides, and devices limit a kernel's arguments."""
 _ROUNDED = Term(RESULT).to(FLOAT16).expr
 
@@ -65,7 +65,7 @@ class Fuser:
         A unit runs where its last node stood. No work is put off past a node that writes an
         output, since that output may take the place of an input, as a trained weight does.
         """
-        flow = Flow(moving_levels(nodes, outputs), outputs)
+        flow = DataFlow(moving_levels(nodes, outputs), outputs)
         tails: dict[Node, list[Node]] = {}
         roots: list[list[Node]] = []
         made: dict[Node, Unit] = {}
@@ -86,7 +86,7 @@ class Fuser:
             elif is_loop(node):
                 body = Loop.of(node).body
                 made[node] = Looped((node,), self.units(body.nodes, {t.name for t in body.outputs}))
-            elif not is_link(node):
+            elif not is_chainable(node):
                 made[node] = Single((node,))
             elif tail and tail[-1] not in made and _may_join(tail, node):
                 tails[node] = _extended(tail, node, flow)
@@ -97,7 +97,7 @@ class Fuser:
         units = (made[node] for node in flow.nodes if node in made)
         return _with_joins([self.panel_constants.lookup(unit) or unit for unit in units])
 
-    def _tuned(self, node: Node, flow: Flow, compound: bool) -> Tuned | None:
+    def _tuned(self, node: Node, flow: DataFlow, compound: bool) -> Tuned | None:
         for pattern in patterns(node, flow, self._dtypes, compound=compound):
             anchor, weights = self.panel_constants.offer(pattern)
             claim = self._claim(anchor)
@@ -137,36 +137,38 @@ class Fuser:
         return name
 
 
-def _tail_after(node: Node, flow: Flow, tails: dict[Node, list[Node]]) -> list[Node] | None:
+def _tail_after(node: Node, flow: DataFlow, tails: dict[Node, list[Node]]) -> list[Node] | None:
     """The pointwise nodes that alone read this node's result, and do not stretch it."""
     result = next(node.writes)
     readers = flow.readers.get(result.name)
     tail = tails.get(readers[0]) if readers else None
-    if tail is None or not flow.private(result, tail):
+    if tail is None or not flow.only_read_by(result, tail):
         return None
     return None if narrower(result.shape, next(tail[-1].writes).shape) else tail
 
 
-def _extended(tail: list[Node], node: Node, flow: Flow) -> list[Node]:
+def _extended(tail: list[Node], node: Node, flow: DataFlow) -> list[Node]:
     """Put a node before the others. A tail dequantises its own operands, which stay 8-bit."""
-    makers = (flow.maker(tensor, "DequantizeLinear") for tensor in loaded(node))
-    before = [maker for maker in dict.fromkeys(makers) if maker and Quantiser.of(maker)]
-    for maker in before:
-        flow.bypass(maker, node)
+    producers = (flow.producer(tensor, "DequantizeLinear") for tensor in data_inputs(node))
+    before = [
+        producer for producer in dict.fromkeys(producers) if producer and Quantiser.of(producer)
+    ]
+    for producer in before:
+        flow.bypass(producer, node)
     tail[:] = dict.fromkeys((*before, node, *tail))
     return tail
 
 
 def _may_join(tail: Sequence[Node], node: Node) -> bool:
     inner = {t.name for each in (node, *tail) for t in each.writes}
-    read = {t.name: t for each in tail for t in loaded(each) if t.name not in inner}
+    read = {t.name: t for each in tail for t in data_inputs(each) if t.name not in inner}
     # Only one kernel can take the tail. Each other that feeds it had better store 8 bits.
     floats = (t for t in read.values() if t.dtype == FLOAT32 and t.shape and not t.constant)
     if node.op == "QuantizeLinear" and any(floats):
         return False
-    read |= {tensor.name: tensor for tensor in loaded(node)}
+    read |= {tensor.name: tensor for tensor in data_inputs(node)}
     operands = sum(scalar(tensor) is None for tensor in read.values())
-    return len(tail) < _LONGEST_CHAIN and operands <= _MOST_OPERANDS
+    return len(tail) < _LONGEST_CHAIN and operands <= _MAX_OPERANDS
 
 
 def _epilogue(pattern: Pattern, claim: Claim, chain: Chain) -> Epilogue | None:

@@ -12,7 +12,7 @@ import numpy as np
 from moorage.plugins.compiler._nest import Instruction, Nest, Number, Parameter
 from moorage.plugins.compiler._tasks import Epilogue
 
-_MOST_VARIANTS = 3
+_MAX_VARIANTS = 3
 """This many may each keep a kernel of their own, as a compiler makes good use of a literal."""
 
 
@@ -29,7 +29,7 @@ def generalise(
         families[_without_numbers(code)].append(code)
     general = {}
     for family in families.values():
-        if len(family) > _MOST_VARIANTS:
+        if len(family) > _MAX_VARIANTS:
             bits = [{each.id: _bits(each) for each in _numbers(code.body)} for code in family]
             differing = [key for key in bits[0] if len({own[key] for own in bits}) > 1]
             shared = _with_parameters(family[0], differing)

@@ -17,7 +17,7 @@ from moorage.graph.operators.terms import FLOAT32, Term, const, every, size, tot
 from moorage.graph.values import Array, Dim, Node, Tensor
 from moorage.plugins.compiler._builder import ProgramBuilder
 from moorage.plugins.compiler._claims import Anchor, Claim
-from moorage.plugins.compiler._patterns import Pattern, Site, dims
+from moorage.plugins.compiler._patterns import Pattern, TaskSite, dims
 from moorage.plugins.compiler._storage import Weights
 from moorage.plugins.compiler._strides import (
     Order,
@@ -32,7 +32,7 @@ from moorage.symbolic import maximum, same
 
 T = TypeVar("T")
 
-_MOST_UNROLLED = 9
+_MAX_UNROLLED = 9
 """So few taps are added without a loop, which lets their addresses be worked out once a pixel."""
 
 
@@ -48,7 +48,7 @@ def _image(place: StridedView) -> StridedView:
     return place.unsqueezed(2) if len(place.shape) == 3 else place
 
 
-def is_sound(node: Node, image: Tensor, weights: Tensor) -> bool:
+def is_valid_convolution(node: Node, image: Tensor, weights: Tensor) -> bool:
     """Whether a backend can be shown a convolution before `infer` has had its chance to refuse."""
     if not weights.sized or len(weights.dims) != len(dims(image)) or 0 in weights.dims:
         return False
@@ -82,7 +82,7 @@ class _ImagePattern(Pattern):
         steps: dict[str, Any] = {"strides": strides, "dilations": dilations}
         return Anchor(kind=kind, input=source, output=result, dtype=self.dtype, **steps)
 
-    def _input(self, site: Site) -> View:
+    def _input(self, site: TaskSite) -> View:
         place = self.source(site)
         order = self.reads(site.claim)
         if order is None and not place.dense():
@@ -107,7 +107,7 @@ class PoolPattern(_ImagePattern):
     def anchor(self) -> Anchor:
         return self._anchor(Pool)
 
-    def task(self, site: Site) -> Task:
+    def task(self, site: TaskSite) -> Task:
         return Pool(
             input=self._input(site),
             window=self._window(site.builder),
@@ -135,7 +135,7 @@ class ConvolutionPattern(_ImagePattern):
         plain = len(self.inputs[1].dims) <= 4 and not self.rearranges
         return Weights.of(self.inputs[1], 0, dtypes) if plain else None
 
-    def task(self, site: Site) -> Task:
+    def task(self, site: TaskSite) -> Task:
         found = self._window(site.builder)
         return Convolution(
             input=self._input(site),
@@ -146,13 +146,13 @@ class ConvolutionPattern(_ImagePattern):
             **site.common(self._output(site)),
         )
 
-    def _output(self, site: Site) -> StridedView:
+    def _output(self, site: TaskSite) -> StridedView:
         return _image(site.output)
 
     def _filters(self) -> Shape:
         return cast("Shape", _image_shape(self.inputs[1].dims))
 
-    def _weights(self, site: Site) -> View:
+    def _weights(self, site: TaskSite) -> View:
         shape = self._filters()
         if site.claim.packing:
             return site.packed(shape)
@@ -198,9 +198,9 @@ class TransposedPattern(ConvolutionPattern):
         shape = builder.shape(self.output)
         return (shape[0], self._filters()[0], *self._window(builder).output[4 - len(shape) :])
 
-    def result(self, site: Site) -> StridedView:
+    def result(self, site: TaskSite) -> StridedView:
         shape, found = site.builder.shape(self.output), super()._window(site.builder)
-        result = site.builder.spare(self.output.name, FLOAT32, shape, site.output.order)
+        result = site.builder.temporary(self.output.name, FLOAT32, shape, site.output.order)
         target, made = _image(result), _image(site.output)
         whole = tuple(map(operator.mul, made.shape[2:], found.strides))
         if self._phases() == found.strides and same(
@@ -227,7 +227,7 @@ class TransposedPattern(ConvolutionPattern):
             index = tuple(each.expr for each in (image, channel, *sources))
             return where(every(lands), Term(Load("phases", index, FLOAT32)), 0)
 
-        if math.prod(counts) <= _MOST_UNROLLED:
+        if math.prod(counts) <= _MAX_UNROLLED:
             points = itertools.product(*map(range, counts))
             value = total(part([*map(const, steps)]) for steps in points).expr
         else:

@@ -11,12 +11,12 @@ import numpy as np
 from moorage.graph.formula import Load
 from moorage.graph.operators.terms import FLOAT32, Term, lowest, maximum
 from moorage.graph.values import Array, Node, Tensor
-from moorage.plugins.compiler._chains import RESULT, SUMS, Links, dtype_of
+from moorage.plugins.compiler._chains import RESULT, SUMS, ChainBuilder, dtype_of
 from moorage.plugins.compiler._claims import Anchor
+from moorage.plugins.compiler._data_flow import DataFlow, scalar
 from moorage.plugins.compiler._factors import Factors
-from moorage.plugins.compiler._flow import Flow, scalar
 from moorage.plugins.compiler._images import ConvolutionPattern, PoolPattern
-from moorage.plugins.compiler._patterns import Pattern, ProductPattern, Site, dims
+from moorage.plugins.compiler._patterns import Pattern, ProductPattern, TaskSite, dims
 from moorage.plugins.compiler._quantisers import BYTES, Quantiser
 from moorage.plugins.compiler._tasks import Convolution, MatMul, Task
 
@@ -46,7 +46,7 @@ class _Integer(Pattern):
     def _with_range(self, anchor: Anchor) -> Anchor:
         return replace(anchor, dtype=self.dtype, weight_range=self.weight_range)
 
-    def _with_zero(self, task: Task, site: Site) -> Task:
+    def _with_zero(self, task: Task, site: TaskSite) -> Task:
         assert isinstance(task, Convolution | MatMul)
         zeros = [site.view("zero", site.builder.place(zero)) for zero in self.inputs[2:]]
         return replace(task, zero=next(iter(zeros), None))
@@ -59,7 +59,7 @@ class _IntegerConvolution(_Integer, ConvolutionPattern):
     def anchor(self) -> Anchor:
         return self._with_range(super().anchor())
 
-    def task(self, site: Site) -> Task:
+    def task(self, site: TaskSite) -> Task:
         return self._with_zero(super().task(site), site)
 
 
@@ -70,7 +70,7 @@ class _IntegerProduct(_Integer, ProductPattern):
     def anchor(self) -> Anchor:
         return self._with_range(super().anchor())
 
-    def task(self, site: Site) -> Task:
+    def task(self, site: TaskSite) -> Task:
         return self._with_zero(super().task(site), site)
 
 
@@ -79,7 +79,7 @@ def in_integers(factors: Factors) -> Pattern:
     parts |= {"dtype": factors.x.dtype, "zeros": factors.zeros, "weight_range": _range(factors)}
     if factors.convolves:
         return _IntegerConvolution(**parts)
-    return _IntegerProduct(turned=(False, factors.axis == 0), **parts)
+    return _IntegerProduct(transposed=(False, factors.axis == 0), **parts)
 
 
 def _range(factors: Factors) -> tuple[int, int]:
@@ -91,15 +91,15 @@ def _range(factors: Factors) -> tuple[int, int]:
 
 
 def pool_of_levels(
-    node: Node, flow: Flow, function: Literal["max", "mean", "padded_mean"]
+    node: Node, flow: DataFlow, function: Literal["max", "mean", "padded_mean"]
 ) -> Pattern | None:
     """A MaxPool of levels, or a pool that may come before its DequantizeLinear instead of after."""
-    image, output, links = next(node.reads), next(node.writes), Links()
+    image, output, links = next(node.reads), next(node.writes), ChainBuilder()
     bypassed: tuple[Node, ...] = ()
     if image.dtype in BYTES:
         value = maximum(Term(RESULT), lowest(dtype_of(image))).to(dtype_of(image))
     else:
-        before = Quantiser.of(flow.maker(image, "DequantizeLinear"))
+        before = Quantiser.of(flow.producer(image, "DequantizeLinear"))
         padded = any(node.attributes.get("pads", ())) or "SAME" in node.attributes.get(
             "auto_pad", ""
         )

@@ -10,17 +10,17 @@ import numpy as np
 from moorage.errors import PluginError
 from moorage.plugins._program import Step
 from moorage.plugins.compiler._claims import Launch
-from moorage.plugins.compiler._patterns import Site
+from moorage.plugins.compiler._patterns import TaskSite
 from moorage.plugins.compiler._strides import StridedView
 
 _BYTE = np.dtype(np.uint8)
 
 
-def add_launches(site: Site, launches: Sequence[Launch]) -> None:
+def add_launches(site: TaskSite, launches: Sequence[Launch]) -> None:
     builder, places = site.builder, dict(site.roles)
     for position, launch in enumerate(launches):
         for role, size in launch.temporaries.items():
-            places[role] = builder.spare(f"{site.output.buffer}#{role}", _BYTE, (size,))
+            places[role] = builder.temporary(f"{site.output.buffer}#{role}", _BYTE, (size,))
         _check(site, launch, places)
         later = {role for each in launches[position + 1 :] for role in each.buffers}
         scratch = [role for role in launch.temporaries if role not in later]
@@ -48,7 +48,7 @@ def add_launches(site: Site, launches: Sequence[Launch]) -> None:
         )
 
 
-def _check(site: Site, launch: Launch, places: dict[str, StridedView]) -> None:
+def _check(site: TaskSite, launch: Launch, places: dict[str, StridedView]) -> None:
     for role in launch.buffers:
         if role not in places:
             raise PluginError(
@@ -57,18 +57,18 @@ def _check(site: Site, launch: Launch, places: dict[str, StridedView]) -> None:
             )
 
 
-def _overlays(site: Site, launch: Launch) -> tuple[tuple[str, str], ...]:
+def _overlays(site: TaskSite, launch: Launch) -> tuple[tuple[str, str], ...]:
     """An input may be overwritten only if the kernel reads it through no other argument."""
     output = site.roles["output"]
     used = {role: site.roles[role] for role in launch.buffers if role in site.roles}
     offered = {
         role for role in launch.in_place if role in used and _alike(used[role], site, output)
     }
-    astray = {place.buffer for role, place in used.items() if role not in offered}
-    donors = [place for place in used.values() if place.buffer not in astray]
-    return site.builder.overlays(site.output, donors)
+    read_elsewhere = {place.buffer for role, place in used.items() if role not in offered}
+    reusable = [place for place in used.values() if place.buffer not in read_elsewhere]
+    return site.builder.overlays(site.output, reusable)
 
 
-def _alike(place: StridedView, site: Site, output: StridedView) -> bool:
+def _alike(place: StridedView, site: TaskSite, output: StridedView) -> bool:
     forms = (output, site.output)
     return any(map(place.is_arranged_as, forms))

@@ -16,11 +16,11 @@ from moorage.plugins.compiler._strides import (
     dense_strides,
     row_major,
 )
-from moorage.plugins.compiler._units import Joined, Schedule
+from moorage.plugins.compiler._units import FusedSubgraph, Joined
 from moorage.symbolic import known, same, typical
 
 
-def following(shape: Shape, sources: Iterable[StridedView]) -> Order:
+def order_of_largest(shape: Shape, sources: Iterable[StridedView]) -> Order:
     """The layout of the largest source of the same rank. Of equals, one that is not row-major."""
     plain = row_major(len(shape))
     peers = [
@@ -32,14 +32,14 @@ def following(shape: Shape, sources: Iterable[StridedView]) -> Order:
 class Layouts:
     """The layouts of one program's tensors, each chosen when its writer first asks."""
 
-    def __init__(self, schedule: Schedule, builder: ProgramBuilder) -> None:
+    def __init__(self, schedule: FusedSubgraph, builder: ProgramBuilder) -> None:
         self._schedule, self._builder = schedule, builder
         self._joins: dict[str, tuple[StridedView, list[StridedView]]] = {}
         self._parts: dict[tuple[str, str], StridedView] = {}
 
     def for_nest(self, tensor: Tensor, sources: Iterable[StridedView]) -> StridedView:
         """A nest can write anywhere, so its readers choose, or else the layout flows through."""
-        return self._anywhere(tensor, following(self._builder.shape(tensor), sources))
+        return self._anywhere(tensor, order_of_largest(self._builder.shape(tensor), sources))
 
     def for_task(
         self, tensor: Tensor, order: Order, *, wide: bool, rounds: bool = False
@@ -54,10 +54,10 @@ class Layouts:
             if wide and order == channels_last(len(order)) and _is_wide(part):
                 return part
         if rounds and tensor.dtype == FLOAT32 and tensor.name not in self._schedule.outputs:
-            return self._builder.spare(tensor.name, FLOAT16, self._builder.shape(tensor), order)
+            return self._builder.temporary(tensor.name, FLOAT16, self._builder.shape(tensor), order)
         place = self._builder.own(tensor, order)
         if tensor.name in self._schedule.outputs and not place.dense():
-            return self._builder.spare(tensor.name, dtype_of(tensor), place.shape, order)
+            return self._builder.temporary(tensor.name, dtype_of(tensor), place.shape, order)
         return place
 
     def parts(self, join: Joined, order: Order) -> tuple[StridedView, list[StridedView]]:
@@ -80,11 +80,11 @@ class Layouts:
     def _anywhere(self, tensor: Tensor, order: Order) -> StridedView:
         if tensor.name in self._schedule.outputs:
             return self._builder.own(tensor)
-        order = self._schedule.wishes.get(tensor.name, order)
+        order = self._schedule.preferred_orders.get(tensor.name, order)
         return self._part(tensor, order) or self._builder.own(tensor, order)
 
     def _part(self, tensor: Tensor, order: Order) -> StridedView | None:
-        if (join := self._schedule.homes.get(tensor.name)) is None:
+        if (join := self._schedule.concats.get(tensor.name)) is None:
             return None
         self.parts(join, order)
         return self._parts[join.output.name, tensor.name]

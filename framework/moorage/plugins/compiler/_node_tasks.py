@@ -13,7 +13,7 @@ from moorage.graph.values import Node, Tensor
 from moorage.plugins._program import Step
 from moorage.plugins.compiler._builder import ProgramBuilder
 from moorage.plugins.compiler._claims import Launch
-from moorage.plugins.compiler._flow import loaded
+from moorage.plugins.compiler._data_flow import data_inputs
 from moorage.plugins.compiler._layouts import Layouts
 from moorage.plugins.compiler._strides import StridedView, channels_last, row_major
 from moorage.plugins.compiler._tasks import View
@@ -56,7 +56,7 @@ def launch_node(
         f"output{at}": layouts.for_task(tensor, order(len(builder.shape(tensor))), wide=False)
         for at, tensor in enumerate(node.writes)
     }
-    read = {tensor.name for tensor in loaded(node)}
+    read = {tensor.name for tensor in data_inputs(node)}
     sources = {
         f"input{at}": _source(node, at, tensor, builder)
         for at, tensor in enumerate(node.inputs)
@@ -100,7 +100,7 @@ def _source(node: Node, position: int, tensor: Tensor, builder: ProgramBuilder) 
 
 def _add(launch: Launch, roles: Mapping[str, StridedView], builder: ProgramBuilder) -> None:
     scratch = {
-        role: builder.spare(role, np.dtype(np.uint8), (size,))
+        role: builder.temporary(role, np.dtype(np.uint8), (size,))
         for role, size in launch.temporaries.items()
     }
     used = {role: scratch.get(role) or roles[role] for role in launch.buffers}

@@ -8,10 +8,10 @@ from typing import NamedTuple
 from moorage.graph.operators import attributes
 from moorage.graph.operators.terms import FLOAT32, Term
 from moorage.graph.values import Node, Tensor
-from moorage.plugins.compiler._chains import Links
+from moorage.plugins.compiler._chains import ChainBuilder
 from moorage.plugins.compiler._claims import Anchor
-from moorage.plugins.compiler._flow import Flow, scalar, with_scalar
-from moorage.plugins.compiler._patterns import Pattern, Site, dims, fields_of
+from moorage.plugins.compiler._data_flow import DataFlow, scalar, with_scalar
+from moorage.plugins.compiler._patterns import Pattern, TaskSite, dims, pattern_fields
 from moorage.plugins.compiler._tasks import LayerNorm, Task
 
 
@@ -27,7 +27,7 @@ class NormPattern(Pattern):
         shape = dims(self.inputs[0])
         return Anchor(kind=LayerNorm, input=shape, output=dims(self.output), features=features)
 
-    def task(self, site: Site) -> Task:
+    def task(self, site: TaskSite) -> Task:
         source = site.dense(site.builder.place(self.inputs[0]))
         shape = (source.size // source.shape[-1], source.shape[-1])
         return LayerNorm(
@@ -38,11 +38,11 @@ class NormPattern(Pattern):
         )
 
 
-def norm(node: Node, flow: Flow) -> Pattern | None:
+def norm(node: Node, flow: DataFlow) -> Pattern | None:
     """LayerNormalization or RMSNormalization, on the last axis."""
     source, gain, *shift = node.reads
 
-    def scaled(links: Links, value: Term) -> Term:
+    def scaled(links: ChainBuilder, value: Term) -> Term:
         value *= links.read(gain).to(FLOAT32)
         return value + links.read(shift[0]).to(FLOAT32) if shift else value
 
@@ -51,7 +51,7 @@ def norm(node: Node, flow: Flow) -> Pattern | None:
     return NormPattern(
         epsilon=attributes.epsilon(node),
         centred=node.op == "LayerNormalization",
-        **fields_of((node,), source, finish=scaled),
+        **pattern_fields((node,), source, finish=scaled),
     )
 
 
@@ -63,7 +63,7 @@ class _Root(NamedTuple):
     epsilon: float
 
 
-def spelt_layer_norm(node: Node, flow: Flow) -> Pattern | None:
+def spelt_layer_norm(node: Node, flow: DataFlow) -> Pattern | None:
     """`d / sqrt(mean(d ** 2) + epsilon)`, where `d` is `x - mean(x)`, made once or twice."""
     if (root := _root(flow, node.input(1))) is None:
         return None
@@ -71,12 +71,12 @@ def spelt_layer_norm(node: Node, flow: Flow) -> Pattern | None:
     if not (above and below) or next(above[0].reads).name != next(below[0].reads).name:
         return None
     nodes = flow.in_order((*above, *below, *root.nodes, node))
-    if not flow.closed(nodes, next(node.writes)):
+    if not flow.is_self_contained(nodes, next(node.writes)):
         return None
-    return NormPattern(epsilon=root.epsilon, **fields_of(nodes, next(above[0].reads)))
+    return NormPattern(epsilon=root.epsilon, **pattern_fields(nodes, next(above[0].reads)))
 
 
-def spelt_rms_norm(node: Node, flow: Flow) -> Pattern | None:
+def spelt_rms_norm(node: Node, flow: DataFlow) -> Pattern | None:
     """`x / sqrt(mean(x ** 2) + epsilon)`, or `x` times the inverse of that root."""
     left, right = node.reads
     if node.op == "Div":
@@ -86,13 +86,15 @@ def spelt_rms_norm(node: Node, flow: Flow) -> Pattern | None:
     for source, root in choices:
         if root and root.source.name == source.name:
             nodes = flow.in_order((*root.nodes, node))
-            if flow.closed(nodes, next(node.writes)):
-                return NormPattern(epsilon=root.epsilon, centred=False, **fields_of(nodes, source))
+            if flow.is_self_contained(nodes, next(node.writes)):
+                return NormPattern(
+                    epsilon=root.epsilon, centred=False, **pattern_fields(nodes, source)
+                )
     return None
 
 
-def _inverse_root(flow: Flow, tensor: Tensor) -> _Root | None:
-    if (node := flow.maker(tensor, "Reciprocal", "Div")) is None:
+def _inverse_root(flow: DataFlow, tensor: Tensor) -> _Root | None:
+    if (node := flow.producer(tensor, "Reciprocal", "Div")) is None:
         return None
     *one, divisor = node.reads
     if one and (scalar(one[0]) != 1 or len(one[0].dims) > len(dims(divisor))):
@@ -101,21 +103,21 @@ def _inverse_root(flow: Flow, tensor: Tensor) -> _Root | None:
     return root and root._replace(nodes=(*root.nodes, node))
 
 
-def _root(flow: Flow, tensor: Tensor | None) -> _Root | None:
-    root = flow.maker(tensor, "Sqrt")
-    total = flow.maker(root.input(0), "Add") if root else None
+def _root(flow: DataFlow, tensor: Tensor | None) -> _Root | None:
+    root = flow.producer(tensor, "Sqrt")
+    total = flow.producer(root.input(0), "Add") if root else None
     if not (root and total and (sides := with_scalar(total))):
         return None
     mean = _row_mean(flow, sides[0])
-    square = flow.maker(mean.input(0), "Pow", "Mul") if mean else None
+    square = flow.producer(mean.input(0), "Pow", "Mul") if mean else None
     if not (mean and square and (source := _squared(square))):
         return None
     return _Root((square, mean, total, root), source, sides[1])
 
 
-def _row_mean(flow: Flow, tensor: Tensor | None) -> Node | None:
+def _row_mean(flow: DataFlow, tensor: Tensor | None) -> Node | None:
     """The node that makes this tensor as the mean of each row of another."""
-    node = flow.maker(tensor, "ReduceMean")
+    node = flow.producer(tensor, "ReduceMean")
     if node is None or not node.attributes.get("keepdims", 1):
         return None
     source, *given = node.reads
@@ -123,9 +125,9 @@ def _row_mean(flow: Flow, tensor: Tensor | None) -> Node | None:
     return node if dims(source) and axes in ([-1], [len(dims(source)) - 1]) else None
 
 
-def _centring(flow: Flow, tensor: Tensor | None) -> tuple[Node, Node] | None:
+def _centring(flow: DataFlow, tensor: Tensor | None) -> tuple[Node, Node] | None:
     """The mean and the subtraction of `x - mean(x)`."""
-    difference = flow.maker(tensor, "Sub")
+    difference = flow.producer(tensor, "Sub")
     mean = _row_mean(flow, difference.input(1)) if difference else None
     if difference and mean and next(mean.reads).name == next(difference.reads).name:
         return mean, difference

@@ -65,7 +65,7 @@ class MergedAxes:
     extent: int
 
 
-class Survey:
+class AccessAnalysis:
     """The offset of each of a formula's accesses, and its loops.
 
     A load without an index reads its place, which has the output's shape, at the store's index.

@@ -14,7 +14,7 @@ from moorage.graph.formula import Load
 from moorage.graph.operators.terms import FLOAT16, FLOAT32, DType, Term
 from moorage.graph.values import Array, Dim, Node, Tensor
 from moorage.plugins.compiler._builder import ProgramBuilder
-from moorage.plugins.compiler._chains import RESULT, Chain, Links, dtype_of
+from moorage.plugins.compiler._chains import RESULT, Chain, ChainBuilder, dtype_of
 from moorage.plugins.compiler._claims import Anchor, Claim
 from moorage.plugins.compiler._storage import Weights
 from moorage.plugins.compiler._strides import (
@@ -36,7 +36,7 @@ from moorage.symbolic import known
 
 
 @dataclass(slots=True)
-class Site:
+class TaskSite:
     """One pattern in one program. It notes which place each of the task's views stands for."""
 
     builder: ProgramBuilder
@@ -99,7 +99,7 @@ class Pattern(ABC):
     def anchor(self) -> Anchor: ...
 
     @abstractmethod
-    def task(self, site: Site) -> Task | None:
+    def task(self, site: TaskSite) -> Task | None:
         """None if these shapes are not what a task can be."""
 
     def widened(self, value: Array) -> Array:
@@ -118,7 +118,7 @@ class Pattern(ABC):
         """The constant weights in the narrowest of these types; None if they need `weights`."""
         return None
 
-    def source(self, site: Site) -> StridedView:
+    def source(self, site: TaskSite) -> StridedView:
         """The task's first input, in any layout."""
         return site.builder.place(self.inputs[0])
 
@@ -133,16 +133,18 @@ class Pattern(ABC):
         """The shape of `Site.output`."""
         return builder.shape(self.output)
 
-    def result(self, site: Site) -> StridedView:
+    def result(self, site: TaskSite) -> StridedView:
         """What `own` reads, once the task has run."""
         return site.output
 
 
-def fields_of(
-    nodes: tuple[Node, ...], *inputs: Tensor, finish: Callable[[Links, Term], Term] | None = None
+def pattern_fields(
+    nodes: tuple[Node, ...],
+    *inputs: Tensor,
+    finish: Callable[[ChainBuilder, Term], Term] | None = None,
 ) -> dict[str, Any]:
     """The fields that every pattern has. `finish` is what the nodes do to the task's result."""
-    links, output = Links(), next(nodes[-1].writes)
+    links, output = ChainBuilder(), next(nodes[-1].writes)
     value = finish(links, Term(RESULT)) if finish else Term(RESULT)
     own = links.chain(value.to(dtype_of(output)))
     return {"nodes": nodes, "inputs": inputs, "output": output, "own": own}
@@ -156,27 +158,29 @@ def dims(tensor: Tensor) -> tuple[Dim, ...]:
 class ProductPattern(Pattern):
     """A MatMul or a Gemm."""
 
-    turned: tuple[bool, bool] = (False, False)
+    transposed: tuple[bool, bool] = (False, False)
     """Which of the factors are transposed."""
 
     def anchor(self) -> Anchor:
-        left, right = (dims(t)[:: -1 if turn else 1] for t, turn in self._factors())
+        left, right = (dims(t)[:: -1 if transpose else 1] for t, transpose in self._factors())
         constant = self.inputs[1].constant and len(right) == 2 and 0 not in right
         shape = dims(self.output)
         return Anchor(kind=MatMul, input=left, output=shape, weights=right, constant=constant)
 
     def weights(self, value: Array) -> Array:
-        return value.T if self.turned[1] else value
+        return value.T if self.transposed[1] else value
 
     def rearrangement(self) -> object:
-        return self.turned[1]
+        return self.transposed[1]
 
     def stored_weights(self, dtypes: Collection[str]) -> Weights | None:
-        return Weights.of(self.inputs[1], 0 if self.turned[1] else 1, dtypes)
+        return Weights.of(self.inputs[1], 0 if self.transposed[1] else 1, dtypes)
 
-    def task(self, site: Site) -> Task:
-        places = zip((self.source(site), self.right(site)), self.turned, strict=True)
-        left, right = (place.permuted((1, 0)) if turn else place for place, turn in places)
+    def task(self, site: TaskSite) -> Task:
+        places = zip((self.source(site), self.right(site)), self.transposed, strict=True)
+        left, right = (
+            place.permuted((1, 0)) if transpose else place for place, transpose in places
+        )
         *batch, rows, columns = site.output.shape
         count, depth = math.prod(batch), left.shape[-1]
         if is_unit(math.prod(right.shape[:-2])):
@@ -196,7 +200,7 @@ class ProductPattern(Pattern):
             **site.common(site.output.reshaped((count, rows, columns))),
         )
 
-    def right(self, site: Site) -> StridedView:
+    def right(self, site: TaskSite) -> StridedView:
         """The second factor, in any layout."""
         if not site.stored:
             return site.builder.place(self.inputs[1])
@@ -204,11 +208,11 @@ class ProductPattern(Pattern):
         return StridedView(site.stored, FLOAT32, shape, dense_strides(shape))
 
     def _factors(self) -> zip[tuple[Tensor, bool]]:
-        return zip(self.inputs[:2], self.turned, strict=True)
+        return zip(self.inputs[:2], self.transposed, strict=True)
 
 
 def _stack(
-    site: Site, factor: StridedView, batch: Sequence[int], dtype: DType = FLOAT32
+    site: TaskSite, factor: StridedView, batch: Sequence[int], dtype: DType = FLOAT32
 ) -> StridedView:
     """A factor as [B, rows, columns], with one stride of 1; a dense copy if it has no such form."""
     rows, columns = factor.shape[-2:]
@@ -238,7 +242,7 @@ class SoftmaxPattern(Pattern):
     def writes(self, claim: Claim) -> Order:
         return self._order()
 
-    def task(self, site: Site) -> Task:
+    def task(self, site: TaskSite) -> Task:
         order, source = self._order(), site.builder.place(self.inputs[0])
         columns = math.prod(source.shape[axis] for axis in self.axes)
         shape = (source.size // columns, columns)

@@ -33,13 +33,13 @@ class Quantiser(NamedTuple):
             return None
         (source, scale, *_), zero, result = node.reads, node.input(2), next(node.writes)
         real, levels = (source, result) if node.op == "QuantizeLinear" else (result, source)
-        lone = all(is_lone(tensor, source) for tensor in (scale, zero) if tensor)
+        lone = all(is_per_tensor(tensor, source) for tensor in (scale, zero) if tensor)
         typed = real.dtype == scale.dtype == FLOAT32 and levels.dtype in BYTES
         precise = node.attributes.get("precision", 0) in (0, 1)
         return cls(node, source, scale, zero) if lone and typed and precise else None
 
 
-def is_lone(parameter: Tensor, source: Tensor) -> bool:
+def is_per_tensor(parameter: Tensor, source: Tensor) -> bool:
     """Whether a scale or zero point has one element, which can be broadcast to `source`."""
     shape = parameter.shape
     return shape == () or (shape == (1,) and (parameter.constant or bool(source.shape)))

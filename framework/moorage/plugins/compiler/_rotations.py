@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from moorage.graph.operators.terms import FLOAT32
 from moorage.graph.values import PRIVATE_DOMAIN, Node, Tensor
-from moorage.plugins.compiler._flow import Flow, scalar
+from moorage.plugins.compiler._data_flow import DataFlow, scalar
 from moorage.plugins.compiler._patterns import dims
 
 
@@ -34,7 +34,7 @@ class _Product(NamedTuple):
 
 def with_rotations(nodes: Sequence[Node], outputs: Collection[str]) -> list[Node]:
     """The nodes, with the last of each rotation replaced. Its others are then dead."""
-    flow = Flow(nodes, outputs)
+    flow = DataFlow(nodes, outputs)
 
     def fused(node: Node) -> Node:
         find = {"Add": _with_swapped_halves, "Concat": _half_by_half}.get(node.op)
@@ -42,7 +42,7 @@ def with_rotations(nodes: Sequence[Node], outputs: Collection[str]) -> list[Node
             return node
         for found in find(node, flow):
             plain = all(t.dtype == FLOAT32 and t.shape for t in found.inputs)
-            if plain and flow.closed((*found.nodes, node), next(node.writes)):
+            if plain and flow.is_self_contained((*found.nodes, node), next(node.writes)):
                 settings = {"halved": int(found.halved)}
                 return Node(
                     node.name, "Rotate", found.inputs, node.outputs, settings, 1, PRIVATE_DOMAIN
@@ -52,11 +52,11 @@ def with_rotations(nodes: Sequence[Node], outputs: Collection[str]) -> list[Node
     return list(map(fused, nodes))
 
 
-def _with_swapped_halves(total: Node, flow: Flow) -> Iterator[_Rotation]:
+def _with_swapped_halves(total: Node, flow: DataFlow) -> Iterator[_Rotation]:
     """As Hugging Face writes it: `x * cos + concat(-high, low) * sin`."""
     for straight, crossed in _pairs_of_products(total, flow):
-        join = flow.maker(crossed.factor, "Concat")
-        minus = flow.maker(join.input(0), "Neg") if join and len(join.inputs) == 2 else None
+        join = flow.producer(crossed.factor, "Concat")
+        minus = flow.producer(join.input(0), "Neg") if join and len(join.inputs) == 2 else None
         if join and minus and _is_on_last_axis(join, crossed.factor):
             whole = _whole_of(flow, join.input(1), minus.input(0))
             if whole and whole.name == straight.factor.name:
@@ -64,9 +64,9 @@ def _with_swapped_halves(total: Node, flow: Flow) -> Iterator[_Rotation]:
                 yield _Rotation(nodes, (whole, straight.other, crossed.other), halved=False)
 
 
-def _half_by_half(join: Node, flow: Flow) -> Iterator[_Rotation]:
+def _half_by_half(join: Node, flow: DataFlow) -> Iterator[_Rotation]:
     """As the standard defines it: `concat(cos * low - sin * high, sin * low + cos * high)`."""
-    real, imaginary = flow.maker(join.input(0), "Sub"), flow.maker(join.input(1), "Add")
+    real, imaginary = flow.producer(join.input(0), "Sub"), flow.producer(join.input(1), "Add")
     if not (real and imaginary and _is_on_last_axis(join, next(join.writes))):
         return
     terms = {
@@ -85,14 +85,14 @@ def _half_by_half(join: Node, flow: Flow) -> Iterator[_Rotation]:
                 yield _Rotation(nodes, (whole, low.other, high.other), halved=True)
 
 
-def _products(flow: Flow, tensor: Tensor | None) -> Iterator[_Product]:
+def _products(flow: DataFlow, tensor: Tensor | None) -> Iterator[_Product]:
     """The Mul that makes a tensor, with its sides in each order."""
-    if node := flow.maker(tensor, "Mul"):
+    if node := flow.producer(tensor, "Mul"):
         left, right = node.reads
         yield from (_Product(node, left, right), _Product(node, right, left))
 
 
-def _pairs_of_products(total: Node, flow: Flow) -> Iterator[tuple[_Product, _Product]]:
+def _pairs_of_products(total: Node, flow: DataFlow) -> Iterator[tuple[_Product, _Product]]:
     for left in _products(flow, total.input(0)):
         for right in _products(flow, total.input(1)):
             yield from ((left, right), (right, left))
@@ -102,9 +102,9 @@ def _is_on_last_axis(node: Node, tensor: Tensor) -> bool:
     return node.attributes.get("axis", 0) in (-1, len(dims(tensor)) - 1)
 
 
-def _whole_of(flow: Flow, low: Tensor | None, high: Tensor | None) -> Tensor | None:
+def _whole_of(flow: DataFlow, low: Tensor | None, high: Tensor | None) -> Tensor | None:
     """The tensor whose two halves, along its last axis, these are."""
-    first, second = flow.maker(low, "Slice", "Split"), flow.maker(high, "Slice", "Split")
+    first, second = flow.producer(low, "Slice", "Split"), flow.producer(high, "Slice", "Split")
     if not (low and high and first and second):
         return None
     whole = next(first.reads)

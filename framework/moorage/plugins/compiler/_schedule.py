@@ -12,9 +12,9 @@ from moorage.plugins.compiler._chains import dtype_of
 from moorage.plugins.compiler._fusion import Fuser
 from moorage.plugins.compiler._rotations import with_rotations
 from moorage.plugins.compiler._strides import Order
-from moorage.plugins.compiler._units import Joined, Schedule, Tuned, Unit
+from moorage.plugins.compiler._units import FusedSubgraph, Joined, Tuned, Unit
 
-_DEEPEST_HOME = 100
+_MAX_CONCAT_DEPTH = 100
 """How many Concats may lie one inside another."""
 
 
@@ -22,40 +22,42 @@ def prepare(subgraph: Subgraph, fuser: Fuser, options: Mapping[str, Any]) -> Pre
     outputs = {tensor.name: tensor for tensor in subgraph.outputs}
     units = fuser.units(with_rotations(subgraph.nodes, outputs), outputs)
     read = (*(tensor for unit in units for tensor in unit.reads), *subgraph.outputs)
-    plain = {t.name: _as_it_came(t, outputs) for t in read if t.constant and t.nbytes}
-    schedule = Schedule(
+    plain = {t.name: _unpacked(t, outputs) for t in read if t.constant and t.nbytes}
+    schedule = FusedSubgraph(
         units=units,
         outputs=outputs,
         constants={name: constant.name for name, constant in plain.items()},
-        wishes=_wishes(units),
-        homes=_homes(units, outputs),
+        preferred_orders=_preferred_orders(units),
+        concats=_concats_by_part(units, outputs),
         options=options,
     )
     constants = (*plain.values(), *fuser.stored.values(), *fuser.panel_constants.constants.values())
     return Prepared(constants=constants, data=schedule)
 
 
-def _as_it_came(tensor: Tensor, outputs: Collection[str]) -> Constant:
+def _unpacked(tensor: Tensor, outputs: Collection[str]) -> Constant:
     name = f"{tensor.name}@constant" if tensor.name in outputs else tensor.name
     return Constant(name=name, source=tensor.name, shape=tensor.dims, dtype=dtype_of(tensor))
 
 
-def _wishes(units: Sequence[Unit]) -> dict[str, Order]:
+def _preferred_orders(units: Sequence[Unit]) -> dict[str, Order]:
     tuned = (unit for unit in reversed(units) if isinstance(unit, Tuned))
-    wishes = ((unit.pattern.inputs[0].name, unit.pattern.reads(unit.claim)) for unit in tuned)
-    return {name: order for name, order in wishes if order}
+    preferred_orders = (
+        (unit.pattern.inputs[0].name, unit.pattern.reads(unit.claim)) for unit in tuned
+    )
+    return {name: order for name, order in preferred_orders if order}
 
 
-def _homes(units: Sequence[Unit], outputs: Collection[str]) -> dict[str, Joined]:
+def _concats_by_part(units: Sequence[Unit], outputs: Collection[str]) -> dict[str, Joined]:
     """A part of a Concat is made in place, unless a tuned kernel would need it gathered again."""
     tuned = (unit for unit in units if isinstance(unit, Tuned))
     apart = {tensor.name for unit in tuned for tensor in unit.reads}.union(outputs)
-    homes: dict[str, Joined] = {}
+    concats: dict[str, Joined] = {}
     depths: Counter[str] = Counter()
     for unit in reversed(units):
-        if isinstance(unit, Joined) and depths[unit.output.name] < _DEEPEST_HOME:
+        if isinstance(unit, Joined) and depths[unit.output.name] < _MAX_CONCAT_DEPTH:
             for part in unit.reads:
                 if part.name not in apart:
-                    homes[part.name] = unit
+                    concats[part.name] = unit
                     depths[part.name] = depths[unit.output.name] + 1
-    return homes
+    return concats

@@ -13,23 +13,30 @@ from moorage.graph.operators.terms import FLOAT16, FLOAT32, const
 from moorage.graph.values import PRIVATE_DOMAIN, Node, Tensor
 from moorage.plugins._program import Program
 from moorage.plugins.compiler._builder import ProgramBuilder
-from moorage.plugins.compiler._chains import RESULT, Chain, Operand, dtype_of, nothing, retyped
+from moorage.plugins.compiler._chains import (
+    RESULT,
+    Chain,
+    Operand,
+    dtype_of,
+    identity_epilogue,
+    retyped,
+)
 from moorage.plugins.compiler._claims import Launch
-from moorage.plugins.compiler._flow import loaded
+from moorage.plugins.compiler._data_flow import data_inputs
 from moorage.plugins.compiler._launching import add_launches
-from moorage.plugins.compiler._layouts import Layouts, following
+from moorage.plugins.compiler._layouts import Layouts, order_of_largest
+from moorage.plugins.compiler._loops import MAX_TURNS, LoopWriter
 from moorage.plugins.compiler._node_tasks import NodeKernels, launch_node
-from moorage.plugins.compiler._patterns import Site
-from moorage.plugins.compiler._repeating import MAX_TURNS, LoopWriter
+from moorage.plugins.compiler._patterns import TaskSite
 from moorage.plugins.compiler._strides import StridedView
 from moorage.plugins.compiler._tables import look_up
 from moorage.plugins.compiler._tasks import Extra, Task
 from moorage.plugins.compiler._units import (
+    FusedSubgraph,
     Joined,
     Lookup,
     Looped,
     Mapped,
-    Schedule,
     Single,
     Tuned,
     Unit,
@@ -43,7 +50,7 @@ class StepWriter:
 
     def __init__(
         self,
-        schedule: Schedule,
+        schedule: FusedSubgraph,
         tensors: Mapping[str, Tensor],
         launches: Callable[[Task], Sequence[Launch] | None],
         node_kernels: Mapping[str, NodeKernels],
@@ -60,13 +67,13 @@ class StepWriter:
             self._add(unit)
             for tensor in unit.nodes[-1].writes:
                 if waiting.pop(tensor.name, None):
-                    self._deliver(tensor)
+                    self._write_output(tensor)
         self._builder.nodes = ()
         for tensor in waiting.values():
-            self._deliver(tensor)
+            self._write_output(tensor)
         return self._builder.program(self._schedule.outputs, self._schedule.options)
 
-    def _deliver(self, tensor: Tensor) -> None:
+    def _write_output(self, tensor: Tensor) -> None:
         self._builder.move(self._builder.place(tensor), self._builder.own(tensor), "output")
 
     def _add(self, unit: Unit) -> None:
@@ -77,20 +84,20 @@ class StepWriter:
             return
         match unit:
             case Single():
-                self._single(unit.nodes[0])
+                self._add_single(unit.nodes[0])
             case Lookup():
                 self._places[results[0].name] = rows = self._layouts.for_nest(results[0], [])
                 look_up(unit, self._builder, rows)
             case Looped():
-                self._repeat(unit)
+                self._add_loop(unit)
             case Joined():
-                self._join(unit)
+                self._add_concat(unit)
             case Mapped():
                 self._map(unit.chain, results[0], {})
             case Tuned():
-                self._tune(unit, results[0])
+                self._add_tuned(unit, results[0])
 
-    def _repeat(self, unit: Looped) -> None:
+    def _add_loop(self, unit: Looped) -> None:
         def body() -> None:
             for part in unit.body:
                 self._add(part)
@@ -98,7 +105,7 @@ class StepWriter:
         max_turns = self._schedule.options.get("max_turns", MAX_TURNS)
         LoopWriter(unit.nodes[0], self._builder, max_turns).write(body)
 
-    def _single(self, node: Node) -> None:
+    def _add_single(self, node: Node) -> None:
         kernels = None if node.definition else self._node_kernels.get(node.op)
         if kernels and launch_node(node, self._builder, self._layouts, kernels):
             return
@@ -112,23 +119,25 @@ class StepWriter:
         if appends := (node.domain, node.op) == (PRIVATE_DOMAIN, "Append"):
             node = replace(node, attributes={**node.attributes, "without_past": 1})
         lowered = lower(node.with_tensors(builder.tensors))
-        places = {tensor.name: builder.place(tensor) for tensor in loaded(node)}
+        places = {tensor.name: builder.place(tensor) for tensor in data_inputs(node)}
         sources = list(places.values())
         results = {tensor.name: self._layouts.for_nest(tensor, sources) for tensor in node.writes}
         self._places.update(results)
         places.update(results)
         for tensor in lowered.temporaries:
-            order = following(tensor.dims, sources)
-            places[tensor.name] = builder.spare(tensor.name, dtype_of(tensor), tensor.dims, order)
+            order = order_of_largest(tensor.dims, sources)
+            places[tensor.name] = builder.temporary(
+                tensor.name, dtype_of(tensor), tensor.dims, order
+            )
         if appends:  # as a plain copy, which the plan drops where the cache lies in a state
             (present,), past = results.values(), sources[0]
             builder.move(past, present.sliced(0, 0, past.shape[0]))
         for formula in lowered.formulas:
             builder.run(formula, places)
 
-    def _join(self, join: Joined) -> None:
+    def _add_concat(self, join: Joined) -> None:
         sources = [self._builder.place(tensor) for tensor in join.reads]
-        order = following(self._builder.shape(join.output), sources)
+        order = order_of_largest(self._builder.shape(join.output), sources)
         self._places[join.output.name], parts = self._layouts.parts(join, order)
         for source, part in zip(sources, parts, strict=True):
             self._builder.move(source, part)
@@ -144,7 +153,7 @@ class StepWriter:
             place = place.unsqueezed(len(place.shape))
         return place
 
-    def _tune(self, unit: Tuned, result: Tensor) -> None:
+    def _add_tuned(self, unit: Tuned, result: Tensor) -> None:
         builder, pattern = self._builder, unit.pattern
         if any(0 in builder.shape(tensor) for tensor in pattern.inputs):
             self._without_input(unit, result)
@@ -166,17 +175,19 @@ class StepWriter:
             self._asked[key] = self._launches(task)
         return self._asked[key]
 
-    def _site(self, unit: Tuned, result: Tensor) -> tuple[Site, bool]:
+    def _site(self, unit: Tuned, result: Tensor) -> tuple[TaskSite, bool]:
         """Where the task runs, and whether it leaves the unit's result there."""
         builder, pattern, claim = self._builder, unit.pattern, unit.claim
         shape, order = pattern.raw_shape(builder), pattern.writes(claim)
-        epilogue = nothing(pattern.raw) if unit.chain.value is pattern.raw else unit.epilogue
+        epilogue = (
+            identity_epilogue(pattern.raw) if unit.chain.value is pattern.raw else unit.epilogue
+        )
         if epilogue is None or pattern.rearranges or not same(shape, builder.shape(result)):
-            raw = builder.spare(pattern.output.name, pattern.raw.dtype, shape, order)
-            return Site(builder, claim, raw, nothing(pattern.raw), unit.stored), False
+            raw = builder.temporary(pattern.output.name, pattern.raw.dtype, shape, order)
+            return TaskSite(builder, claim, raw, identity_epilogue(pattern.raw), unit.stored), False
         wide = claim.wide_output and pattern.channel == 1 and not epilogue.residuals
         output = self._layouts.for_task(result, order, wide=wide, rounds=claim.rounds_output)
-        site = Site(builder, claim, output, epilogue, unit.stored)
+        site = TaskSite(builder, claim, output, epilogue, unit.stored)
         extras = zip(epilogue.buffers, epilogue.extras, unit.chain.operands, strict=False)
         for role, kind, operand in extras:
             site.view(role, self._extra(unit, site, kind, self._operand(operand)))
@@ -184,7 +195,7 @@ class StepWriter:
         site.epilogue = retyped(epilogue, stored, output.dtype)
         return site, True
 
-    def _extra(self, unit: Tuned, site: Site, kind: Extra, place: StridedView) -> StridedView:
+    def _extra(self, unit: Tuned, site: TaskSite, kind: Extra, place: StridedView) -> StridedView:
         """An operand in the form that was promised, even if its symbolic sizes turned out as 1."""
         if place.dtype == FLOAT16 and "float16" not in site.claim.epilogue_dtypes:
             place = self._builder.arranged(place, place.order, FLOAT32)
@@ -202,7 +213,7 @@ class StepWriter:
         if unit.fallback:
             self._fall_back(unit)
             return
-        zero = self._builder.spare("zero", unit.pattern.raw.dtype, ())
+        zero = self._builder.temporary("zero", unit.pattern.raw.dtype, ())
         self._builder.map(zero, const(0, zero.dtype).expr, {})
         self._map(unit.chain, result, {RESULT.tensor: zero})
 

@@ -10,7 +10,7 @@ from moorage.graph.loops import Loop
 from moorage.graph.values import Node, Tensor
 from moorage.plugins.compiler._chains import Chain
 from moorage.plugins.compiler._claims import Claim
-from moorage.plugins.compiler._flow import loaded
+from moorage.plugins.compiler._data_flow import data_inputs
 from moorage.plugins.compiler._panels import PanelLayout
 from moorage.plugins.compiler._patterns import Pattern
 from moorage.plugins.compiler._strides import Order
@@ -25,7 +25,7 @@ class Single:
 
     @property
     def reads(self) -> list[Tensor]:
-        return loaded(self.nodes[0])
+        return data_inputs(self.nodes[0])
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -109,15 +109,15 @@ Unit: TypeAlias = Single | Lookup | Looped | Joined | Mapped | Tuned
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Schedule:
+class FusedSubgraph:
     """What `prepare` makes of a subgraph: its units in order, and hints for their layouts."""
 
     units: tuple[Unit, ...]
     outputs: Mapping[str, Tensor]
     constants: Mapping[str, str]
     """The declared constant that holds each constant tensor as it came."""
-    wishes: Mapping[str, Order]
+    preferred_orders: Mapping[str, Order]
     """The layout in which a nest should write a tensor, for the sake of its readers."""
-    homes: Mapping[str, Joined]
+    concats: Mapping[str, Joined]
     """The Concat in whose result a tensor may be made."""
     options: Mapping[str, Any]

@@ -8,7 +8,7 @@ from moorage.graph.formula import Formula, Load
 from moorage.graph.meaning import is_view, lower
 from moorage.graph.values import Node
 from moorage.plugins.compiler._builder import ProgramBuilder
-from moorage.plugins.compiler._flow import scalar
+from moorage.plugins.compiler._data_flow import scalar
 from moorage.plugins.compiler._offsets import Offset
 from moorage.plugins.compiler._strides import Shape, StridedView
 

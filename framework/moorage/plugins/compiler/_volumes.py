@@ -12,7 +12,7 @@ from moorage.graph.values import Dim
 from moorage.plugins.compiler._builder import ProgramBuilder
 from moorage.plugins.compiler._claims import Anchor, Claim
 from moorage.plugins.compiler._images import ConvolutionPattern
-from moorage.plugins.compiler._patterns import Site, dims
+from moorage.plugins.compiler._patterns import TaskSite, dims
 from moorage.plugins.compiler._strides import Order, Shape, StridedView
 from moorage.plugins.compiler._tasks import View
 
@@ -54,12 +54,12 @@ class VolumePattern(ConvolutionPattern):
     def _volume(self, builder: ProgramBuilder) -> Window:
         return window(self.nodes[0].with_tensors(builder.tensors))
 
-    def _input(self, site: Site) -> View:
+    def _input(self, site: TaskSite) -> View:
         volume, found = self.source(site), self._volume(site.builder)
         images, channels, depth, *plane = volume.shape
         shape = (images, found.output[0], channels, found.kernel[0], *plane)
         order = None if site.claim.reads == "row_major" else (0, 1, 4, 5, 2, 3)
-        planes = site.builder.spare(volume.buffer, FLOAT32, shape, order)
+        planes = site.builder.temporary(volume.buffer, FLOAT32, shape, order)
         axes = tuple(Axis(number, extent) for number, extent in enumerate(shape))
         image, out, channel, tap, *point = map(Term, axes)
         level = out * found.strides[0] + tap * found.dilations[0] - size(found.before[0])
@@ -71,12 +71,12 @@ class VolumePattern(ConvolutionPattern):
         strides = tuple(planes.strides[axis] for axis in (1, 3, 4, 5))
         return site.view("input", planes._replace(shape=merged, strides=strides))
 
-    def _output(self, site: Site) -> StridedView:
+    def _output(self, site: TaskSite) -> StridedView:
         images, filters, depth, *plane = site.output.shape
         strides = tuple(site.output.strides[axis] for axis in (2, 1, 3, 4))
         return site.output._replace(shape=(images * depth, filters, *plane), strides=strides)
 
-    def _weights(self, site: Site) -> View:
+    def _weights(self, site: TaskSite) -> View:
         if site.claim.packing:
             return site.packed(self._filters())
         place = site.dense(site.builder.place(self.inputs[1]))

@@ -15,12 +15,12 @@ import numpy as np
 from moorage.graph.formula import Load
 from moorage.graph.operators.terms import FLOAT32, INT32, Term
 from moorage.graph.values import Array, Node, Tensor
-from moorage.plugins.compiler._chains import RESULT, Links
+from moorage.plugins.compiler._chains import RESULT, ChainBuilder
 from moorage.plugins.compiler._claims import Anchor
 from moorage.plugins.compiler._factors import Factors
 from moorage.plugins.compiler._images import ConvolutionPattern
-from moorage.plugins.compiler._patterns import Pattern, ProductPattern, Site, dims
-from moorage.plugins.compiler._quantisers import BYTES, is_lone, requantised
+from moorage.plugins.compiler._patterns import Pattern, ProductPattern, TaskSite, dims
+from moorage.plugins.compiler._quantisers import BYTES, is_per_tensor, requantised
 from moorage.plugins.compiler._storage import Weights
 from moorage.plugins.compiler._strides import Order, StridedView
 
@@ -53,18 +53,18 @@ class _Centred(Pattern):
         found = Weights.quantised(levels, axis, Tensor.of("1", np.ones(1, FLOAT32)), zeros)
         return found if found.storage.dtype in dtypes else None
 
-    def source(self, site: Site) -> StridedView:
+    def source(self, site: TaskSite) -> StridedView:
         return _centred(site, super().source(site), self.inputs[2:], self.reads(site.claim))
 
 
 def _centred(
-    site: Site, levels: StridedView, zeros: Sequence[Tensor], order: Order | None
+    site: TaskSite, levels: StridedView, zeros: Sequence[Tensor], order: Order | None
 ) -> StridedView:
     places, value = {"levels": levels}, Term(Load("levels", (), levels.dtype)).to(FLOAT32)
     for zero in map(site.builder.place, zeros):
         places["zero"] = zero
         value -= Term(Load("zero", (), zero.dtype)).to(FLOAT32)
-    centred = site.builder.spare(levels.buffer, FLOAT32, levels.shape, order)
+    centred = site.builder.temporary(levels.buffer, FLOAT32, levels.shape, order)
     site.builder.map(centred, value.expr, places, "centre")
     return centred
 
@@ -98,10 +98,10 @@ class _RunTimeProduct(ProductPattern):
     def anchor(self) -> Anchor:
         return replace(super().anchor(), constant=False, exact=True)
 
-    def source(self, site: Site) -> StridedView:
+    def source(self, site: TaskSite) -> StridedView:
         return _centred(site, super().source(site), self.zeros[0], None)
 
-    def right(self, site: Site) -> StridedView:
+    def right(self, site: TaskSite) -> StridedView:
         levels = super().right(site)
         return _centred(site, levels, self.zeros[1], levels.order)
 
@@ -110,11 +110,11 @@ def run_time_product(node: Node) -> Pattern | None:
     """For a MatMulInteger or QLinearMatMul that has one scale and zero point for each tensor."""
     if node.op not in ("MatMulInteger", "QLinearMatMul"):
         return None
-    links, output, scaled = Links(), next(node.writes), node.op == "QLinearMatMul"
+    links, output, scaled = ChainBuilder(), next(node.writes), node.op == "QLinearMatMul"
     a, b = (cast("Tensor", node.input(at)) for at in ((0, 3) if scaled else (0, 1)))
     zeros = tuple(tuple(filter(None, [node.input(at)])) for at in ((2, 5) if scaled else (2, 3)))
     given = [t for at, t in enumerate(node.inputs) if t and at not in (0, 3 if scaled else 1)]
-    if min(len(dims(a)), len(dims(b))) < 2 or not all(is_lone(tensor, a) for tensor in given):
+    if min(len(dims(a)), len(dims(b))) < 2 or not all(is_per_tensor(tensor, a) for tensor in given):
         return None
     if scaled:
         a_scale, _, b_scale, _, scale, zero = map(links.read, given)

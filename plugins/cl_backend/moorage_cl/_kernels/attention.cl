@@ -2,7 +2,7 @@
 // keys, KEYS at a time, and rescales what it has summed whenever a larger score turns up.
 // Each query has LANES work-items. They share first the keys, and then the output's columns.
 
-#define LANES (GROUP < MOST_LANES ? GROUP : MOST_LANES)
+#define LANES (GROUP < MAX_LANES ? GROUP : MAX_LANES)
 #define QUERIES (GROUP / LANES)
 #define OWN_KEYS (KEYS / LANES)
 #define OWN_QUADS ((VALUE_QUADS + LANES - 1) / LANES)

@@ -1,12 +1,12 @@
 // RoiAlign. A work-item does one channel of one bin, and neighbours have neighbouring channels.
 
-#define MOST_SAMPLES 16777216.0f  // no more are a pixel apart in a float
+#define MAX_SAMPLES 16777216.0f  // no more are a pixel apart in a float
 
 // One bin along one axis. Only the samples from `first` to `last` can be near the image.
 typedef struct { float origin, step; int samples, first, last; } Side;
 typedef struct { index low, high; float past; bool near; } Taps;
 
-INLINE int whole(float number) { return number > 0 ? (int)fmin(number, MOST_SAMPLES) : 0; }
+INLINE int whole(float number) { return number > 0 ? (int)fmin(number, MAX_SAMPLES) : 0; }
 
 INLINE Side side_of(const Task *t, global const float *corners, index bin, index bins, float edge) {
     const float scale = as_float((int)t->scale_bits), shift = CENTRED ? 0.5f : 0.0f;

@@ -35,7 +35,7 @@ class Route(ABC):
         self.sources: frozenset[MemorySource] = frozenset()
         self.reasons: list[str] = []
         with self._buffers.calling(f"look for the route {self.name!r}"):
-            self._survey()
+            self._detect()
 
     def open(self, block: Block, *, imported: bool) -> Region:
         if block.source not in self.sources:
@@ -48,7 +48,7 @@ class Route(ABC):
             return self._open(block, imported)
 
     @abstractmethod
-    def _survey(self) -> None:
+    def _detect(self) -> None:
         """Find the sources, and the reasons for those that it has and those that it lacks."""
 
     @abstractmethod
@@ -82,7 +82,7 @@ class DeviceRoute(Route):
 
     name = "device"
 
-    def _survey(self) -> None:
+    def _detect(self) -> None:
         self._offer("every device has it", MemorySource.DEVICE)
 
     def _open(self, block: Block, imported: bool) -> BufferRegion:
@@ -103,7 +103,7 @@ class ArmRoute(Route):
 
     name = "cl_arm_import_memory"
 
-    def _survey(self) -> None:
+    def _detect(self) -> None:
         # Never without a string: some drivers report success for imports that they ignore.
         kinds = {HOST: f"{self.name}_host", DMA_BUF: f"{self.name}_dma_buf"}
         if not self._device.extensions & {self.name, *kinds.values()}:
@@ -143,7 +143,7 @@ class KhronosRoute(Route):
 
     name = "cl_khr_external_memory"
 
-    def _survey(self) -> None:
+    def _detect(self) -> None:
         if not any(extension.startswith(self.name) for extension in self._device.extensions):
             self._lack("the driver does not list it")
             return
@@ -189,7 +189,7 @@ class QualcommRoute(Route):
 
     name = "cl_qcom_dmabuf_host_ptr"
 
-    def _survey(self) -> None:
+    def _detect(self) -> None:
         # Only after a trial: a driver that ignored the flag would read our struct as the tensor.
         if self.name not in self._device.extensions:
             self._lack("the driver does not list it")
@@ -212,7 +212,7 @@ class PointerRoute(Route):
 
     name = "host pointer"
 
-    def _survey(self) -> None:
+    def _detect(self) -> None:
         self._on_cpu = sharing.is_cpu(self._device)
         if sharing.is_discrete(self._device):
             self._lack("the device has memory of its own")
@@ -242,7 +242,7 @@ class ShadowRoute(Route):
     name = "shadow copy"
     in_place = False
 
-    def _survey(self) -> None:
+    def _detect(self) -> None:
         self._offer("copied, if no route above takes it", HOST, DMA_BUF)
 
     def _open(self, block: Block, imported: bool) -> BufferRegion:

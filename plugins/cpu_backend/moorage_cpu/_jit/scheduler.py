@@ -31,11 +31,11 @@ from moorage_cpu._jit.values import BOOL, INT32, INT64, Pointer, Value
 
 # A lane is one word: its next item, the end of its items, and how many threads may take part.
 _ITEM_BITS = 24
-MOST_ITEMS = (1 << _ITEM_BITS) - 1
+MAX_ITEMS = (1 << _ITEM_BITS) - 1
 
 _CORE = 1
 """The word after a lane says where its thread was last seen."""
-_MOST_CORES = 1024
+_MAX_CORES = 1024
 _CROWDING_NS = 2_000_000
 """How often a helper makes sure that it has a core to itself."""
 
@@ -133,7 +133,7 @@ def _work(k: Builder, board: Pointer, thread: Value) -> None:
         lane, own = _lane(board, (thread + distance) % size), distance.equals(0)
         with k.repeat() as leave_if:
             word = _peek(lane)
-            front, back = word & MOST_ITEMS, word >> _ITEM_BITS & MOST_ITEMS
+            front, back = word & MAX_ITEMS, word >> _ITEM_BITS & MAX_ITEMS
             leave_if((front >= back) | (thread >= word >> 2 * _ITEM_BITS))
             with k.when(_swap_if(lane, word, word + k.select(own, 1, -1 << _ITEM_BITS))):
                 _call(k.pointer(board[STEP], INT64), k.select(own, front, back - 1), thread)
@@ -155,7 +155,7 @@ def _step_aside(k: Builder, board: Pointer, thread: Value) -> None:
     Linux often wakes a thread on its waker's core, above all in a virtual machine, and may leave
     both there for half a second while a core idles. The thread's affinity ends as it began.
     """
-    words, own = _MOST_CORES // 64, _note_core(k, board, thread)
+    words, own = _MAX_CORES // 64, _note_core(k, board, thread)
     allowed, free = k.stack(words, INT64), k.stack(words, INT64)
     crowded, ok = Variable(k.number(False, BOOL)), k.number(0, INT32)
     with k.loop(0, thread) as other:
@@ -175,7 +175,7 @@ def _step_aside(k: Builder, board: Pointer, thread: Value) -> None:
 
 
 def _note_core(k: Builder, board: Pointer, thread: Value) -> Value:
-    core = k.call("sched_getcpu", k.number(0, INT32)).convert("zext", INT64) % _MOST_CORES
+    core = k.call("sched_getcpu", k.number(0, INT32)).convert("zext", INT64) % _MAX_CORES
     _publish(_lane(board, thread) + _CORE, core)
     return core
 

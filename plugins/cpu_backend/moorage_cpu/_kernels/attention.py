@@ -22,7 +22,7 @@ from moorage_cpu._jit.functions import cast
 from moorage_cpu._jit.values import FLOAT, Pointer, Value
 from moorage_cpu._kernels import decoding
 from moorage_cpu._kernels.sums import Totals, carry_pass
-from moorage_cpu._kernels.tiles import MOST_DEPTH, Block, Interleaved, Left, Panel, Strided, Tile
+from moorage_cpu._kernels.tiles import MAX_DEPTH, Block, Interleaved, Left, Panel, Strided, Tile
 from moorage_cpu._kernels.transpose import load_columns, store_columns
 from moorage_cpu._kernels.work import (
     Processor,
@@ -170,12 +170,12 @@ class Attend:
         highs = k.stack(self.tile.rows * width)
         for some in block.tiles():
             place = out + some.first * width
-            with k.busy_loop(0, depth, MOST_DEPTH) as done:
-                steps = k.min(depth - done, MOST_DEPTH)
+            with k.busy_loop(0, depth, MAX_DEPTH) as done:
+                steps = k.min(depth - done, MAX_DEPTH)
                 panel = Panel(right + done * width, steps, fetch_stride=None)
                 block.multiply(left(done, steps), panel, some, place, resume=done > 0)
                 last = (done + steps).equals(depth)
-                carry_pass(k, place, highs, some.count * width, done // MOST_DEPTH, last)
+                carry_pass(k, place, highs, some.count * width, done // MAX_DEPTH, last)
 
     def _add_mask(
         self, k: Builder, a: Any, keys: Value, scores: Pointer, mask: _Head | None, first: Value
@@ -234,7 +234,7 @@ class Widen:
 
 def attention(task: Attention, processor: Processor) -> list[Launch]:
     direct = decoding.few_queries(task, processor)
-    few = task.query.shape[2] <= decoding.MOST_QUERIES if direct else False
+    few = task.query.shape[2] <= decoding.MAX_QUERIES if direct else False
     used, launches = where(few, 0, 1), list[Launch]()
     key, value = (_widened(view, processor, used, launches) for view in (task.key, task.value))
     launches.append(_by_bundles(replace(task, key=key, value=value), processor, used))

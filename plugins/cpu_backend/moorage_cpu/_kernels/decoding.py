@@ -34,7 +34,7 @@ from moorage_cpu._kernels.work import (
     share,
 )
 
-MOST_QUERIES = 8
+MAX_QUERIES = 8
 _CHUNK = 64
 _WIDEST_HEAD = 256
 _PARTIALS = "partials"
@@ -274,7 +274,7 @@ class Merge:
 
 
 def few_queries(task: Attention, processor: Processor) -> list[Launch]:
-    """For up to `MOST_QUERIES`. There are none if a head's width is open, or too great."""
+    """For up to `MAX_QUERIES`. There are none if a head's width is open, or too great."""
     (batch, heads, queries, depth), (_, groups, keys, value_depth) = (
         task.query.shape,
         task.value.shape,
@@ -283,8 +283,8 @@ def few_queries(task: Attention, processor: Processor) -> list[Launch]:
         return []
     members, chunks = 1 if known(heads == groups) else heads // groups, ceil_div(keys, _CHUNK)
     sizes, rows = (
-        _Sizes(heads, minimum(queries, MOST_QUERIES), chunks),
-        batch * heads * minimum(queries, MOST_QUERIES),
+        _Sizes(heads, minimum(queries, MAX_QUERIES), chunks),
+        batch * heads * minimum(queries, MAX_QUERIES),
     )
     inputs = [task.query, task.key, task.value, *filter(None, [task.mask])]
     cycles = keys * (depth + value_depth) * (4 * batch * groups + rows) // processor.target.lanes

@@ -9,10 +9,10 @@ from typing import Any, ClassVar, NamedTuple
 from moorage_cpu._jit.builder import Builder, Variable
 from moorage_cpu._jit.values import INT64, Pointer, Value
 from moorage_cpu._kernels.geometry import Geometry
-from moorage_cpu._kernels.tiles import MOST_DEPTH, Interleaved, Left, Strided, Sums
+from moorage_cpu._kernels.tiles import MAX_DEPTH, Interleaved, Left, Strided, Sums
 from moorage_cpu._kernels.work import points, unravel
 
-MOST_BLOCK_ROWS = 112
+MAX_BLOCK_ROWS = 112
 
 
 class Strides(NamedTuple):
@@ -55,8 +55,8 @@ class Windows:
     def __init__(self, k: Builder, a: Any, start: Pointer, rows: tuple[Value, Value]) -> None:
         self.k, self.a, self.start = k, a, start
         self.channels = a.depth // (a.taps_y * a.taps_x)
-        self.zeros = k.table(0, MOST_DEPTH)
-        self.corners, self.tops, self.lefts = (k.stack(MOST_BLOCK_ROWS, INT64) for _ in range(3))
+        self.zeros = k.table(0, MAX_DEPTH)
+        self.corners, self.tops, self.lefts = (k.stack(MAX_BLOCK_ROWS, INT64) for _ in range(3))
         with points(k, *rows, a.out_height, a.out_width) as (row, (image, y, x)):
             top, left = y * a.stride_y - a.top, x * a.stride_x - a.left
             self.corners[row] = image * a.image_pitch + top * a.row_pitch + left * a.pixel_pitch
@@ -107,14 +107,14 @@ class Patches:
 
     def __init__(self, k: Builder, a: Any, start: Pointer, rows: tuple[Value, Value]) -> None:
         self._k, self._a, self._start = k, a, start
-        self._corners = k.stack(MOST_BLOCK_ROWS, INT64)
+        self._corners = k.stack(MAX_BLOCK_ROWS, INT64)
         down, right = a.stride_y * a.row_pitch, a.stride_x * a.pixel_pitch
         with points(k, *rows, a.out_height, a.out_width) as (row, (image, y, x)):
             self._corners[row] = image * a.image_pitch + y * down + x * right
 
     def steps(self, first: Value, count: Value) -> Left:
         k, a = self._k, self._a
-        offsets, channels = k.stack(MOST_DEPTH, INT64), a.depth // (a.taps_y * a.taps_x)
+        offsets, channels = k.stack(MAX_DEPTH, INT64), a.depth // (a.taps_y * a.taps_x)
         down, right = a.dilation_y * a.row_pitch, a.dilation_x * a.pixel_pitch
         with points(k, first, first + count, a.taps_x, channels) as (step, (y, x, channel)):
             offsets[step] = y * down + x * right + channel * a.channel_pitch

@@ -27,7 +27,7 @@ def matmul(task: MatMul, processor: Processor) -> list[Launch]:
         direct = None if task.packing else thin.thin_product(task, processor)
     if direct is None:
         return _by_panels(task, processor)
-    few = task.input.shape[1] <= thin.MOST_ROWS
+    few = task.input.shape[1] <= thin.MAX_ROWS
     packing = (each for one in _by_panels(task, processor) for each in only_if(few == 0, one))
     return [*packing, *only_if(few, direct)]
 

@@ -17,7 +17,7 @@ from moorage_cpu._kernels.sums import Totals
 from moorage_cpu._kernels.tiles import PASS_FLOATS, Panel
 from moorage_cpu._kernels.work import Processor, Spread, arguments, launch, share
 
-MOST_STEPS = 8
+MAX_STEPS = 8
 """No word holds more steps of the depth."""
 LINE_BYTES = 64
 AHEAD_BYTES = 4096
@@ -86,7 +86,7 @@ class Reader:
     def widened(self, first: Value, count: Value) -> Panel:
         """One pass, which starts with a word, as float32 on the stack."""
         k, width = self._k, self._vectors * self._k.lanes
-        floats = k.stack(PASS_FLOATS + MOST_STEPS * width)
+        floats = k.stack(PASS_FLOATS + MAX_STEPS * width)
         with self.words(first, first + count) as (step, words):
             place = floats + (step - first) * width
             for vector, word in enumerate(words):

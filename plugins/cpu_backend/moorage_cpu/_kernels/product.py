@@ -10,8 +10,8 @@ from moorage.plugins.compiler import Convolution, Epilogue, Launch, MatMul, Pane
 from moorage.plugins.sizes import SymInt, maximum, minimum, where
 from moorage_cpu._jit.builder import Builder, Variable
 from moorage_cpu._jit.values import BYTE, Pointer, Value
-from moorage_cpu._kernels.factors import MOST_BLOCK_ROWS, Factor
-from moorage_cpu._kernels.narrow import MOST_STEPS, Form, Reader, Records
+from moorage_cpu._kernels.factors import MAX_BLOCK_ROWS, Factor
+from moorage_cpu._kernels.narrow import MAX_STEPS, Form, Reader, Records
 from moorage_cpu._kernels.output import Output, output_buffers
 from moorage_cpu._kernels.sums import carry_pass
 from moorage_cpu._kernels.tiles import LINE, Block, Tile
@@ -78,7 +78,7 @@ class Product:
 
         factor = self.factor(k, a, k.buffer(0) + group * a.left_group, (top, bottom))
         block, output = Block(k, self.tile, bottom - top), Output(k, self.epilogue, 2)
-        sums, highs = (k.stack(MOST_BLOCK_ROWS * self.tile.columns) for _ in range(2))
+        sums, highs = (k.stack(MAX_BLOCK_ROWS * self.tile.columns) for _ in range(2))
         # Sums wait between passes. After a single pass, each tile can use the same few lines.
         sums_pitch = k.select(a.depth > a.pass_depth, self.tile.columns, 0)
         with k.busy_loop(*panels) as number, k.busy_loop(0, a.depth, a.pass_depth) as done:
@@ -164,7 +164,7 @@ def multiply(
     if isinstance(layout := task.packing, PanelLayout) and layout.storage.bits < 32:
         kernel, records = replace(kernel, form=Form.of(layout)), Records.of(layout)
         cut, dtype = (
-            cut._replace(pass_depth=round_up(cut.pass_depth, MOST_STEPS)),
+            cut._replace(pass_depth=round_up(cut.pass_depth, MAX_STEPS)),
             layout.storage.dtype,
         )
     numbers = (problem, cut, records, record)
@@ -176,7 +176,7 @@ def multiply(
 def _cut(problem: Problem, tile: Tile, cycles: int, processor: Processor) -> _Cut:
     pieces, threads = processor.pieces(cycles), processor.width(cycles)
     panels = ceil_div(problem.columns, tile.columns)
-    fewest = ceil_div(problem.rows, MOST_BLOCK_ROWS)
+    fewest = ceil_div(problem.rows, MAX_BLOCK_ROWS)
     # The larger factor is dealt among the threads and read once; the smaller stays in cache.
     by_panel = (problem.columns > problem.rows) & (problem.rows * problem.depth <= _CACHED_FLOATS)
     bundles = where(by_panel, panels, minimum(panels, ceil_div(pieces, problem.groups * fewest)))
@@ -196,7 +196,7 @@ def _best_blocks(rows: int, items_each: int, tile: Tile, threads: int) -> int:
         rounds = 4 * ceil_div(items_each * blocks, threads) + (threads > 1)
         return rounds * (2 * height + 4 + ceil_div(height, tile.rows))
 
-    fewest = ceil_div(rows, MOST_BLOCK_ROWS)
+    fewest = ceil_div(rows, MAX_BLOCK_ROWS)
     finest = max(fewest, min(fewest + 2 * threads, rows // (2 * tile.rows)))
     return min(range(fewest, finest + 1), key=time)
 
@@ -206,7 +206,7 @@ def _even_blocks(rows: int, items_each: int, tile: Tile, threads: int) -> int:
 
     A few items are cut into equal shares for the threads. Many even out by themselves.
     """
-    fewest = ceil_div(rows, MOST_BLOCK_ROWS)
+    fewest = ceil_div(rows, MAX_BLOCK_ROWS)
     if threads == 1:
         return fewest
     items = items_each * fewest

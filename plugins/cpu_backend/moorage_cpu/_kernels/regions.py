@@ -25,7 +25,7 @@ from moorage_cpu._kernels.work import (
     share,
 )
 
-_MOST_SAMPLES = 2.0**24
+_MAX_SAMPLES = 2.0**24
 """Along one side of a bin. No more are a pixel apart in float32."""
 
 
@@ -65,7 +65,7 @@ class _Side:
         start, end = (corners[at] * from_bits(a.scale) - 0.5 * centred for at in (0, 2))
         span = end - start if centred else k.max(end - start, 1.0)
         self._k, self._start, self._step = k, start, span / _real(bins)
-        each = _whole(k.intrinsic("ceil", self._step), _MOST_SAMPLES)
+        each = _whole(k.intrinsic("ceil", self._step), _MAX_SAMPLES)
         self.samples = k.select(a.samples > 0, a.samples, each)
         self._adaptive = a.samples.equals(0)
 
@@ -76,7 +76,7 @@ class _Side:
         origin = self._start + _real(number) * self._step
         # A region may be far larger than the image. Its samples are at most a pixel apart.
         reach = [(end - origin) * count / self._step for end in (-2.0, edge + 2.0)]
-        first, last = (k.min(_whole(each, _MOST_SAMPLES), self.samples) for each in reach)
+        first, last = (k.min(_whole(each, _MAX_SAMPLES), self.samples) for each in reach)
         ends = k.select(self._adaptive, first, 0), k.select(self._adaptive, last, self.samples)
         with k.loop(*ends) as sample:
             point = origin + (_real(sample) + 0.5) * self._step / count

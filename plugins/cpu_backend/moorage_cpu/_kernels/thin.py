@@ -20,7 +20,7 @@ from moorage_cpu._kernels.tiles import LINE
 from moorage_cpu._kernels.transpose import transposed
 from moorage_cpu._kernels.work import Processor, Spread, arguments, ceil_div, launch, share
 
-MOST_ROWS = 2
+MAX_ROWS = 2
 _VECTORS = 4
 _AHEAD = 32
 """How many lines of the factor ahead a kernel asks for, as a cache comes from memory."""

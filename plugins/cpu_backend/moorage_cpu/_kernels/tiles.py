@@ -18,11 +18,11 @@ from moorage_cpu._kernels.work import ceil_div
 
 LINE = 16
 """The float32 in a cache line."""
-MOST_DEPTH = 512
+MAX_DEPTH = 512
 """No pass over a panel takes more steps."""
 PASS_FLOATS = 8192
 """How much of a panel a pass covers, so that it stays in the first-level cache."""
-_MOST_ROWS = 8
+_MAX_ROWS = 8
 """Each row needs an integer register."""
 _UNROLL = 4
 
@@ -40,7 +40,7 @@ class Tile:
         """The tallest tile of this width whose sums and operands fit the registers."""
         spare = {"sse4": 2, "neon": 5}.get(target.family, 1)
         rows = (target.registers - vectors - spare) // vectors
-        return cls(min(rows, _MOST_ROWS), vectors, target.lanes)
+        return cls(min(rows, _MAX_ROWS), vectors, target.lanes)
 
     @classmethod
     def covering(cls, columns: int, target: Target) -> Tile:
@@ -69,7 +69,7 @@ class Tile:
 
     def depth(self, whole: int) -> int:
         """How many of a product's steps each pass takes."""
-        passes = ceil_div(whole, min(MOST_DEPTH, PASS_FLOATS // self.columns))
+        passes = ceil_div(whole, min(MAX_DEPTH, PASS_FLOATS // self.columns))
         return ceil_div(ceil_div(whole, passes), _UNROLL) * _UNROLL
 
     def cycles(self, rows: int, columns: int, depth: int) -> int:

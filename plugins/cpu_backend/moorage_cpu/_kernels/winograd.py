@@ -34,7 +34,7 @@ from moorage_cpu._kernels.work import (
     unravel,
 )
 
-MOST_CHANNELS = 1024
+MAX_CHANNELS = 1024
 
 # Interpolating here, and not at 1 and 2, costs nothing and makes the error several times smaller.
 _A, _B = 0.625, 1.5

@@ -12,7 +12,7 @@ from moorage.plugins.compiler import Launch
 from moorage.plugins.sizes import known, maximum, minimum, where
 from moorage_cpu._jit.builder import Builder, Variable
 from moorage_cpu._jit.library import Kernel
-from moorage_cpu._jit.scheduler import MOST_ITEMS
+from moorage_cpu._jit.scheduler import MAX_ITEMS
 from moorage_cpu._jit.targets import Target
 from moorage_cpu._jit.values import FLOAT, INT32, Value
 
@@ -50,9 +50,7 @@ class Processor:
         )
 
     def work(self, items: int, cycles: int) -> Work:
-        return Work(
-            items, where(items <= MOST_ITEMS, minimum(self.width(cycles), items), 1), cycles
-        )
+        return Work(items, where(items <= MAX_ITEMS, minimum(self.width(cycles), items), 1), cycles)
 
     def spread(self, units: int, cycles: int) -> tuple[Work, "Spread"]:
         """For a kernel whose work is `units` equal pieces, which it walks with `share`."""

@@ -16,7 +16,7 @@ from moorage_tflite_format._graph import Graph
 from moorage_tflite_format._layer import Layer, Translator
 from moorage_tflite_format._tensors import plain
 
-_MOST_DETECTIONS = 2**16
+_MAX_DETECTIONS = 2**16
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ def _options(layer: Layer) -> _Options:
         options.detections_per_class,
         options.num_classes,
     )
-    layer.require(0 < min(counts) <= max(counts) <= _MOST_DETECTIONS, "a count is out of range")
+    layer.require(0 < min(counts) <= max(counts) <= _MAX_DETECTIONS, "a count is out of range")
     layer.require(0 < options.nms_iou_threshold <= 1, "its nms_iou_threshold is out of range")
     return options
 
@@ -157,7 +157,7 @@ def _padded(graph: Graph, vector: str, length: int) -> str:
 def _non_max_suppression(layer: Layer) -> None:
     """Gives indices, then in the fifth version their scores, and last how many count."""
     graph, [most], scores = layer.graph, layer.integers(2, 1), layer.real(1)
-    layer.require(0 < most <= _MOST_DETECTIONS, "its max_output_size is out of range")
+    layer.require(0 < most <= _MAX_DETECTIONS, "its max_output_size is out of range")
     if layer.has(5) and ((sigma := layer.tensors.value(layer.input(5))) is None or sigma.any()):
         layer.refuse("it suppresses softly")
     inputs = graph("Unsqueeze", layer.real(0), [0]), graph("Unsqueeze", scores, [0, 1])

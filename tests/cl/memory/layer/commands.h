@@ -73,8 +73,8 @@ static cl_int unmap(QUEUE, cl_mem handle, void *mapped, EVENTS)
 typedef struct Arguments {
     struct Arguments *next;
     cl_kernel kernel;
-    long serials[MOST_ARGUMENTS];
-    unsigned short sizes[MOST_ARGUMENTS];
+    long serials[MAX_ARGUMENTS];
+    unsigned short sizes[MAX_ARGUMENTS];
 } Arguments;
 
 static Arguments *kernels;
@@ -102,7 +102,7 @@ static cl_kernel create_kernel(cl_program program, const char *name, cl_int *sta
 static cl_int set_argument(cl_kernel kernel, cl_uint index, size_t size, const void *value)
 {
     Memory *memory = value && size == sizeof(cl_mem) ? find(*(cl_mem *)value, 0) : NULL;
-    if (index >= MOST_ARGUMENTS) return broken("a kernel's arguments are too large");
+    if (index >= MAX_ARGUMENTS) return broken("a kernel's arguments are too large");
     arguments_of(kernel)->serials[index] = memory ? memory->serial : 0;
     arguments_of(kernel)->sizes[index] = size;
     return driver->clSetKernelArg(kernel, index, size, value);
@@ -111,7 +111,7 @@ static cl_int set_argument(cl_kernel kernel, cl_uint index, size_t size, const v
 static uint64_t digest_unprotected(QUEUE, const long *arguments)
 {
     uint64_t digest = 0;
-    for (int index = 0; index < MOST_ARGUMENTS; index++) {
+    for (int index = 0; index < MAX_ARGUMENTS; index++) {
         Memory *memory = arguments[index] ? find(NULL, arguments[index]) : NULL;
         if (!memory || memory->kind == ARM_PROTECTED) continue;
         unsigned char *bytes = malloc(memory->size);
@@ -128,7 +128,7 @@ static cl_int check_limits(QUEUE, cl_kernel kernel, cl_uint rank, const size_t *
     size_t argument_bytes = 0, items = 1;
     cl_ulong local_bytes;
     cl_device_id device;
-    for (int index = 0; index < MOST_ARGUMENTS; index++) argument_bytes += sizes[index];
+    for (int index = 0; index < MAX_ARGUMENTS; index++) argument_bytes += sizes[index];
     for (cl_uint axis = 0; group && axis < rank; axis++) items *= group[axis];
     driver->clGetCommandQueueInfo(queue, CL_QUEUE_DEVICE, sizeof device, &device, NULL);
     driver->clGetKernelWorkGroupInfo(kernel, device, CL_KERNEL_LOCAL_MEM_SIZE, sizeof local_bytes,
@@ -146,7 +146,7 @@ static cl_int launch(QUEUE, cl_kernel kernel, cl_uint rank, const size_t *offset
     if (check_limits(queue, kernel, rank, group)) return CL_OUT_OF_RESOURCES;
     const long *arguments = arguments_of(kernel)->serials;
     int secret = 0;
-    for (int index = 0; index < MOST_ARGUMENTS; index++) {
+    for (int index = 0; index < MAX_ARGUMENTS; index++) {
         if (!arguments[index]) continue;
         Memory *memory = find(NULL, arguments[index]);
         if (!memory) return broken("a kernel uses a buffer that was released");

@@ -1,6 +1,6 @@
 // What the device says of itself, and what its compiler takes.
 
-static struct { cl_device_info what; size_t size; char value[4096]; } facts[MOST_FACTS];
+static struct { cl_device_info what; size_t size; char value[4096]; } facts[MAX_FACTS];
 
 void report(cl_device_info what, const void *value, size_t size)
 {

@@ -32,7 +32,7 @@ enum Trait {
     NO_COMPILER = 1 << 13,
 };
 enum Kind { PLAIN, SHADOWED, ARM_IMPORT, ARM_PROTECTED, EXTERNAL, QUALCOMM_IMPORT };
-enum { LINE = 64, CACHE = 4 * 4096, MOST_ARGUMENTS = 1024, MOST_FACTS = 32 };
+enum { LINE = 64, CACHE = 4 * 4096, MAX_ARGUMENTS = 1024, MAX_FACTS = 32 };
 
 typedef struct Memory {
     struct Memory *next;

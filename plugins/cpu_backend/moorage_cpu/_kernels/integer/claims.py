@@ -16,7 +16,7 @@ from moorage_cpu._kernels.tiles import Tile
 from moorage_cpu._kernels.work import Processor
 
 DTYPES = frozenset({"int8", "uint8", "int32"})
-_MOST_INTERLEAVED = 4
+_MAX_INTERLEAVED = 4
 
 
 def claim(anchor: Anchor, target: Target) -> Claim:
@@ -27,14 +27,14 @@ def claim(anchor: Anchor, target: Target) -> Claim:
         panels = _panels(1, shape[1], shape[0], anchor.weight_range, target)
         return Claim(packing=Packing(panels.shape, panels, dots.INT8), epilogue_dtypes=DTYPES)
     filters, channels, taps_y, taps_x = shape
-    if channels == 1 and filters == groups > 1 and taps_y * taps_x <= depthwise.MOST_TAPS:
+    if channels == 1 and filters == groups > 1 and taps_y * taps_x <= depthwise.MAX_TAPS:
         terms = terms_for(anchor.weight_range, target)
         layout = ByteFilters(filters, taps_y, taps_x, target.lanes, terms)
         packing = Packing(layout.shape, layout, np.dtype(np.int32))
         return Claim(packing=packing, epilogue_dtypes=DTYPES, wide_output=True)
     panels = _panels(groups, filters // groups, math.prod(shape[1:]), anchor.weight_range, target)
     return Claim(
-        reads="any" if channels * groups <= _MOST_INTERLEAVED else "channels_last",
+        reads="any" if channels * groups <= _MAX_INTERLEAVED else "channels_last",
         packing=Packing(panels.shape, panels, dots.INT8),
         epilogue_dtypes=DTYPES,
         wide_output=True,

@@ -19,11 +19,11 @@ from moorage_cpu._kernels.integer.packing import ByteFilters
 from moorage_cpu._kernels.output import Output, output_buffers
 from moorage_cpu._kernels.work import Processor, Spread, arguments, ceil_div, launch, part, share
 
-MOST_TAPS = 128
+MAX_TAPS = 128
 """A window is unrolled."""
 _UNIT_PIXELS = 56
 """A unit has about this many, over which to spread the loading of a vector's weights."""
-_MOST_COLUMNS = 128
+_MAX_COLUMNS = 128
 
 
 class _Channels(NamedTuple):
@@ -159,7 +159,7 @@ def depthwise(task: Convolution, filters: ByteFilters, processor: Processor) -> 
     cycles = images * g.out_height * g.out_width * math.prod(filters.shape[:2]) * 2
     rows = ceil_div(_UNIT_PIXELS, g.out_width)
     down = minimum(maximum(g.out_height // rows, processor.width(cycles)), g.out_height)
-    across = ceil_div(g.out_width, _MOST_COLUMNS)
+    across = ceil_div(g.out_width, _MAX_COLUMNS)
     record = _Channels(channels, output_pitch(task), int(task.zero is not None), down, across)
     work, spread = processor.spread(images * down * across, cycles)
     buffers = (task.input.buffer, zero_buffer(task), task.weights.buffer, *output_buffers(task))

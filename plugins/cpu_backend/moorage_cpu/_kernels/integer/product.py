@@ -31,7 +31,7 @@ from moorage_cpu._kernels.work import (
 
 _LINE = 64
 """The bytes of a cache line, and of the longest vector."""
-_MOST_ROWS = 256
+_MAX_ROWS = 256
 _BLOCK_BYTES = 256 * 1024
 """A block's rows take about this much at most, so that they stay in the second-level cache."""
 _SCRATCH = "rows"
@@ -84,7 +84,7 @@ class IntegerProduct:
         byte, zero = self.dot.zero(k, 1, a.has_zero)
         rows = Rows(k, a, self.dot, k.buffer(3, BYTE) + k.thread * a.scratch_bytes, byte)
         rows.fetch(self.source, group, top, bottom)
-        totals = k.stack(_MOST_ROWS, INT32)
+        totals = k.stack(_MAX_ROWS, INT32)
         if self.offsets:
             with k.busy_loop(0, bottom - top) as row:
                 totals[row] = rows.total(row)
@@ -242,7 +242,7 @@ def _cut(
 ) -> _Cut:
     rows, tile, count = problem.rows, panels.tile, panels.shape[1]
     most = min(
-        max(_BLOCK_BYTES // (problem.row_levels * 4 // panels.terms), 4 * tile.rows), _MOST_ROWS
+        max(_BLOCK_BYTES // (problem.row_levels * 4 // panels.terms), 4 * tile.rows), _MAX_ROWS
     )
     fewest, threads = ceil_div(rows, most), processor.width(cycles)
     wanted = ceil_div(minimum(processor.pieces(cycles), 4 * threads), panels.groups)

@@ -34,10 +34,10 @@ class _Scan:
         self.axis, self.reverse = op.axis(axis, self.x.rank), op.integer("reverse", 0)
         self.length, self.lag = self.x.shape[self.axis], int(bool(op.integer("exclusive", 0)))
         if not self.lag:  # The interpreter takes a serial formula one element at a time.
-            turned = (self.axis,) if self.reverse else ()
+            flipped = (self.axis,) if self.reverse else ()
             dtype = FLOAT64 if self.x.dtype.kind == "f" else self.x.dtype
             op.shortcut = lambda array, *_: np.flip(
-                ufunc.accumulate(np.flip(array, turned), self.axis, dtype), turned
+                ufunc.accumulate(np.flip(array, flipped), self.axis, dtype), flipped
             )
 
     def at(self, index: Index, offset: int) -> Index:

@@ -11,7 +11,7 @@ from moorage.graph.meaning import static_inputs
 from moorage.graph.values import Node, Tensor
 
 
-def loaded(node: Node) -> list[Tensor]:
+def data_inputs(node: Node) -> list[Tensor]:
     """The inputs whose elements a node reads when it runs."""
     if node.op in ("Shape", "Size") and not node.domain:
         return []
@@ -40,7 +40,7 @@ def with_scalar(node: Node | None) -> tuple[Tensor, float] | None:
     return None
 
 
-class Flow:
+class DataFlow:
     """The nodes whose results reach `outputs` as data. What only decides shapes never runs."""
 
     def __init__(self, nodes: Sequence[Node], outputs: Collection[str]) -> None:
@@ -50,14 +50,14 @@ class Flow:
         for node in reversed(nodes):
             if any(t.name in outputs or t.name in self.readers for t in node.writes):
                 self.nodes.append(node)
-                for tensor in loaded(node):
+                for tensor in data_inputs(node):
                     self.readers[tensor.name].append(node)
         self.nodes.reverse()
-        self._makers = {tensor.name: node for node in self.nodes for tensor in node.writes}
+        self._producers = {tensor.name: node for node in self.nodes for tensor in node.writes}
 
-    def maker(self, tensor: Tensor | None, *ops: str) -> Node | None:
+    def producer(self, tensor: Tensor | None, *ops: str) -> Node | None:
         """The node that makes a tensor, if it is one of these standard operators."""
-        node = self._makers.get(tensor.name) if tensor else None
+        node = self._producers.get(tensor.name) if tensor else None
         return node if node and node.op in ops and not node.domain else None
 
     def needs(self, node: Node) -> bool:
@@ -67,25 +67,25 @@ class Flow:
     def bypass(self, node: Node, reader: Node) -> None:
         """Note that `reader` takes this node's inputs, and does its work itself."""
         self._forget(reader, node.writes)
-        for tensor in loaded(node):
+        for tensor in data_inputs(node):
             self.readers[tensor.name].append(reader)
         if not self.needs(node):
-            self._forget(node, loaded(node))
+            self._forget(node, data_inputs(node))
 
     def _forget(self, reader: Node, tensors: Iterable[Tensor]) -> None:
         for name in (tensor.name for tensor in tensors):
             self.readers[name] = [node for node in self.readers[name] if node is not reader]
 
-    def private(self, tensor: Tensor, nodes: Collection[Node]) -> bool:
+    def only_read_by(self, tensor: Tensor, nodes: Collection[Node]) -> bool:
         """Whether nothing needs the tensor but these nodes."""
         readers = self.readers.get(tensor.name, ())
         return tensor.name not in self.outputs and all(reader in nodes for reader in readers)
 
-    def closed(self, nodes: Iterable[Node], result: Tensor) -> bool:
+    def is_self_contained(self, nodes: Iterable[Node], result: Tensor) -> bool:
         """Whether `result` is all that others need of these nodes."""
         inside = set(nodes)
         made = (tensor for node in inside for tensor in node.writes)
-        return all(t.name == result.name or self.private(t, inside) for t in made)
+        return all(t.name == result.name or self.only_read_by(t, inside) for t in made)
 
     def in_order(self, nodes: Iterable[Node]) -> tuple[Node, ...]:
         inside = set(nodes)

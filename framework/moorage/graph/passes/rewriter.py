@@ -23,7 +23,7 @@ _OPSET = 18
 _CODES = {dtype: code for code, dtype in DTYPES.items()}
 
 
-class Sketch:
+class Rewriter:
     """Standard nodes in the making, named after their `origin`. Work on constants is folded."""
 
     def __init__(self, origin: Node, names: Names) -> None:
@@ -32,9 +32,9 @@ class Sketch:
         self.nodes: list[Node] = []
         self._folder = Folder()
 
-    def inner(self) -> Sketch:
+    def inner(self) -> Rewriter:
         """One for a nested graph."""
-        return Sketch(self.origin, self.names)
+        return Rewriter(self.origin, self.names)
 
     def graph(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Subgraph:
         return Subgraph(tuple(self.nodes), tuple(inputs), tuple(outputs))

@@ -13,7 +13,7 @@ from dataclasses import replace
 
 from moorage.errors import InputError
 from moorage.graph.formula import INDEX, Axis, Const, Expr, Formula, Load
-from moorage.graph.loops import Loop, Way
+from moorage.graph.loops import Loop, ScanAxis
 from moorage.graph.operators.terms import Term, checked
 from moorage.graph.values import Node, Tensor
 from moorage.plugins._program import Step
@@ -37,7 +37,7 @@ class LoopWriter:
         self._turn = builder.own(loop.turn)._replace(shape=(), strides=())
         self._carried = [builder.own(tensor) for tensor in loop.carried]
         self._stacks = [builder.own(t) if t else None for t in node.outputs[len(loop.initial) :]]
-        self._endless = loop.conditional and not known(loop.count <= max_turns)
+        self._needs_limit = loop.conditional and not known(loop.count <= max_turns)
         self._fault = (
             f"{node} would not have ended after {max_turns} turns. "
             "If it needs more, raise the option 'max_turns'."
@@ -52,7 +52,7 @@ class LoopWriter:
             builder.move(builder.place(first), place, "initial")
         if not known(loop.count == 0):
             builder.map(self._turn, Const(0, INDEX), {}, "first turn")
-            with builder.apart() as steps:
+            with builder.loop_body() as steps:
                 self._turn_steps(body)
             self._enclose(_in_place(steps, self._carried, builder.fills))
         results = zip(self._node.outputs, (*self._carried, *self._stacks), strict=True)
@@ -71,7 +71,7 @@ class LoopWriter:
         for update, place in zip(updates, self._carried, strict=True):
             builder.move(update, place, "carry")
         following = Term(_TURN) + 1
-        if self._endless:
+        if self._needs_limit:
             following = checked(following, self._max_turns + 1, wrap=False)
         with builder.failing_with(self._fault):
             builder.map(self._turn, following.expr, {"turn": self._turn}, "next turn")
@@ -95,7 +95,7 @@ class LoopWriter:
         unchanged = place.buffer == own.buffer and place.is_arranged_as(own)
         if unchanged or all(place.buffer != each.buffer for each in self._carried):
             return place
-        aside = self._builder.spare(tensor.name, place.dtype, place.shape)
+        aside = self._builder.temporary(tensor.name, place.dtype, place.shape)
         self._builder.move(place, aside, "set aside")
         return aside
 
@@ -110,7 +110,9 @@ class LoopWriter:
         made = {name for step in steps for name in (*step.writes, *step.scratch)}
         outer = tuple(name for step in steps for name in step.reads if name not in made)
         count = (
-            minimum(self._loop.count, self._max_turns + 1) if self._endless else self._loop.count
+            minimum(self._loop.count, self._max_turns + 1)
+            if self._needs_limit
+            else self._loop.count
         )
         repeat = Repeat(count, self._carried[0].buffer if self._loop.conditional else None)
         self._builder.add(Step(label="repeat", reads=kept, writes=own, data=repeat))
@@ -118,7 +120,7 @@ class LoopWriter:
         self._builder.add(Step(label="again", reads=own + outer, writes=own, data=Again()))
 
 
-def _along(place: StridedView, way: Way) -> StridedView:
+def _along(place: StridedView, way: ScanAxis) -> StridedView:
     """With the turns along its first axis, in their order."""
     others = (axis for axis in range(len(place.shape)) if axis != way.axis)
     place = place.permuted((way.axis, *others))
@@ -137,8 +139,8 @@ def _hoisted(steps: Sequence[Step], own: Sequence[str]) -> tuple[list[Step], lis
     once, others, depth = list[Step](), list[Step](), 0
     for step in steps:
         depth += isinstance(step.data, Repeat)
-        steady = not depth and not any(writers[name] for name in step.reads)
-        if steady and all(writers[name] == 1 for name in step.writes):
+        invariant = not depth and not any(writers[name] for name in step.reads)
+        if invariant and all(writers[name] == 1 for name in step.writes):
             writers.subtract(step.writes)
             once.append(step)
         else:
@@ -160,8 +162,8 @@ def _in_place(
         writers = [at for at, step in enumerate(steps) if new in step.writes]
         if len(writers) != 1 or not fills(place._replace(buffer=new)):
             continue
-        maker, *later = steps[writers[0] :]
-        if (old not in maker.reads or (new, old) in maker.in_place) and not any(
+        producer, *later = steps[writers[0] :]
+        if (old not in producer.reads or (new, old) in producer.in_place) and not any(
             old in step.reads for step in later
         ):
             steps = [_renamed(step, new, old) for step in steps if step is not carry]

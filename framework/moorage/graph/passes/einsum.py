@@ -11,7 +11,7 @@ from moorage.graph import meaning
 from moorage.graph.operators.builder import Builder
 from moorage.graph.operators.matrices import einsum_labels
 from moorage.graph.operators.terms import FLOAT32
-from moorage.graph.passes.sketch import Sketch
+from moorage.graph.passes.rewriter import Rewriter
 from moorage.graph.values import Dim, Tensor
 
 
@@ -25,9 +25,9 @@ class _Factor(NamedTuple):
         return (self.tensor.shape or ())[self.labels.index(label)]
 
 
-def product(sketch: Sketch) -> bool:
+def product(rewriter: Rewriter) -> bool:
     """Unless it takes a diagonal, or has no sum that rows and columns share."""
-    node, tensors = sketch.origin, list(sketch.origin.reads)
+    node, tensors = rewriter.origin, list(rewriter.origin.reads)
     plain = all(tensor.shape and tensor.dtype == FLOAT32 for tensor in tensors)
     if len(tensors) != 2 or not plain or meaning.undefined(node):
         return False
@@ -46,42 +46,42 @@ def product(sketch: Sketch) -> bool:
     if not columns:  # a backend has kernels for one row, but not for one column
         left, right, rows, columns = right, left, columns, rows
     a, b = (
-        _ordered(sketch, left, batch + rows + inner),
-        _ordered(sketch, right, batch + columns + inner),
+        _ordered(rewriter, left, batch + rows + inner),
+        _ordered(rewriter, right, batch + columns + inner),
     )
-    a, b = _stretched(sketch, a, b, inner), _stretched(sketch, b, a, inner)
+    a, b = _stretched(rewriter, a, b, inner), _stretched(rewriter, b, a, inner)
     stack = [_broadcast(a.dim(label), b.dim(label)) for label in batch]
-    first, second = (_matrices(sketch, each, len(batch), len(inner)) for each in (a, b))
-    second = sketch.transposed(second, *range(len(batch)), len(batch) + 1, len(batch))
+    first, second = (_matrices(rewriter, each, len(batch), len(inner)) for each in (a, b))
+    second = rewriter.transposed(second, *range(len(batch)), len(batch) + 1, len(batch))
     shape = (*stack, (first.shape or ())[-2], (second.shape or ())[-1])
-    result = sketch.add("MatMul", first, second, shape=shape)
-    free = [sketch.sizes(each.tensor, len(batch), -len(inner)) for each in (a, b)]
-    sizes = sketch.joined(sketch.sizes(result, 0, -2), *free)
+    result = rewriter.add("MatMul", first, second, shape=shape)
+    free = [rewriter.sizes(each.tensor, len(batch), -len(inner)) for each in (a, b)]
+    sizes = rewriter.joined(rewriter.sizes(result, 0, -2), *free)
     dims = (*stack, *map(a.dim, rows), *map(b.dim, columns))
-    result = sketch.add("Reshape", result, sizes, shape=dims, allowzero=1)
+    result = rewriter.add("Reshape", result, sizes, shape=dims, allowzero=1)
     made = batch + rows + columns
-    sketch.give(sketch.transposed(result, *map(made.index, kept)), next(node.writes))
+    rewriter.give(rewriter.transposed(result, *map(made.index, kept)), next(node.writes))
     return True
 
 
-def _ordered(sketch: Sketch, factor: _Factor, labels: Sequence[str]) -> _Factor:
+def _ordered(rewriter: Rewriter, factor: _Factor, labels: Sequence[str]) -> _Factor:
     """With these axes in this order, and summed over its others."""
     tensor, own = factor
     left = [label for label in own if label in labels]
     if summed := [axis for axis, label in enumerate(own) if label not in labels]:
         shape = list(map(factor.dim, left))
-        tensor = sketch.add("ReduceSum", tensor, summed, shape=shape, keepdims=0)
-    return _Factor(sketch.transposed(tensor, *map(left.index, labels)), labels)
+        tensor = rewriter.add("ReduceSum", tensor, summed, shape=shape, keepdims=0)
+    return _Factor(rewriter.transposed(tensor, *map(left.index, labels)), labels)
 
 
-def _stretched(sketch: Sketch, own: _Factor, other: _Factor, inner: Sequence[str]) -> _Factor:
+def _stretched(rewriter: Rewriter, own: _Factor, other: _Factor, inner: Sequence[str]) -> _Factor:
     """Einsum broadcasts the axes that it sums over too, which MatMul does not."""
     pairs = [(own.dim(label), other.dim(label)) for label in inner]
     if all(theirs == 1 or (isinstance(ours, int) and ours != 1) for ours, theirs in pairs):
         return own
     shape = (*(own.tensor.shape or ())[: -len(inner)], *(_broadcast(*pair) for pair in pairs))
-    sizes = sketch.sizes(other.tensor, -len(inner), None)
-    return own._replace(tensor=sketch.add("Expand", own.tensor, sizes, shape=shape))
+    sizes = rewriter.sizes(other.tensor, -len(inner), None)
+    return own._replace(tensor=rewriter.add("Expand", own.tensor, sizes, shape=shape))
 
 
 def _broadcast(first: Dim, second: Dim) -> Dim:
@@ -89,14 +89,16 @@ def _broadcast(first: Dim, second: Dim) -> Dim:
     return fixed[0] if fixed else 1 if first == second == 1 else None
 
 
-def _matrices(sketch: Sketch, factor: _Factor, batch: int, inner: int) -> Tensor:
+def _matrices(rewriter: Rewriter, factor: _Factor, batch: int, inner: int) -> Tensor:
     """With its free axes as one, and then its summed ones as one."""
     tensor, dims = factor.tensor, factor.tensor.shape or ()
     spans = (batch, -inner), (-inner, None)
-    lengths = [sketch.add("ReduceProd", sketch.sizes(tensor, *span), shape=(1,)) for span in spans]
+    lengths = [
+        rewriter.add("ReduceProd", rewriter.sizes(tensor, *span), shape=(1,)) for span in spans
+    ]
     shape = (*dims[:batch], *(_product(dims[slice(*span)]) for span in spans))
-    sizes = sketch.joined(sketch.sizes(tensor, 0, batch), *lengths)
-    return sketch.add("Reshape", tensor, sizes, shape=shape, allowzero=1)
+    sizes = rewriter.joined(rewriter.sizes(tensor, 0, batch), *lengths)
+    return rewriter.add("Reshape", tensor, sizes, shape=shape, allowzero=1)
 
 
 def _product(dims: Sequence[Dim]) -> Dim:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from moorage.graph.values import Node, Tensor
-from moorage.plugins.compiler._flow import Flow, scalar
+from moorage.plugins.compiler._data_flow import DataFlow, scalar
 from moorage.plugins.compiler._quantisers import Quantiser
 
 _MOVES = (
@@ -19,19 +19,19 @@ def moving_levels(nodes: Sequence[Node], outputs: Collection[str]) -> Sequence[N
     """The nodes, where a QuantizeLinear that only undoes a DequantizeLinear is the move between."""
     if not any(node.op == "QuantizeLinear" for node in nodes):
         return nodes
-    flow = Flow(nodes, outputs)
+    flow = DataFlow(nodes, outputs)
     return [_as_move(node, flow) or node for node in nodes]
 
 
-def _as_move(node: Node, flow: Flow) -> Node | None:
+def _as_move(node: Node, flow: DataFlow) -> Node | None:
     after = Quantiser.of(node) if node.op == "QuantizeLinear" else None
-    move = flow.maker(after.source, *_MOVES) if after else None
+    move = flow.producer(after.source, *_MOVES) if after else None
     if after is None or move is None or not 1e-30 < (scalar(after.scale) or 0) < 1e30:
         return None
     count, result = len(move.inputs) if move.op == "Concat" else 1, next(node.writes)
     inputs: list[Tensor | None] = list(move.inputs)
     for position, moved in enumerate(move.inputs[:count]):
-        before = Quantiser.of(flow.maker(moved, "DequantizeLinear"))
+        before = Quantiser.of(flow.producer(moved, "DequantizeLinear"))
         if not (before and before.source.dtype == result.dtype and _alike(before, after)):
             return None
         inputs[position] = before.source
