@@ -12,7 +12,7 @@ from pathlib import Path
 import moorage
 from benchmarks import models
 from moorage.planning import Buffer, plan, read_csv
-from moorage.planning._engine import compiled
+from moorage.planning._solver import compiled
 
 INSTANCES = Path(__file__).resolve().parents[2] / "shared" / "data" / "planning"
 MIB = 1 << 20

@@ -105,5 +105,5 @@ def test_the_oldest_files_go_when_there_are_too_many(tmp_path, monkeypatch, comp
 
 
 def test_a_bound_program_keeps_code_that_the_library_has_dropped(monkeypatch):
-    monkeypatch.setattr(library, "_KEPT", 0)
+    monkeypatch.setattr(library, "_CACHED_KERNELS", 0)
     run_with("")

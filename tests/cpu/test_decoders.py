@@ -37,7 +37,7 @@ def test_attention_over_shared_heads(attending, batch, queries, keys, hidden, bl
     expected = attended(given)
     assert_close(network.run(given)["y"], np.nan_to_num(expected) if guarded else expected, 1e-5)
     kernels = [step.label.split()[-1] for step in network.profile(given).steps]
-    assert kernels[:3] == ["Attend", "Weigh", "Merge"]
+    assert kernels[:3] == ["Attend", "PartialAttention", "Merge"]
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -52,7 +52,9 @@ def test_a_layer_is_fused_and_no_head_is_repeated(runtime, form):
 
     layer = labels(2) - labels(1)
     kernels = Counter(label.split()[-1] for label in layer.elements())
-    assert [kernels[name] for name in ("Normalise", "Rotate", "Weigh")] == [2, 2, 1], layer
+    assert [kernels[name] for name in ("Normalise", "Rotate", "PartialAttention")] == [2, 2, 1], (
+        layer
+    )
     assert all("MatMul" in label for label in layer if "Expand" in label or "Sigmoid" in label)
 
 
@@ -111,7 +113,7 @@ def test_a_cache_of_float16_is_read_where_it_lies(runtime, groups):
             steps = state.copy().profile(given).steps
             assert_close(state.run(given)["y"], expected["y"], 2e-3)
         assert [step.label.split()[-1] for step in steps if step.label.startswith("Cast+")].count(
-            "Weigh"
+            "PartialAttention"
         ) == 1
 
 

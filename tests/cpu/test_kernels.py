@@ -159,7 +159,7 @@ def test_a_few_rows_by_a_factor_that_is_not_packed(agrees, rows, depth, columns,
     )
     y = graph.MatMul(a, graph.Transpose(b, perm=[0, 2, 1]) if turned else b)
     y = graph.Add(graph.Add(y, graph.weight(columns)), graph.input("c", (3, rows, columns)))
-    agrees(graph.model(y=y), "Dots" if turned else "Combination")
+    agrees(graph.model(y=y), "Dots" if turned else "WeightedRows")
 
 
 def test_gelu_after_a_product(agrees):
@@ -215,7 +215,7 @@ def test_attention(agrees, queries, keys, depth, mask):
     feeds = random_feeds(model)
     if shape:
         feeds["mask"][..., 1::2] = -np.inf
-    agrees(model, "Attend" if queries > 8 else "Weigh", feeds)
+    agrees(model, "Attend" if queries > 8 else "PartialAttention", feeds)
 
 
 def test_a_new_batch_size_or_length_compiles_nothing(caplog):

@@ -13,7 +13,7 @@ from moorage.planning import (
     Buffer,
     InfeasibleError,
     TimeLimitError,
-    _engine,
+    _solver,
     _state,
     plan,
     read_csv,
@@ -38,7 +38,7 @@ STUBBORN = brimful(seed=0, capacity=1000, steps=150, alignments=(1, 1, 1, 2))
 def search_fits(buffers, capacity):
     """The search's own verdict, with no help from greedy."""
     try:
-        offsets = Stretch(buffers).fit(capacity, _engine.Solver())
+        offsets = Stretch(buffers).fit(capacity, _solver.Solver())
     except NoFit:
         return False
     return plan(buffers, lambda _: offsets).size <= capacity
@@ -63,7 +63,7 @@ def test_search_matches_brute_force(buffers):
     "seeds", [range(160), pytest.param(range(160, 2000), marks=pytest.mark.full)]
 )
 def test_verdicts_on_brimful_arenas_match_trying_every_offset(seeds, monkeypatch):
-    monkeypatch.setattr(_engine, "INTERPRETED_WORK", 0)
+    monkeypatch.setattr(_solver, "INTERPRETED_WORK", 0)
     verdicts = set()
     for seed in seeds:
         capacity, alignments = 5 + seed % 4, (1,) if seed % 3 else (1, 1, 1, 1, 2)
@@ -127,8 +127,8 @@ def test_the_plan_does_not_depend_on_when_the_kernel_is_compiled(monkeypatch):
     buffers = jigsaw(1, pieces=40)
     plans = []
     for work in (0, 20_000, 10**12):
-        monkeypatch.setattr(_engine, "INTERPRETED_WORK", work)
-        plans.append(Stretch(sorted(buffers, key=lambda b: b.lower)).fit(1024, _engine.Solver()))
+        monkeypatch.setattr(_solver, "INTERPRETED_WORK", work)
+        plans.append(Stretch(sorted(buffers, key=lambda b: b.lower)).fit(1024, _solver.Solver()))
     assert plans[0] == plans[1] == plans[2]
 
 
@@ -187,7 +187,7 @@ print(plan(jigsaw(0, pieces=100), capacity=1024).size)
 
 
 def test_without_numba_auto_keeps_greedys_plan_and_search_says_why(monkeypatch):
-    monkeypatch.setattr(_engine, "compiled", _engine.compiled.__wrapped__)
+    monkeypatch.setattr(_solver, "compiled", _solver.compiled.__wrapped__)
     monkeypatch.setitem(sys.modules, "numba.extending", None)
     buffers = jigsaw(0, pieces=100, capacity=MIB)
     assert plan(buffers) == plan(buffers, "greedy")

@@ -13,7 +13,7 @@ import typer
 from typer.core import TyperCommand
 
 from moorage.cli import bench, check, compile, demo, listing, plan, run
-from moorage.cli.console import complain, progress_bars, results_apart
+from moorage.cli.console import print_notice, progress_bars, stdout_for_results
 from moorage.errors import MoorageError
 
 app = typer.Typer(
@@ -46,7 +46,7 @@ class _Command(TyperCommand):
 
 
 for command in _COMMANDS:
-    app.command(cls=_Command)(results_apart()(command))
+    app.command(cls=_Command)(stdout_for_results()(command))
 
 
 def _print_version(wanted: bool) -> None:
@@ -72,17 +72,17 @@ def _root(
 def main(arguments: list[str] | None = None) -> None:
     try:
         with warnings.catch_warnings(), progress_bars():
-            warnings.showwarning = lambda message, *_, **__: complain("Warning", message)
+            warnings.showwarning = lambda message, *_, **__: print_notice("Warning", message)
             app(arguments, prog_name="moorage")
     except MoorageError as error:
-        complain("Error", error)
+        print_notice("Error", error)
         sys.exit(1)
     except MemoryError:
-        complain("Error", "This machine ran out of memory.")
+        print_notice("Error", "This machine ran out of memory.")
         sys.exit(1)
     except BrokenPipeError:  # the reader left early, as `head` does
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
     except OSError as error:  # such as a full disk under standard output
-        complain("Error", error)
+        print_notice("Error", error)
         sys.exit(1)

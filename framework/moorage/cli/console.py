@@ -20,7 +20,7 @@ _PATIENCE_SECONDS = 1.0
 """Seconds of work before a bar appears."""
 
 
-class _Diversion:
+class _StderrProxy:
     """Stands in for standard output, and passes what it is given to standard error."""
 
     def __init__(self, results: TextIO) -> None:
@@ -31,14 +31,14 @@ class _Diversion:
 
 
 @contextmanager
-def results_apart() -> Iterator[None]:
+def stdout_for_results() -> Iterator[None]:
     """Keep what a plugin or an allocator prints out of the results, which may be JSON."""
-    with redirect_stdout(cast("TextIO", _Diversion(_results()))):
+    with redirect_stdout(cast("TextIO", _StderrProxy(_results()))):
         yield
 
 
 def _results() -> TextIO:
-    return sys.stdout.results if isinstance(sys.stdout, _Diversion) else sys.stdout
+    return sys.stdout.results if isinstance(sys.stdout, _StderrProxy) else sys.stdout
 
 
 def _console(*, stderr: bool = False) -> Console:
@@ -55,7 +55,7 @@ def say(line: object = "", style: str = "") -> None:
     _console().print(_text(line, style), soft_wrap=True)
 
 
-def complain(kind: str, message: object) -> None:
+def print_notice(kind: str, message: object) -> None:
     _clear_bars()
     label = Text(f"{kind}: ", "bold red" if kind == "Error" else "bold yellow")
     _console(stderr=True).print(label + _text(message), soft_wrap=True)

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from moorage.cli import files, flags
-from moorage.cli.console import complain
+from moorage.cli.console import print_notice
 from moorage.cli.sizes import Sizes
 from moorage.errors import unknown
 from moorage.formats.load import load
@@ -27,7 +27,9 @@ def managers_of(
     inputs = sizes.largest(declared)
     shapes = {name: feed.shape for name, feed in files.random_inputs(inputs).items()}
     if not all(tensor.sized for tensor in inputs.values()):
-        complain("Note", "This is the plan for a batch of 1. Choose another with --shape or --dim.")
+        print_notice(
+            "Note", "This is the plan for a batch of 1. Choose another with --shape or --dim."
+        )
     with Trainer(
         runtime,
         model,

@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image, ImageOps
 from PIL.TiffImagePlugin import BITSPERSAMPLE, PHOTOMETRIC_INTERPRETATION, SAMPLEFORMAT
 
-from moorage.cli.console import complain
+from moorage.cli.console import print_notice
 from moorage.errors import InputError
 from moorage.graph.values import Array
 
@@ -36,7 +36,7 @@ def read_pixels(path: Path, channels: int, size: tuple[int, int] | None) -> Arra
 def _flattened(opened: Image.Image, name: str) -> Image.Image:
     """An image of 8-bit samples, or of grey floats from 0 to 255."""
     if getattr(opened, "is_animated", False) and opened.format != "MPO":  # a photo and its preview
-        complain("Note", f"{name} holds several pictures. Only the first is used.")
+        print_notice("Note", f"{name} holds several pictures. Only the first is used.")
     tags = dict(getattr(opened, "tag_v2", {}))
     image = ImageOps.exif_transpose(opened)
     if image.mode == "L" and _SIGNED in tags.get(SAMPLEFORMAT, ()):
@@ -47,11 +47,11 @@ def _flattened(opened: Image.Image, name: str) -> Image.Image:
         if tags.get(PHOTOMETRIC_INTERPRETATION) == _WHITE_IS_ZERO:  # Pillow turns only 8-bit ones
             grey = 255 - grey
         if "transparency" in image.info:
-            grey = _on_paper(grey, samples != image.info["transparency"], name)
+            grey = _on_background(grey, samples != image.info["transparency"], name)
         return Image.fromarray(grey.clip(0, 255).astype(np.float32))
     if image.has_transparency_data:
         layers = np.asarray(image.convert("RGBA"))
-        colours = _on_paper(layers[..., :3], layers[..., 3:] / np.float32(255), name)
+        colours = _on_background(layers[..., :3], layers[..., 3:] / np.float32(255), name)
         return Image.fromarray(np.rint(colours).astype(np.uint8))
     return image
 
@@ -81,12 +81,14 @@ def _no_range(samples: Array, name: str) -> InputError:
     )
 
 
-def _on_paper(colours: Array, opacity: Array, name: str) -> Array:
+def _on_background(colours: Array, opacity: Array, name: str) -> Array:
     """On white, or on black if the picture would not show on white."""
     if opacity.min() == 1:
         return colours
     on_black: Array = colours * opacity
     on_white: Array = on_black + np.float32(255) * (1 - opacity)
     vanishes = on_white.min() >= _NEARLY_WHITE and on_black.max() > 255 - _NEARLY_WHITE
-    complain("Note", f"What is transparent in {name} is made {'black' if vanishes else 'white'}.")
+    print_notice(
+        "Note", f"What is transparent in {name} is made {'black' if vanishes else 'white'}."
+    )
     return on_black if vanishes else on_white

@@ -13,7 +13,7 @@ import typer
 
 from moorage._text import printable
 from moorage.cli import flags
-from moorage.cli.console import complain, print_json, say, table
+from moorage.cli.console import print_json, print_notice, say, table
 from moorage.cli.sizes import Sizes
 from moorage.errors import InputError, MoorageError, unknown
 
@@ -99,7 +99,7 @@ def plan(
         else:
             buffers = planning.read_csv(source)
     if sizes.vary:
-        complain("Note", "Each range is planned at its largest size.")
+        print_notice("Note", "Each range is planned at its largest size.")
     chosen = planning.plan(buffers, strategies[strategy], limit, time_limit=time_limit)
     if output is not None:
         planning.write_csv(output, buffers, chosen)
@@ -149,11 +149,11 @@ def _largest_arena(
         feeds = files.random_inputs(sizes.largest(network.inputs))
         network.run(feeds)
         used = ", ".join(f"{name}={'x'.join(map(str, feed.shape))}" for name, feed in feeds.items())
-        complain("Note", f"This is the plan for {used}. Choose others with --shape or --dim.")
+        print_notice("Note", f"This is the plan for {used}. Choose others with --shape or --dim.")
     arenas = sorted(network.report().arenas, key=lambda arena: -arena.plan.size)
     if len(arenas) > 1:
         each = ", ".join(f"{_bytes(arena.plan.size)} on {arena.backend}" for arena in arenas)
-        complain("Note", f"The model has {len(arenas)} arenas, and this is the first: {each}.")
+        print_notice("Note", f"The model has {len(arenas)} arenas, and this is the first: {each}.")
     return arenas[0].buffers if arenas else ()
 
 
@@ -180,7 +180,7 @@ def _compare(
         try:
             other = planning.plan(buffers, strategy)
         except MoorageError as error:
-            complain("Warning", f"{name} is left out of the comparison. {error}")
+            print_notice("Warning", f"{name} is left out of the comparison. {error}")
         else:
             yield {"strategy": name, "size": other.size, "waste": other.waste}
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from moorage.cli import flags
-from moorage.cli.console import complain, print_json, say, table
+from moorage.cli.console import print_json, print_notice, say, table
 from moorage.cli.sizes import Sizes
 from moorage.errors import InputError
 
@@ -66,7 +66,7 @@ def run(
         feeds = files.read_inputs(inputs, network.inputs, Preparation(resize, mean, scale, order))
         if not inputs and network.inputs:
             feeds = files.random_inputs(sizes.largest(network.inputs))
-            complain("Note", "No --input was given, so the inputs are seeded random values.")
+            print_notice("Note", "No --input was given, so the inputs are seeded random values.")
         outputs, report = files.as_arrays(network.run(feeds)), network.report()
         result: dict[str, Any] = {
             "outputs": {name: _summary(array) for name, array in outputs.items()},

@@ -124,7 +124,7 @@ class _Scheduler:
             yield sources
 
     def _reads_back(self, producer: Node, tensor: Tensor, reader: Node) -> bool:
-        """Whether the maker must have run before the reader can be specialised."""
+        """Whether the producer must have run before the reader can be specialised."""
         unsized = producer not in self._deciding and not tensor.sized
         awaited = any(each.name == tensor.name for each in self._deciding.get(reader, ()))
         return unsized or (awaited and producer not in self._evaluated)

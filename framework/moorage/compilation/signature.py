@@ -89,9 +89,9 @@ class Signature:
         """
         for tensor in (*graph.inputs, *graph.outputs):
             if tensor.dtype is None:
-                makers = (f", from {node}," for node in graph.nodes if tensor in node.outputs)
+                producers = (f", from {node}," for node in graph.nodes if tensor in node.outputs)
                 raise UnsupportedError(
-                    f"{tensor.name!r}{next(makers, '')} is not known to be an array of numbers. "
+                    f"{tensor.name!r}{next(producers, '')} is not known to be an array of numbers. "
                     "Sequences, optionals, maps and strings cannot be a model's inputs or outputs, "
                     "but for a classifier's labels and its ZipMap. The file must state the output "
                     "types of an operator that only a backend knows."

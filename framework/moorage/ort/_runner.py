@@ -54,7 +54,7 @@ class Runner:
             raise TypeError("run() takes a list of the outputs' names or None, and then a dict.")
         try:
             if self._constants and not self._constants.isdisjoint(feed):
-                self._open_up(feed.keys())
+                self._reload_with_overrides(feed.keys())
             scalars = self._scalars
             for name, value in feed.items():
                 if type(value) is not np.ndarray or (name in scalars and value.ndim):
@@ -99,7 +99,7 @@ class Runner:
             self._model, threads, shapes=self.header.fixed, overridable=sorted(overridable)
         )
 
-    def _open_up(self, fed: Set[str]) -> None:
+    def _reload_with_overrides(self, fed: Set[str]) -> None:
         with self._lock:
             if (constants := self._constants - fed) != self._constants:
                 self.network = self._load({a.name for a in self.header.overridable} - constants)

@@ -12,8 +12,8 @@ from moorage.planning._buffers import LARGEST, Buffer, claim_order, count_overla
 CROWDED = 40
 REPORT_ABOVE = 20_000
 
-Span: TypeAlias = tuple[int, int]
-UNPLACED: Span = (0, 0)
+Interval: TypeAlias = tuple[int, int]
+UNPLACED: Interval = (0, 0)
 
 
 class Packer(Protocol):
@@ -59,7 +59,7 @@ class ListPacker:
         self.place(order, spans)
         return [start for start, _ in spans]
 
-    def place(self, order: Sequence[int], spans: list[Span]) -> None:
+    def place(self, order: Sequence[int], spans: list[Interval]) -> None:
         """Give new addresses to these buffers, around those that the others have in `spans`."""
         for index in order:
             spans[index] = UNPLACED

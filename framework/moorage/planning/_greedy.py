@@ -8,17 +8,17 @@ from moorage.planning._best_fit import best_fit
 from moorage.planning._buffers import Buffer, Offsets, by_id, lower_bound
 from moorage.planning._classic import largest_first
 from moorage.planning._gaps import ListPacker, Packer, packer_for
-from moorage.planning._mending import mend
+from moorage.planning._local_search import lower_peak
 
 # In the units of `Packer.cost`.
 FIRST_PASS_BUDGET = 40_000_000
 PASSES_BUDGET = 600_000
-MENDING_BUDGET = 100_000
+LOCAL_SEARCH_BUDGET = 100_000
 REPAIRS = 8
 
 
 def greedy(buffers: Sequence[Buffer]) -> Offsets:
-    """Try several orders, stopping early at the lower bound, and mend the best plan."""
+    """Try several orders, stopping early at the lower bound, and improve the best plan."""
     packer, bound = packer_for(buffers), lower_bound(buffers)
     best, least = [], math.inf
     for offsets in _attempts(buffers, packer, bound):
@@ -27,7 +27,7 @@ def greedy(buffers: Sequence[Buffer]) -> Offsets:
         if least == bound:
             break
     if least > bound and isinstance(packer, ListPacker):
-        best = mend(buffers, packer, best, bound, MENDING_BUDGET + packer.cost // 4)
+        best = lower_peak(buffers, packer, best, bound, LOCAL_SEARCH_BUDGET + packer.cost // 4)
     return by_id(buffers, best)
 
 

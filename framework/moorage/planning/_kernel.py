@@ -8,12 +8,12 @@ Each failure names the set of buffers to blame. Decisions that did not push any 
 undone without trying their other case, and a postponement remembers the set that justified it.
 
 This is plain Python in the subset that numba compiles, so small cases need no compiler. It
-allocates nothing and keeps its place in `State`, so it can stop and go on after any step.
+allocates nothing and keeps its place in `SearchState`, so it can stop and go on after any step.
 """
 
 import numpy as np
 
-from moorage.planning._state import Integers, State
+from moorage.planning._state import Integers, SearchState
 
 FREE, POSTPONED, PLACED = range(3)
 UNDECIDED, SOLVED, IMPOSSIBLE = range(3)
@@ -23,7 +23,7 @@ EVERYTHING = 0  # the row of `reasons` that blames all buffers
 NEVER = 1 << 62
 
 
-def advance(state: State, steps: int) -> int:
+def advance(state: SearchState, steps: int) -> int:
     """Search on for at most `steps`. Once SOLVED, `state.offset` holds the plan."""
     for _ in range(steps):
         count = _gather(state)
@@ -43,12 +43,12 @@ def advance(state: State, steps: int) -> int:
     return UNDECIDED
 
 
-def _is_open(state: State, buffer: int) -> bool:
+def _is_open(state: SearchState, buffer: int) -> bool:
     in_scope = state.registers[START] <= state.first[buffer] < state.registers[STOP]
     return bool(state.status[buffer] != PLACED and in_scope)
 
 
-def _gather(state: State) -> int:
+def _gather(state: SearchState) -> int:
     count = 0
     for buffer in range(len(state.size)):
         if _is_open(state, buffer):
@@ -69,14 +69,14 @@ def _lower_to(values: Integers, first: int, stop: int, limit: int) -> None:
         values[section] = min(values[section], limit)
 
 
-def _clear(state: State, values: Integers, value: int) -> None:
+def _clear(state: SearchState, values: Integers, value: int) -> None:
     values[state.registers[START] : state.registers[STOP]] = value
 
 
 # Bounds
 
 
-def _find_earliest(state: State, count: int) -> None:
+def _find_earliest(state: SearchState, count: int) -> None:
     """A postponed buffer starts no lower than the lowest top of a neighbour."""
     tops = state.scratch
     _clear(state, tops, NEVER)
@@ -101,7 +101,7 @@ def _find_earliest(state: State, count: int) -> None:
                     _lower_to(tops, first, stop, earliest + state.size[buffer])
 
 
-def _sort_highest_first(state: State) -> None:
+def _sort_highest_first(state: SearchState) -> None:
     """An insertion sort, since little moves between two steps."""
     order, earliest = state.highest_first, state.earliest
     for position in range(1, len(order)):
@@ -112,7 +112,7 @@ def _sort_highest_first(state: State) -> None:
         order[hole] = buffer
 
 
-def _stacks_fit(state: State) -> bool:
+def _stacks_fit(state: SearchState) -> bool:
     """In each section, all that must lie above any height has to fit above it."""
     _sort_highest_first(state)
     load, floor = state.load, state.floor
@@ -134,7 +134,7 @@ def _stacks_fit(state: State) -> bool:
     return True
 
 
-def _postponements_hold(state: State, count: int) -> bool:
+def _postponements_hold(state: SearchState, count: int) -> bool:
     """A buffer that fits beneath all others would lose nothing there, and that has failed."""
     for buffer in state.open[:count]:
         if state.status[buffer] == POSTPONED:
@@ -148,7 +148,7 @@ def _postponements_hold(state: State, count: int) -> bool:
 # Decisions
 
 
-def _narrow(state: State, count: int) -> None:
+def _narrow(state: SearchState, count: int) -> None:
     """Where no open buffer joins two stretches of time, take first the one that fails most."""
     worst, position = -1.0, 0
     while position < count:
@@ -162,7 +162,7 @@ def _narrow(state: State, count: int) -> None:
                 state.registers[START], state.registers[STOP] = start, stop
 
 
-def _decide(state: State, count: int) -> None:
+def _decide(state: SearchState, count: int) -> None:
     start, stop = state.registers[START], state.registers[STOP]
     for buffer in state.open[:count]:
         # One that spans the whole stretch can move to the top of any plan, so there is no choice.
@@ -174,12 +174,12 @@ def _decide(state: State, count: int) -> None:
     _place_beneath(state, _choose(state, count), count)
 
 
-def _shift_ceiling(state: State, start: int, stop: int, change: int) -> None:
+def _shift_ceiling(state: SearchState, start: int, stop: int, change: int) -> None:
     for section in range(start, stop):
         state.ceiling[section] += change
 
 
-def _choose(state: State, count: int) -> int:
+def _choose(state: SearchState, count: int) -> int:
     """The best-ranked of the lowest buffers, in the section with few choices and many failures."""
     lowest = _least(state.floor, state.registers[START], state.registers[STOP])
     choices = state.scratch
@@ -200,7 +200,7 @@ def _choose(state: State, count: int) -> int:
     return chosen
 
 
-def _place_beneath(state: State, buffer: int, count: int) -> None:
+def _place_beneath(state: SearchState, buffer: int, count: int) -> None:
     _push(state, buffer, False)
     top = state.offset[buffer] + state.size[buffer]
     for other in state.open[:count]:
@@ -215,7 +215,7 @@ def _place_beneath(state: State, buffer: int, count: int) -> None:
                 state.status[other] = FREE
 
 
-def _push(state: State, buffer: int, on_top: bool) -> None:
+def _push(state: SearchState, buffer: int, on_top: bool) -> None:
     registers = state.registers
     row = state.decisions[registers[DEPTH]]
     row[0], row[1] = buffer, on_top
@@ -226,7 +226,7 @@ def _push(state: State, buffer: int, on_top: bool) -> None:
     state.status[buffer] = PLACED
 
 
-def _record(state: State, buffer: int) -> None:
+def _record(state: SearchState, buffer: int) -> None:
     row = state.trail[state.registers[TRAIL]]
     row[0], row[1] = buffer, state.offset[buffer]
     row[2], row[3] = state.status[buffer], state.reason[buffer]
@@ -236,12 +236,12 @@ def _record(state: State, buffer: int) -> None:
 # Failures
 
 
-def _blame_one(state: State, buffer: int) -> None:
+def _blame_one(state: SearchState, buffer: int) -> None:
     state.blame[:] = CLEAR
     state.blame[buffer] = BLAMED
 
 
-def _blame_overflow(state: State, lowest: int) -> None:
+def _blame_overflow(state: SearchState, lowest: int) -> None:
     """Blame just enough of the highest buffers in a section that overflows above `lowest`."""
     room, full = state.ceiling[state.first[lowest]] - state.earliest[lowest], 0
     for section in range(state.first[lowest], state.stop[lowest]):
@@ -258,7 +258,7 @@ def _blame_overflow(state: State, lowest: int) -> None:
                 return
 
 
-def _explain(state: State, count: int) -> None:
+def _explain(state: SearchState, count: int) -> None:
     """Extend the blame to whatever made a blamed buffer postponed."""
     blame, grown = state.blame, True
     while grown:
@@ -274,7 +274,7 @@ def _explain(state: State, count: int) -> None:
         blame[buffer] = BLAMED if blame[buffer] and state.status[buffer] != PLACED else CLEAR
 
 
-def _backjump(state: State) -> bool:
+def _backjump(state: SearchState) -> bool:
     """Undo decisions up to the last that is to blame, and take its other case. False if none."""
     registers = state.registers
     while registers[DEPTH] > 0:
@@ -295,14 +295,14 @@ def _backjump(state: State) -> bool:
     return False
 
 
-def _blames_within(state: State, start: int, stop: int) -> bool:
+def _blames_within(state: SearchState, start: int, stop: int) -> bool:
     found = False
     for buffer in range(len(state.blame)):
         found |= state.blame[buffer] != CLEAR and start <= state.first[buffer] < stop
     return found
 
 
-def _undo(state: State, length: int) -> bool:
+def _undo(state: SearchState, length: int) -> bool:
     """Cut the trail back to `length`, and say whether that lets a blamed buffer down."""
     lets_down = False
     while state.registers[TRAIL] > length:
@@ -314,7 +314,7 @@ def _undo(state: State, length: int) -> bool:
     return lets_down
 
 
-def _postpone(state: State, buffer: int) -> None:
+def _postpone(state: SearchState, buffer: int) -> None:
     """Postpone the buffer, and its exact copies with it."""
     reason = EVERYTHING
     if state.registers[REASONS] + 1 < len(state.reasons):

@@ -9,10 +9,10 @@ import numpy as np
 
 from moorage.errors import PlanError
 from moorage.planning._buffers import Buffer, Offsets, align, by_id, count_overlaps, sections
-from moorage.planning._engine import Exhausted, Solver
 from moorage.planning._gaps import fits_int64, packer_for
 from moorage.planning._kernel import FREE, IMPOSSIBLE, SOLVED
-from moorage.planning._state import State, blank
+from moorage.planning._solver import Exhausted, Solver
+from moorage.planning._state import SearchState, blank
 
 MAX_OVERLAPS = 5_000_000
 BUFFER_WORK = 16  # what each buffer adds to a step, beside its sections
@@ -31,9 +31,9 @@ class Stretch:
         self.buffers = buffers
         self._random = random.Random(0)
 
-    def fit(self, capacity: int, engine: Solver, patience: float = math.inf) -> Offsets | None:
+    def fit(self, capacity: int, solver: Solver, patience: float = math.inf) -> Offsets | None:
         """A plan within `capacity`, or None if `patience` times the shortest run finds none."""
-        if not engine.affords(BUFFER_WORK * len(self.buffers) ** 2):  # not even a step for each
+        if not solver.affords(BUFFER_WORK * len(self.buffers) ** 2):  # not even a step for each
             raise Exhausted
         state, unit = self._state(capacity)
         step_work = int((state.stop - state.first).sum()) + BUFFER_WORK * len(self.buffers)
@@ -41,7 +41,7 @@ class Stretch:
             if (patience := patience - length) < 0:
                 break
             _restart(state, rank, capacity // unit)
-            outcome = engine.run(state, length * (2 * len(self.buffers) + 100), step_work)
+            outcome = solver.run(state, length * (2 * len(self.buffers) + 100), step_work)
             if outcome == IMPOSSIBLE:
                 raise NoFit
             if outcome == SOLVED:
@@ -50,7 +50,7 @@ class Stretch:
                 return by_id(self.buffers, packer_for(self.buffers).pack(order))
         return None
 
-    def _state(self, capacity: int) -> tuple[State, int]:
+    def _state(self, capacity: int) -> tuple[SearchState, int]:
         """The problem for the kernel, and the bytes in its unit of size."""
         overlaps = count_overlaps(self.buffers)
         if overlaps > MAX_OVERLAPS or not fits_int64(self.buffers):
@@ -77,7 +77,7 @@ class Stretch:
             state.kind[index] = kinds.setdefault(key, index)
         return state, unit
 
-    def _ranks(self, state: State) -> Iterator[list[int]]:
+    def _ranks(self, state: SearchState) -> Iterator[list[int]]:
         """Orders without end: by length in sections or in steps, by either area, and by size."""
         spans = (state.stop - state.first).astype(float)
         lifetimes = np.array([buffer.upper - buffer.lower for buffer in self.buffers], float)
@@ -95,7 +95,7 @@ def _run_lengths() -> Iterator[int]:
             yield from [1 << power] * 3
 
 
-def _restart(state: State, rank: list[int], ceiling: int) -> None:
+def _restart(state: SearchState, rank: list[int], ceiling: int) -> None:
     state.rank[:] = rank
     state.status[:] = FREE
     state.offset[:] = state.registers[:] = 0

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 from moorage.errors import PlanError
 from moorage.planning._buffers import Buffer, Offsets, align, claim_order, extent, lower_bound
-from moorage.planning._engine import INTERPRETED_WORK, WORK_PER_SECOND, Exhausted, Solver
 from moorage.planning._errors import InfeasibleError, TimeLimitError
 from moorage.planning._greedy import greedy
 from moorage.planning._restarts import NoFit, Stretch
+from moorage.planning._solver import INTERPRETED_WORK, WORK_PER_SECOND, Exhausted, Solver
 
 TIME_LIMIT = 60.0
 AUTO_WORK = 1_000_000_000
@@ -46,9 +46,9 @@ def _is_worth_compiling(buffers: Sequence[Buffer], size: int, bound: int) -> boo
 def _fit(buffers: Sequence[Buffer], offsets: Offsets, capacity: int, time_limit: float) -> None:
     """Change `offsets` so that they stay within `capacity`."""
     try:
-        with Solver(seconds=time_limit) as engine:
+        with Solver(seconds=time_limit) as solver:
             stretches, patience = list(_stretches(buffers)), 64
-            while not _squeeze(stretches, offsets, capacity, engine, patience):
+            while not _squeeze(stretches, offsets, capacity, solver, patience):
                 patience *= 2
     except NoFit:
         raise InfeasibleError(
@@ -69,28 +69,28 @@ def _shrink(buffers: Sequence[Buffer], offsets: Offsets, work: float, seconds: f
     Each round tries the bound and then bisects, and is twice as patient as the one before.
     """
     bound, patience = lower_bound(buffers), 3
-    stretches, grain = list(_stretches(buffers)), _grain(buffers)
-    with suppress(Exhausted), Solver(work, seconds) as engine:
+    stretches, granularity = list(_stretches(buffers)), _granularity(buffers)
+    with suppress(Exhausted), Solver(work, seconds) as solver:
         while bound < extent(buffers, offsets):
             target = untried = bound
             while untried < extent(buffers, offsets):
                 try:
-                    if not _squeeze(stretches, offsets, target, engine, patience):
-                        untried = target + grain
+                    if not _squeeze(stretches, offsets, target, solver, patience):
+                        untried = target + granularity
                 except NoFit:
-                    bound = untried = target + grain
-                target = _between(untried, extent(buffers, offsets), grain)
+                    bound = untried = target + granularity
+                target = _between(untried, extent(buffers, offsets), granularity)
             patience *= 2
 
 
 def _squeeze(
-    stretches: list[Stretch], offsets: Offsets, capacity: int, engine: Solver, patience: int
+    stretches: list[Stretch], offsets: Offsets, capacity: int, solver: Solver, patience: int
 ) -> bool:
     """Plan again each stretch that sticks out, and say whether all now fit."""
     fits = True
     for stretch in stretches:
         if extent(stretch.buffers, offsets) > capacity:
-            found = stretch.fit(capacity, engine, patience)
+            found = stretch.fit(capacity, solver, patience)
             offsets.update(found or {})
             fits &= found is not None
     return fits
@@ -108,18 +108,18 @@ def _stretches(buffers: Sequence[Buffer]) -> Iterator[Stretch]:
     yield Stretch(group)
 
 
-def _grain(buffers: Sequence[Buffer]) -> int:
+def _granularity(buffers: Sequence[Buffer]) -> int:
     """A number that divides the size of any plan in which no buffer can move down."""
-    grain = math.gcd(*(buffer.size for buffer in buffers))
-    if all(grain % buffer.alignment == 0 for buffer in buffers):
-        return grain
-    return math.gcd(grain, *(buffer.alignment for buffer in buffers))
+    granularity = math.gcd(*(buffer.size for buffer in buffers))
+    if all(granularity % buffer.alignment == 0 for buffer in buffers):
+        return granularity
+    return math.gcd(granularity, *(buffer.alignment for buffer in buffers))
 
 
-def _between(low: int, high: int, grain: int) -> int:
-    """A multiple of `grain` in [low, high), near the middle and as round as can be.
+def _between(low: int, high: int, granularity: int) -> int:
+    """A multiple of `granularity` in [low, high), near the middle and as round as can be.
 
     The search is much faster at a capacity that is a multiple of the buffers' alignment.
     """
-    step = grain << max(((high - low) // grain).bit_length() - 2, 0)
+    step = granularity << max(((high - low) // granularity).bit_length() - 2, 0)
     return max(low, align((low + high) // 2 - step + 1, step))

@@ -10,7 +10,7 @@ Integers: TypeAlias = NDArray[np.int64]
 REASON_BYTES = 32 << 20
 
 
-class State(NamedTuple):
+class SearchState(NamedTuple):
     """The search's arrays. Time is cut into sections. Buffers are sorted by their first section."""
 
     # For each buffer: the problem.
@@ -42,7 +42,7 @@ class State(NamedTuple):
     aligned: bool  # whether every stack of buffers is aligned by itself
 
 
-def blank(buffers: int, sections: int, overlaps: int, aligned: bool) -> State:
+def blank(buffers: int, sections: int, overlaps: int, aligned: bool) -> SearchState:
     """A state with room for a problem of this size."""
 
     def zeros(*shape: int) -> Integers:
@@ -52,7 +52,7 @@ def blank(buffers: int, sections: int, overlaps: int, aligned: bool) -> State:
     records = 2 * (buffers + overlaps)
     reasons = np.zeros((min(records, REASON_BYTES // buffers) + 1, buffers), np.uint8)
     reasons[0] = 1  # blames everything, and stands in once the other rows are taken
-    return State(
+    return SearchState(
         first=np.zeros(buffers, np.uint32),
         stop=np.zeros(buffers, np.uint32),
         size=zeros(buffers),

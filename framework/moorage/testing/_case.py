@@ -120,8 +120,8 @@ class Case:
         """For a function of inputs, element by element: their values where it went wrong."""
         if not self.each or not isinstance(error, _Differs):
             return ""
-        makers = {node.output[0]: node for node in self.model.graph.node}
-        node = makers[output.removeprefix("masked_")]
+        producers = {node.output[0]: node for node in self.model.graph.node}
+        node = producers[output.removeprefix("masked_")]
         arrays = [self.inputs[name] for name in node.input if name in self.inputs]
         place = error.place[:1] if node.op_type.startswith("Reduce") else error.place
         return f" It is {node.op_type} of {' and '.join(str(array[place]) for array in arrays)}."

@@ -29,8 +29,8 @@ from moorage.testing._subject import Trial
 from moorage.testing._verdict import ConformanceError, NotChecked, during, expect
 
 _LARGE_ROWS = 2003
-"""With these, a tensor of the probe takes 1 MiB: far above Python's own small change."""
-_SMALL_CHANGE = 256 << 10
+"""With these, a tensor of the probe takes 1 MiB: far above what Python allocates itself."""
+_PYTHON_OVERHEAD_BYTES = 256 << 10
 
 
 def dtypes(trial: Trial) -> str:
@@ -76,12 +76,12 @@ def _allocator_of(trial: Trial, source: MemorySource) -> Allocator | None:
     for allocator in allocators_of(trial):
         if allocator.source is source:
             return allocator
-    makers: tuple[Callable[[], Allocator], ...] = (
+    factories: tuple[Callable[[], Allocator], ...] = (
         PageAllocator,
         UdmabufAllocator,
         DmaHeapAllocator,
     )
-    for make in makers:
+    for make in factories:
         with suppress(MoorageError):  # the kernel may not offer it
             ledger = Ledger.of(make())
             if ledger.source is source:
@@ -174,7 +174,7 @@ def managed_memory(trial: Trial) -> str:
             bound.run()
             taken = _peak_of(bound.run)
         expect(
-            taken < _SMALL_CHANGE,
+            taken < _PYTHON_OVERHEAD_BYTES,
             f"A warm run of {case.name} takes {format_size(taken)} that no allocator sees. "
             "Write into the given buffers and declare scratch, or report managed_memory=False.",
         )

@@ -29,7 +29,7 @@ _MAX_CRASHES = 25
 _MAX_LISTED = 10
 
 
-class Mistake(Exception):
+class CallerError(Exception):
     """Carries an error that is the caller's, and no failure of the backend, out of a check."""
 
 
@@ -86,8 +86,8 @@ def run_checks(
             progress(title, len(results), len(checks))
             if fail_fast and result.state == "failed":
                 break
-    except Mistake as mistake:
-        raise mistake.args[0] from None
+    except CallerError as caller_error:
+        raise caller_error.args[0] from None
     finally:
         logger.removeFilter(_is_ours)
     return results
@@ -111,7 +111,7 @@ def _result(name: str, check: Check, journal: Journal) -> Result:
     token = listener.set(lambda activity: journal.note(activity=activity))
     try:
         state, detail = "passed", check(journal)
-    except Mistake:
+    except CallerError:
         raise
     except NotChecked as reason:
         state, detail = "skipped", str(reason)
@@ -134,8 +134,8 @@ def _in_children(checks: Mapping[str, Check], fail_fast: bool) -> Iterator[Resul
                     journal.note(**facts[0])
                 elif kind == "record":
                     journal.record(*facts)
-                elif kind == "mistake":
-                    raise Mistake(*facts)
+                elif kind == "caller_error":
+                    raise CallerError(*facts)
                 else:
                     del waiting[facts[0].check]
                     yield replace(facts[0], seconds=time.perf_counter() - start)
@@ -199,9 +199,9 @@ def _work(
         for result in _here(checks, replace(journal, send=writer.send)):
             writer.send(("result", result))
         status = 0
-    except Mistake as mistake:
-        error: MoorageError = mistake.args[0]
-        writer.send(("mistake", error))
+    except CallerError as caller_error:
+        error: MoorageError = caller_error.args[0]
+        writer.send(("caller_error", error))
     finally:
         _flush()
         os._exit(status)  # the parent's exit handlers are not ours to run

@@ -88,13 +88,13 @@ def swaps(trial: Trial) -> str:
 
     def check(case: Case) -> None:
         with suppress(NotChecked):
-            _rehearse(trial, case)
+            _check_rebinding(trial, case)
         swapped(trial, lambda: trial.load(case), lambda net: case.verify(net.run(case.inputs)))
 
     return trial.sweep(cases, check)
 
 
-def _rehearse(trial: Trial, case: Case) -> None:
+def _check_rebinding(trial: Trial, case: Case) -> None:
     """One program is bound twice, and each binding must do without the other's memory."""
     rig = rig_of(trial, case)
     if not rig.movable:

@@ -19,7 +19,7 @@ class ModelBuilder:
 
     A dimension may be a name in `sizes`. If `symbolic`, the model leaves those open.
 
-    The weights do not depend on `sizes`, so a symbolic sketch is one model whatever they are.
+    The weights do not depend on `sizes`, so a symbolic model is the same whatever they are.
     """
 
     def __init__(
@@ -54,7 +54,7 @@ class ModelBuilder:
         return self.stored(self._values(shape, scale, seed=len(self._graph.initializer)))
 
     def stored(self, values: Any) -> str:
-        """A constant. A Python float takes the sketch's own type."""
+        """A constant. A Python float takes the model's own type."""
         name = f"w{len(self._graph.initializer)}"
         array = np.asarray(values, self._dtype if isinstance(values, float) else None)
         self._graph.initializer.append(numpy_helper.from_array(array, name))

@@ -44,15 +44,15 @@ def models(trial: Trial) -> str:
     if not trial.subject.models:
         raise NotChecked("None was given.")
     shares: list[str] = []
-    with trial.subject.started(trial.journal, alone=False) as company:
-        others = [info for info in company.runtime.find() if info.id != trial.id]
+    with trial.subject.started(trial.journal, alone=False) as with_others:
+        others = [info for info in with_others.runtime.find() if info.id != trial.id]
         if not others:
             trial.journal.note(gap="There is no other backend to compare the models with.")
             raise NotChecked("There is no other backend to compare with.")
         # A last resort is made to be right, where the others are made to be fast.
         plain = [info.id for info in sorted(others, key=lambda i: not i.capabilities.fallback)]
-        company.attempt(
-            trial.subject.models, lambda own: shares.append(_check(company, own, plain))
+        with_others.attempt(
+            trial.subject.models, lambda own: shares.append(_check(with_others, own, plain))
         )
     return "; ".join(shares)
 

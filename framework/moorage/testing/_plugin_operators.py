@@ -15,7 +15,7 @@ from moorage.formats.expansion import OPSET
 from moorage.graph.definitions import Case, Operator
 from moorage.graph.values import Array, Node, Subgraph, Tensor
 from moorage.testing._case import compare
-from moorage.testing._journal import Journal, Mistake, run_checks
+from moorage.testing._journal import CallerError, Journal, run_checks
 from moorage.testing._verdict import Result, Verdict, during, expect
 
 _FORMS = ("fixed sizes", "an open first axis", "constant operands")
@@ -57,7 +57,7 @@ def _run(
     try:
         ids = [target.id for target in runtime._backends.candidates(backends)]
     except MoorageError as error:
-        raise Mistake(error) from None
+        raise CallerError(error) from None
     journal.note(case=str(operator))
     with warnings.catch_warnings(action="ignore", category=FallbackWarning):
         return _check(runtime, ids, operator)

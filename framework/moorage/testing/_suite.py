@@ -22,7 +22,7 @@ from moorage.testing import (
     _onnx_cases,
     _operators,
 )
-from moorage.testing._journal import Journal, Mistake, run_checks
+from moorage.testing._journal import CallerError, Journal, run_checks
 from moorage.testing._subject import Subject, Trial
 from moorage.testing._verdict import Result, Verdict
 
@@ -112,7 +112,7 @@ def _run(subject: Subject, name: str, opened: list[bool], journal: Journal) -> s
         except MoorageError as error:
             if opened:
                 raise
-            raise Mistake(error) from None  # such as a wrong id or option
+            raise CallerError(error) from None  # such as a wrong id or option
         opened.append(True)
         journal.note(activity="")
         return _CHECKS[name](trial)

@@ -22,7 +22,7 @@ from moorage._files import atomic_write
 from moorage._progress import progress
 from moorage.errors import FileError, InputError
 from moorage.graph.values import Array
-from moorage.training._model import Model
+from moorage.training._model import TrainedModel
 from moorage.training._variables import Variables
 
 FORMAT = "moorage.checkpoint"
@@ -44,7 +44,7 @@ def save(path: str | os.PathLike[str], variables: Variables, model: str, steps: 
         file.write(safetensors.numpy.save(tensors, metadata))
 
 
-def restore(path: str | os.PathLike[str], variables: Variables, model: Model) -> int:
+def restore(path: str | os.PathLike[str], variables: Variables, model: TrainedModel) -> int:
     """The number of steps taken. The file is checked whole before anything is written."""
     name, entries = repr(os.fspath(path)), _entries(variables)
     if not Path(path).is_file():

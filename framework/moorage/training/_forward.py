@@ -42,19 +42,21 @@ def record(tape: Tape, nodes: Sequence[Node], output: Tensor, weights: Collectio
         elif node in relus:
             _pool_first(tape, relus[node], node)
         else:
-            _FORMS.get(node.op, _as_it_is)(tape, node)
+            _FORMS.get(node.op, _unchanged)(tape, node)
 
 
 def _pairs(nodes: Sequence[Node], output: Tensor, first: str, second: str) -> dict[Node, Node]:
     """By each `second` node, the `first` node whose result is its input 0 and nothing else."""
     uses = Counter([output.name, *(tensor.name for node in nodes for tensor in node.reads)])
     plain = [node for node in nodes if not node.domain and not any(node.outputs[1:])]
-    makers = {next(node.writes).name: node for node in plain if node.op == first}
+    producers = {next(node.writes).name: node for node in plain if node.op == first}
     sources = {node: next(node.reads).name for node in plain if node.op == second}
-    return {n: makers[name] for n, name in sources.items() if name in makers and uses[name] == 1}
+    return {
+        n: producers[name] for n, name in sources.items() if name in producers and uses[name] == 1
+    }
 
 
-def _as_it_is(tape: Tape, node: Node) -> None:
+def _unchanged(tape: Tape, node: Node) -> None:
     tape.nodes.append(node)
 
 
@@ -91,7 +93,7 @@ def _normed_convolution(tape: Tape, convolution: Node, norm: Node) -> None:
     image, filters, *bias = convolution.reads
     gain, shift = _gain_and_shift(tape, norm, *bias)
     scaled = tape("Mul", filters, tape.reshape(gain, gain.dims + (1,) * (len(filters.dims) - 1)))
-    tape.forgotten[scaled.name] = tape.nodes[-1]
+    tape.recomputed[scaled.name] = tape.nodes[-1]
     tape.nodes.append(replace(convolution, inputs=(image, scaled, shift), outputs=norm.outputs[:1]))
 
 

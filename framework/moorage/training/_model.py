@@ -56,7 +56,7 @@ class Weight:
         return 4 * math.prod(self.shape)
 
 
-class Model:
+class TrainedModel:
     """A model that is being trained. After `leave_file`, only `export` reads the file."""
 
     def __init__(
@@ -181,14 +181,16 @@ def _defaults(graph: Subgraph, stored: Mapping[str, Tensor]) -> list[str]:
 
 
 def _chosen(trainable: Iterable[str], stored: Mapping[str, Tensor]) -> list[str]:
-    wishes = list(trainable) if isinstance(trainable, Iterable) else [trainable]
-    if isinstance(trainable, str) or not all(isinstance(wish, str) for wish in wishes):
+    patterns = list(trainable) if isinstance(trainable, Iterable) else [trainable]
+    if isinstance(trainable, str) or not all(isinstance(pattern, str) for pattern in patterns):
         raise InputError(f"`trainable` is a list of names or patterns, not {trainable!r:.60}.")
     able, names = [name for name, tensor in stored.items() if _can_learn(tensor)], set()
-    for wish in wishes:
-        found = [wish] if wish in able else [n for n in able if fnmatch.fnmatchcase(n, wish)]
+    for pattern in patterns:
+        found = (
+            [pattern] if pattern in able else [n for n in able if fnmatch.fnmatchcase(n, pattern)]
+        )
         if not found:
-            raise unknown("float32 weight", wish, able)
+            raise unknown("float32 weight", pattern, able)
         names.update(found)
     return [name for name in able if name in names]
 
@@ -214,13 +216,15 @@ def _check_gradients(graph: Subgraph, weights: Sequence[str]) -> None:
     if graph.outputs[0].name not in active:
         raise UnsupportedError(f"Output {graph.outputs[0].name!r} has no gradient for any weight.")
     for node in graph.nodes:
-        if any(t.name in active for t in node.writes) and (reason := _obstacle(node, active)):
+        if any(t.name in active for t in node.writes) and (
+            reason := _why_not_trainable(node, active)
+        ):
             raise UnsupportedError(
                 f"Cannot train through {node}: {reason}. "
                 "Freeze the weights before it, by naming only later ones in trainable=."
             )
 
 
-def _obstacle(node: Node, active: set[str]) -> str | None:
+def _why_not_trainable(node: Node, active: set[str]) -> str | None:
     positions = [at for at, tensor in enumerate(node.inputs) if tensor and tensor.name in active]
     return why_no_gradient(node, positions or [0])

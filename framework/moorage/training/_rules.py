@@ -1,4 +1,4 @@
-"""For each operator, how the gradient of its result becomes one input's share."""
+"""For each operator, how the gradient of its result becomes one input's contribution."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from moorage.training import _selections, _windows
 from moorage.training._tape import Tape
 
 Rule: TypeAlias = Callable[[Tape, Node, Tensor, int], Tensor]
-"""From a sized node, its result's gradient and an input's position, that input's share."""
+"""From a sized node, its result's gradient and an input's position, that input's contribution."""
 
 
 def _input(node: Node, position: int) -> Tensor:
@@ -25,21 +25,21 @@ def _input(node: Node, position: int) -> Tensor:
 
 
 def _sum(tape: Tape, node: Node, gradient: Tensor, position: int) -> Tensor:
-    share = tape.sum_to(gradient, _input(node, position).dims)
+    contribution = tape.sum_to(gradient, _input(node, position).dims)
     negative = node.op == "Neg" or (node.op, position) == ("Sub", 1)
-    return tape("Neg", share) if negative else share
+    return tape("Neg", contribution) if negative else contribution
 
 
 def _product(tape: Tape, node: Node, gradient: Tensor, position: int) -> Tensor:
-    share = tape("Mul", gradient, _input(node, 1 - position))
-    return tape.sum_to(share, _input(node, position).dims)
+    contribution = tape("Mul", gradient, _input(node, 1 - position))
+    return tape.sum_to(contribution, _input(node, position).dims)
 
 
 def _quotient(tape: Tape, node: Node, gradient: Tensor, position: int) -> Tensor:
-    share = tape("Div", gradient, _input(node, 1))
+    contribution = tape("Div", gradient, _input(node, 1))
     if position == 1:
-        share = tape("Neg", tape("Mul", share, next(node.writes)))
-    return tape.sum_to(share, _input(node, position).dims)
+        contribution = tape("Neg", tape("Mul", contribution, next(node.writes)))
+    return tape.sum_to(contribution, _input(node, position).dims)
 
 
 def _power(tape: Tape, node: Node, gradient: Tensor, position: int) -> Tensor:
@@ -73,24 +73,28 @@ def _matmul(tape: Tape, node: Node, gradient: Tensor, position: int) -> Tensor:
     wanted = _input(node, position).dims
     left = tape.reshape(left, (1, *left.dims) if len(left.dims) == 1 else left.dims)
     right = tape.reshape(right, (*right.dims, 1) if len(right.dims) == 1 else right.dims)
-    if len(right.dims) == 2:  # One tall product, so that no batch of shares has to be added up.
+    if len(right.dims) == 2:  # One tall product, so that no batch of results has to be added up.
         left = tape.reshape(left, (-1, left.dims[-1]))
     batch = np.broadcast_shapes(left.dims[:-2], right.dims[:-2])
     gradient = tape.reshape(gradient, (*batch, left.dims[-2], right.dims[-1]))
-    factors = (tape.turn(left), gradient) if position else (gradient, tape.turn(right))
+    factors = (
+        (tape.matrix_transpose(left), gradient)
+        if position
+        else (gradient, tape.matrix_transpose(right))
+    )
     return tape.reshape(tape.sum_to(tape("MatMul", *factors), (left, right)[position].dims), wanted)
 
 
 def _gemm(tape: Tape, node: Node, gradient: Tensor, position: int) -> Tensor:
     alpha, beta, transposed = Product.of(node)
     if position == 2:
-        share = tape.sum_to(gradient, _input(node, 2).dims)
-        return tape.scale(share, beta)
+        contribution = tape.sum_to(gradient, _input(node, 2).dims)
+        return tape.scale(contribution, beta)
     other = _input(node, 1 - position)
-    other = other if transposed[1 - position] else tape.turn(other)
+    other = other if transposed[1 - position] else tape.matrix_transpose(other)
     factors = [other, gradient] if position else [gradient, other]
-    if transposed[position]:  # The transposed product, so that the share lies as the input does.
-        factors = [tape.turn(factor) for factor in reversed(factors)]
+    if transposed[position]:  # The transposed product, so that the result lies as the input does.
+        factors = [tape.matrix_transpose(factor) for factor in reversed(factors)]
     return tape.scale(tape("MatMul", *factors), alpha)
 
 

@@ -22,9 +22,9 @@ def gather(tape: Tape, node: Node, gradient: Tensor, position: int) -> Tensor:
     table, indices = node.reads
     shape, axis = table.dims, node.attributes.get("axis", 0) % len(table.dims)
     outer, count, inner = map(math.prod, (shape[:axis], indices.dims, shape[axis + 1 :]))
-    shares = tape.transpose(tape.reshape(gradient, (outer, count, inner)), (1, 0, 2))
+    contributions = tape.transpose(tape.reshape(gradient, (outer, count, inner)), (1, 0, 2))
     rows, zeros = tape.reshape(indices, (count, 1)), tape.zeros((shape[axis], outer, inner))
-    sums = tape("ScatterND", zeros, tape("Cast", rows, to=7), shares, reduction="add")
+    sums = tape("ScatterND", zeros, tape("Cast", rows, to=7), contributions, reduction="add")
     return tape.reshape(tape.transpose(sums, (1, 0, 2)), shape)
 
 
@@ -61,8 +61,8 @@ def resize(tape: Tape, node: Node, gradient: Tensor, position: int) -> Tensor:
             )
         order = [*(other for other in range(len(shape)) if other != axis), axis]
         matrix = np.ascontiguousarray(_matrix(node, place, len(axes), shape[axis]).T)
-        shares = tape("MatMul", tape.transpose(gradient, order), matrix)
-        gradient = tape.transpose(shares, np.argsort(order).tolist())
+        contributions = tape("MatMul", tape.transpose(gradient, order), matrix)
+        gradient = tape.transpose(contributions, np.argsort(order).tolist())
     return gradient
 
 

@@ -15,13 +15,13 @@ from moorage.graph.values import Array, Subgraph, Tensor
 from moorage.memory._tensors import as_array
 from moorage.training._derive import LAYER_SCOPE, derive
 from moorage.training._losses import Loss
-from moorage.training._model import Model
+from moorage.training._model import TrainedModel
 from moorage.training._optimisers import Optimiser
 from moorage.training._variables import TRAINABLE
 
 
 @dataclass(frozen=True)
-class Step:
+class StepInterface:
     """What the step for one batch shape takes besides the model's inputs, and what it gives."""
 
     loss: Loss
@@ -55,18 +55,23 @@ class Step:
 
 
 def template(
-    model: Model, loss: Loss, optimiser: Optimiser, regions: Mapping[str, Sequence[StateTensor]]
-) -> Template[Step]:
+    model: TrainedModel,
+    loss: Loss,
+    optimiser: Optimiser,
+    regions: Mapping[str, Sequence[StateTensor]],
+) -> Template[StepInterface]:
     state = tuple(tensor for region in regions.values() for tensor in region)
 
-    def instance(shapes: InputShapes) -> Instance[Step]:
+    def instance(shapes: InputShapes) -> Instance[StepInterface]:
         try:
             forward = model.sized(shapes)
         except ModelError as error:
             raise InputError(f"These inputs do not fit the model. {error}") from None
         made = derive(forward, model.weights, list(regions.values()), loss, optimiser)
         bounds = tuple(_index_bounds(made.graph))
-        step = Step(loss, made.output, made.targets, made.rates.name, made.loss.name, bounds)
+        step = StepInterface(
+            loss, made.output, made.targets, made.rates.name, made.loss.name, bounds
+        )
         arrangement = Arrangement(state=state, pools=made.pools, scratch_pool=LAYER_SCOPE)
         return Instance(made.graph, arrangement, step)
 

@@ -30,8 +30,8 @@ class Tape:
         """What new tensors are named after."""
         self.choices: dict[str, Tensor] = {}
         """By the result of each max pool, the taps that it chose."""
-        self.forgotten: dict[str, Node] = {}
-        """The makers of tensors that are cheaper to make again than to keep."""
+        self.recomputed: dict[str, Node] = {}
+        """The producers of tensors that are cheaper to make again than to keep."""
         made = (tensor for node in forward.nodes for tensor in node.writes)
         self._tensors = Names(t.name for t in (*forward.inputs, *forward.constants, *made))
         self._tensors.reserve(reserved)
@@ -59,9 +59,9 @@ class Tape:
         """Let the latest node make tensors that already have names."""
         self.nodes[-1] = replace(self.nodes[-1], outputs=results)
 
-    def recall(self, tensor: Tensor) -> Tensor:
+    def recompute(self, tensor: Tensor) -> Tensor:
         """A tensor of the forward pass, for the backward one."""
-        node = self.forgotten.get(tensor.name)
+        node = self.recomputed.get(tensor.name)
         return self(node.op, *node.reads, **node.attributes) if node else tensor
 
     def base(self, tensor: Tensor) -> str:
@@ -74,7 +74,7 @@ class Tape:
     def transpose(self, tensor: Tensor, axes: Sequence[int]) -> Tensor:
         return self("Transpose", tensor, perm=tuple(axes))
 
-    def turn(self, matrices: Tensor) -> Tensor:
+    def matrix_transpose(self, matrices: Tensor) -> Tensor:
         rank = len(matrices.dims)
         return self.transpose(matrices, (*range(rank - 2), rank - 1, rank - 2))
 

@@ -20,7 +20,7 @@ from moorage.planning import Strategy
 from moorage.training import _checkpoints
 from moorage.training._derive import DISPOSABLE, LAYER_SCOPE
 from moorage.training._losses import LOSSES
-from moorage.training._model import Model
+from moorage.training._model import TrainedModel
 from moorage.training._optimisers import SGD, Adam
 from moorage.training._steps import template
 from moorage.training._variables import TRAINABLE, Variables, state_tensors
@@ -62,7 +62,7 @@ class Trainer:
         if not isinstance(optimizer, SGD | Adam):
             raise InputError(f"`optimizer` is an SGD(...) or an Adam(...), not {optimizer!r:.60}.")
         managers = _planners(planners)
-        self._model = Model(as_onnx(model, runtime._formats()), output, trainable)
+        self._model = TrainedModel(as_onnx(model, runtime._formats()), output, trainable)
         self._optimiser, self._steps, weights = optimizer, 0, self._model.weights
         regions = state_tensors(weights, optimizer._update().variables, self._model.names)
         steps = template(self._model, LOSSES[loss], optimizer, regions)
@@ -94,7 +94,7 @@ class Trainer:
 
     def step(self, inputs: Mapping[str, Any], targets: Any) -> float:
         """Learn from one batch, and return its mean loss before the update."""
-        with self._turn():
+        with self._locked():
             arrays = self._checked(inputs)
             shaped = self._family.network_for({name: array.shape for name, array in arrays.items()})
             feeds = shaped.note.feeds(arrays, targets, self._optimiser._rates(self._steps + 1))
@@ -104,7 +104,7 @@ class Trainer:
 
     def weights(self) -> dict[str, Array]:
         """A copy of each weight that is trained, by name."""
-        with self._turn():
+        with self._locked():
             return {name: self._variables.read(name, 0) for name in self._variables.weights}
 
     def export(self, path: str | os.PathLike[str]) -> None:
@@ -113,19 +113,19 @@ class Trainer:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a checkpoint: the weights, the optimiser's variables and the number of steps."""
-        with self._turn():
+        with self._locked():
             _checkpoints.save(
                 checked_path(path), self._variables, self._model.identity, self._steps
             )
 
     def restore(self, path: str | os.PathLike[str]) -> None:
         """Go on from a checkpoint. The optimiser's settings, such as `lr`, stay as they are."""
-        with self._turn():
+        with self._locked():
             self._steps = _checkpoints.restore(checked_path(path), self._variables, self._model)
 
     def report(self) -> Report:
         """Placement and memory for the latest batch shape. Each manager is one of `arenas`."""
-        with self._turn():
+        with self._locked():
             report = self._family.report()
             arenas = (replace(arena, pool=arena.pool or _ACTIVATIONS) for arena in report.arenas)
             return replace(report, arenas=tuple(arenas))
@@ -146,7 +146,7 @@ class Trainer:
         return f"<Trainer of {self._model.name!r}, {self._steps} steps, {state}>"
 
     @contextmanager
-    def _turn(self) -> Iterator[None]:
+    def _locked(self) -> Iterator[None]:
         with self._lock:
             if self._family.backend is None:
                 raise StateError(f"The trainer of {self._model.name!r} is closed.")

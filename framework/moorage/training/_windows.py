@@ -41,10 +41,10 @@ def convolution(tape: Tape, node: Node, gradient: Tensor, position: int) -> Tens
     image, filters, *_ = node.reads
     window = meaning.window(node)
     if position == 0:
-        return _for_image(tape, gradient, tape.recall(filters), window, image.dims)
+        return _for_image(tape, gradient, tape.recompute(filters), window, image.dims)
     if position == 1:
-        shares = _by_products if window.group == 1 else _by_sums
-        stored, rank = shares(tape, image, gradient, window), len(filters.dims)
+        contributions = _by_products if window.group == 1 else _by_sums
+        stored, rank = contributions(tape, image, gradient, window), len(filters.dims)
         stored = tape.reshape(stored, (*window.kernel, *filters.dims[1::-1]))
         return tape.transpose(stored, (rank - 1, rank - 2, *range(rank - 2)))
     channels = gradient.dims[1:2]
@@ -60,8 +60,8 @@ def transposed_convolution(tape: Tape, node: Node, gradient: Tensor, position: i
     reached = {axis: range(length + min(pad, 0)) for axis, (length, pad) in enumerate(ends, 2)}
     pads = window.before + tuple(max(pad, 0) for pad in window.after)
     steps = {"strides": window.strides, "dilations": window.dilations, "group": window.group}
-    share = tape("Conv", tape.slice(gradient, reached), filters, pads=pads, **steps)
-    return convolution(tape, tape.nodes[-1], image, 1) if position else share
+    contribution = tape("Conv", tape.slice(gradient, reached), filters, pads=pads, **steps)
+    return convolution(tape, tape.nodes[-1], image, 1) if position else contribution
 
 
 def _by_products(tape: Tape, image: Tensor, gradient: Tensor, window: Window) -> Tensor:
@@ -74,9 +74,9 @@ def _by_products(tape: Tape, image: Tensor, gradient: Tensor, window: Window) ->
     for first in range(0, count, each):
         some = {0: range(count)[first : first + each]}
         patches = _patches(tape, tape.slice(image, some), window)
-        left = tape.turn(tape.reshape(patches, (-1, depth)))
-        share = tape("MatMul", left, tape.reshape(tape.slice(pixels, some), (-1, filters)))
-        total = tape("Add", total, share) if total else share
+        left = tape.matrix_transpose(tape.reshape(patches, (-1, depth)))
+        contribution = tape("MatMul", left, tape.reshape(tape.slice(pixels, some), (-1, filters)))
+        total = tape("Add", total, contribution) if total else contribution
     assert total is not None
     return total
 
@@ -88,8 +88,8 @@ def _patches(tape: Tape, image: Tensor, window: Window) -> Tensor:
 
 
 def _by_sums(tape: Tape, image: Tensor, gradient: Tensor, window: Window) -> Tensor:
-    shares = tape("FilterGradient", image, gradient, **attributes_of(window))
-    return tape.sum_to(shares, shares.dims[1:])
+    contributions = tape("FilterGradient", image, gradient, **attributes_of(window))
+    return tape.sum_to(contributions, contributions.dims[1:])
 
 
 class _Phase(NamedTuple):
@@ -162,10 +162,10 @@ def average_pool(tape: Tape, node: Node, gradient: Tensor, position: int) -> Ten
     padded = counts_padding(node)
     counts = (_counted(window, axis, length, padded) for axis, length in enumerate(shape[2:]))
     divisors = np.maximum(functools.reduce(np.multiply.outer, counts), 1).astype(np.float32)
-    shares = tape("Div", gradient, divisors)
+    contributions = tape("Div", gradient, divisors)
     if node.op == "GlobalAveragePool":
-        return tape("Expand", shares, shape)
-    return tape("Unpool", shares, shape=shape, **attributes_of(window))
+        return tape("Expand", contributions, shape)
+    return tape("Unpool", contributions, shape=shape, **attributes_of(window))
 
 
 def _counted(window: Window, axis: int, length: int, padded: bool) -> Array:

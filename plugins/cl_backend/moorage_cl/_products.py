@@ -42,7 +42,7 @@ _UNSTEADY = frozenset(
 _DEEPEST_TILE = max(tile.depth for tile in TILES)
 _FEW_ROWS = 8
 """With fewer, a product only waits for its weights, and tensor cores gain nothing."""
-_DOT_MAKERS = ("khronos", "arm", "nvidia")
+_DOT_VENDORS = ("khronos", "arm", "nvidia")
 _FLOAT = np.dtype(np.float32)
 
 
@@ -162,7 +162,7 @@ class Product:
         macros |= panels.macros if panels else {}
         if self.integers:
             macros |= {"UNSIGNED_INPUT": self.input_dtype.kind == "u", "HAS_ZERO": self.has_zero}
-            macros |= {f"{maker.upper()}_DOT": limits.dot == maker for maker in _DOT_MAKERS}
+            macros |= {f"{vendor.upper()}_DOT": limits.dot == vendor for vendor in _DOT_VENDORS}
         batch, rows, columns, depth = self.sizes
         tiling = self._tiling(limits)
         if limits.kind == "cpu":

@@ -19,7 +19,7 @@ from moorage.plugins.compiler import Compiler
 from moorage_cpu._cores import usable_cores
 from moorage_cpu._executable import Executable
 from moorage_cpu._jit import targets
-from moorage_cpu._jit.library import Library
+from moorage_cpu._jit.library import KernelLibrary
 from moorage_cpu._jit.linker import check_executable
 from moorage_cpu._jit.threads import ThreadPool
 
@@ -91,7 +91,7 @@ class CpuBackend(Compiler):
     def open(self, options: Mapping[str, Any]) -> None:
         self._target, self._threads = _best_target(options), _threads(options)
         self._folder = options["cache_dir"]
-        self._library = Library(self._target, self._folder)
+        self._library = KernelLibrary(self._target, self._folder)
         check_executable()
         self._thread_pool = ThreadPool(self._threads)
 
@@ -128,9 +128,11 @@ class CpuBackend(Compiler):
         )
 
     def prepare(self, subgraph: Subgraph, options: Mapping[str, Any]) -> Prepared:
-        from moorage_cpu import _transforms
+        from moorage_cpu import _winograd_layers
 
-        transforms = _transforms.choose(subgraph, self.weight_dtypes) if options["winograd"] else {}
+        transforms = (
+            _winograd_layers.choose(subgraph, self.weight_dtypes) if options["winograd"] else {}
+        )
         return super().prepare(subgraph, {**options, "transforms": transforms})
 
     def claim(self, anchor: Anchor, options: Mapping[str, Any]) -> Claim:
@@ -178,7 +180,7 @@ class CpuBackend(Compiler):
     def compiler(self, machine: plugins.Machine) -> Self:
         other = copy.copy(self)
         other._target, other._threads = targets.named(machine["target"]), machine["threads"]
-        other._library = Library(other._target, self._folder)
+        other._library = KernelLibrary(other._target, self._folder)
         return other
 
     def store(self, prepared: Prepared, program: Program) -> Program:

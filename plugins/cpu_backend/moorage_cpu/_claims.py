@@ -36,7 +36,7 @@ from moorage_cpu._kernels.panels import Panels
 from moorage_cpu._kernels.tiles import Tile
 from moorage_cpu._kernels.winograd import Filters
 from moorage_cpu._kernels.work import Processor
-from moorage_cpu._transforms import Layer, is_plain
+from moorage_cpu._winograd_layers import Layer, is_plain
 
 _HALVES = frozenset({"float16"})
 NODE_KERNELS = {

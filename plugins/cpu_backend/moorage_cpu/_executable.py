@@ -12,7 +12,7 @@ from moorage.memory import Span
 from moorage.plugins import Program
 from moorage.plugins.sizes import Evaluator, SymInt
 from moorage_cpu._jit import board
-from moorage_cpu._jit.library import Kernel, Library
+from moorage_cpu._jit.library import Kernel, KernelLibrary
 from moorage_cpu._jit.threads import ThreadPool
 
 if TYPE_CHECKING:
@@ -57,12 +57,12 @@ class Executable:
         self,
         program: Program,
         memory: Mapping[str, Span],
-        library: Library,
+        library: KernelLibrary,
         thread_pool: ThreadPool,
     ) -> None:
-        jobs: list[Job] = _with_spans([step.data for step in program.steps])
+        jobs: list[Job] = _with_jump_distances([step.data for step in program.steps])
         self._thread_pool, self._steps, self._status = thread_pool, len(jobs), program.data.status
-        thread_pool.equip(library.load(program.data.scheduler))
+        thread_pool.set_scheduler(library.load(program.data.scheduler))
         self._codes = library.load([job.kernel for job in jobs])
         addresses = {name: span.address for name, span in memory.items()}
 
@@ -103,7 +103,7 @@ class Executable:
         return [int(span) / 1e9 for span in nanoseconds]
 
 
-def _with_spans(jobs: list[Job]) -> list[Job]:
+def _with_jump_distances(jobs: list[Job]) -> list[Job]:
     """Tell each end of a loop how far away the other is, now that no more steps can be dropped."""
     starts = []
     for at, job in enumerate(jobs):

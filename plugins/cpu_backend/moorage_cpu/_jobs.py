@@ -8,7 +8,7 @@ from moorage.plugins.compiler import Again, Epilogue, Launch, Nest, Repeat, gene
 from moorage.plugins.sizes import minimum, where
 from moorage_cpu._executable import Job, Summary
 from moorage_cpu._jit import scheduler
-from moorage_cpu._jit.library import Library
+from moorage_cpu._jit.library import KernelLibrary
 from moorage_cpu._kernels.jumps import jump
 from moorage_cpu._kernels.nest import Loops
 from moorage_cpu._kernels.work import Processor
@@ -53,7 +53,7 @@ def with_jobs(program: Program, processor: Processor) -> Program:
     return replace(program, steps=tuple(steps), data=summary)
 
 
-def with_code(program: Program, library: Library) -> Program:
+def with_code(program: Program, library: KernelLibrary) -> Program:
     """The same program, with an object file in the place of each kernel."""
     images = library.images([step.data.kernel for step in program.steps])
     steps = (

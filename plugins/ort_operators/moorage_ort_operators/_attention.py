@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from moorage.plugins import Expansion, Tensor
-from moorage_ort_operators._checks import fixed, not_built, rank, refuse_given, require, size
+from moorage_ort_operators._checks import fixed, rank, refuse_given, require, size, unsupported
 from moorage_ort_operators._products import matmul_integer_to_float
 
-HIDDEN = -1e30
+MASKED_SCORE = -1e30
 """Added to a score that must have no weight. It is finite, so that no row gives NaN."""
 
 
@@ -30,7 +30,7 @@ def heads(graph: Expansion, x: Tensor, count: int) -> Tensor:
     return graph.Transpose(split, perm=[0, 2, 1, 3])
 
 
-def joined(graph: Expansion, x: Tensor) -> Tensor:
+def merge_heads(graph: Expansion, x: Tensor) -> Tensor:
     count, width = fixed(x, 1), fixed(x, 3)
     target = [0, 0, count * width if count and width else -1]
     return graph.Reshape(graph.Transpose(x, perm=[0, 2, 1, 3]), target)
@@ -67,11 +67,11 @@ def _attend(
     if mask:
         terms.append(graph.Where(_unmasked(graph, mask, key), 0.0, float(mask_filter_value)))
     if unidirectional:
-        terms.append(graph.Where(_not_later(graph, query, key, past), 0.0, HIDDEN))
+        terms.append(graph.Where(_not_later(graph, query, key, past), 0.0, MASKED_SCORE))
     scores = scores_of(graph, query, key, scale)
     if terms:
         scores = graph.Add(scores, graph.Sum(*terms))
-    return joined(graph, weighted(graph, graph.Softmax(scores), value))
+    return merge_heads(graph, weighted(graph, graph.Softmax(scores), value))
 
 
 def _unmasked(graph: Expansion, mask: Tensor, key: Tensor) -> Tensor:
@@ -80,7 +80,7 @@ def _unmasked(graph: Expansion, mask: Tensor, key: Tensor) -> Tensor:
     if rank(mask) in (2, 3):
         return graph.Unsqueeze(graph.Greater(mask, 0), [1, 2] if rank(mask) == 2 else [1])
     if rank(mask) != 1:
-        raise not_built(f"a mask of {rank(mask)} dimensions")
+        raise unsupported(f"a mask of {rank(mask)} dimensions")
     batch, places = graph.Shape(key, end=1), graph.Range(0, length(graph, key, 2), 1)
     twice = graph.Mul(batch, 2)
     ends = graph.Slice(mask, [0], batch)
@@ -215,7 +215,7 @@ def multi_head_attention(
     """Keys and values that come split into heads have had their bias already."""
     refuse_given(past_sequence_length=past_sequence_length, cache_indirection=cache_indirection)
     if key is None or value is None or rank(query) != 3:
-        raise not_built("a query or a key that is packed with the value")
+        raise unsupported("a query or a key that is packed with the value")
     require(bool(past_key) == bool(past_value), "it needs both past_key and past_value, or neither")
     whole = rank(key) == 3
     if bias:

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moorage.plugins import Expansion, Tensor
-from moorage_ort_operators._checks import not_built, rank, refuse_given, require, size
+from moorage_ort_operators._checks import rank, refuse_given, require, size, unsupported
 
 Array = NDArray[Any]
 
@@ -26,7 +26,7 @@ def _unpacked(packed: Array, bits: int, count: int) -> Array:
 
 def _check_blocks(bits: int, block_size: int) -> None:
     if bits not in (2, 4, 8):
-        raise not_built(f"bits={bits}")
+        raise unsupported(f"bits={bits}")
     require(block_size > 0 and block_size % (8 // bits) == 0, "a block must fill whole bytes")
 
 
@@ -58,7 +58,7 @@ def matmul_n_bits(
     )
     blocks = -(-K // block_size)
     if not _count(b):
-        raise not_built("an empty matrix of weights")
+        raise unsupported("an empty matrix of weights")
     require(_count(b) == N * blocks * block_size * bits // 8, "its weights do not fit K and N")
     require(_count(scales) == N * blocks, "it needs a scale for each block")
     whole = zeros is None or zeros.dtype == np.uint8
@@ -150,7 +150,7 @@ def gather_block_quantised(
 ) -> Tensor:
     """An index out of range gives zeros."""
     if str(data.dtype) not in ("uint8", "int4", "uint4"):
-        raise not_built(f"data of {data.dtype}")
+        raise unsupported(f"data of {data.dtype}")
     _check_blocks(bits, block_size)
     axes = range(-rank(data), rank(data))
     require(gather_axis in axes and quantize_axis in axes, "an axis is out of range")

@@ -8,7 +8,7 @@ _WAY_OUT = (
 )
 
 
-def not_built(what: str) -> UnsupportedError:
+def unsupported(what: str) -> UnsupportedError:
     return UnsupportedError(f"{what} is not supported. {_WAY_OUT}")
 
 
@@ -16,7 +16,9 @@ def refuse_given(**variants: object) -> None:
     """Refuse the first of these inputs that is there, or of these attributes that is set."""
     for name, value in variants.items():
         if value:
-            raise not_built(f"the input {name}" if isinstance(value, Tensor) else f"{name}={value}")
+            raise unsupported(
+                f"the input {name}" if isinstance(value, Tensor) else f"{name}={value}"
+            )
 
 
 def require(condition: object, problem: str) -> None:

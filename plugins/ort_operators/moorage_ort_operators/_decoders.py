@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from moorage.plugins import Expansion, Tensor
-from moorage_ort_operators._attention import HIDDEN, heads, length, scores_of, weighted
+from moorage_ort_operators._attention import MASKED_SCORE, heads, length, scores_of, weighted
 from moorage_ort_operators._checks import fixed, rank, refuse_given, require, size
 
 
@@ -162,7 +162,7 @@ def group_query_attention(
         keys, values = (_repeated(graph, x, num_heads, kv_num_heads, width) for x in (key, value))
         weights = graph.Softmax(graph.Add(scores_of(graph, query, keys, scale), mask))
         return [
-            _joined(graph, graph.CastLike(graph.MatMul(weights, values), value), shape),
+            _merge_heads_like(graph, graph.CastLike(graph.MatMul(weights, values), value), shape),
             *present,
         ]
     groups = _Groups(graph, num_heads, kv_num_heads, count)
@@ -177,7 +177,10 @@ def group_query_attention(
     scores = graph.Add(scores, mask)
     sinks = groups.sinks(head_sink) if head_sink else 0.0 if smooth_softmax == 1 else None
     weights = graph.Softmax(scores) if sinks is None else _with_sink(graph, scores, sinks)
-    return [_joined(graph, groups.apart(weighted(graph, weights, value), width), shape), *present]
+    return [
+        _merge_heads_like(graph, groups.split(weighted(graph, weights, value), width), shape),
+        *present,
+    ]
 
 
 def _cached(
@@ -190,7 +193,7 @@ def _cached(
     return graph.TensorScatter(grown, new, starts, axis=2)
 
 
-def _joined(graph: Expansion, x: Tensor, shape: Tensor) -> Tensor:
+def _merge_heads_like(graph: Expansion, x: Tensor, shape: Tensor) -> Tensor:
     """In the query's own shape. Inference then sees that all layers can share one mask."""
     return graph.Reshape(graph.Transpose(x, perm=[0, 2, 1, 3]), shape, allowzero=1)
 
@@ -215,7 +218,7 @@ def _mask(
         seen = graph.And(seen, graph.LessOrEqual(keys, places))
     if window >= 0:
         seen = graph.And(seen, graph.Greater(keys, graph.Sub(places, window)))
-    return graph.Where(seen, 0.0, HIDDEN)
+    return graph.Where(seen, 0.0, MASKED_SCORE)
 
 
 def _with_sink(graph: Expansion, scores: Tensor, sinks: Tensor | float) -> Tensor:
@@ -243,7 +246,7 @@ class _Groups:
         rows, last = graph.Mul(self._tokens, self.members), graph.Shape(x, start=3)
         return graph.Reshape(x, graph.Concat([0, self._groups], rows, last, axis=0))
 
-    def apart(self, x: Tensor, width: int | None) -> Tensor:
+    def split(self, x: Tensor, width: int | None) -> Tensor:
         return self._graph.Reshape(
             x, self._graph.Concat([0, self._heads], self._tokens, [width or -1], axis=0)
         )

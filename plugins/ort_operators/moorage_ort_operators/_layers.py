@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from moorage.plugins import Expansion, Tensor
-from moorage_ort_operators._checks import not_built, rank, require
+from moorage_ort_operators._checks import rank, require, unsupported
 
 _PARAMETERS = {"HardSigmoid": ("alpha", "beta"), "LeakyRelu": ("alpha",)}
 """The attributes that FusedConv lists in `activation_params`."""
@@ -25,7 +25,7 @@ def _activated(graph: Expansion, x: Tensor, activation: str, **parameters: float
         curve = graph.Tanh(inner) if activation == "ScaledTanh" else graph.Softplus(inner)
         return graph.Mul(curve, parameters["alpha"])
     if activation and activation not in _ACTIVATIONS:
-        raise not_built(f"the activation {activation!r}")
+        raise unsupported(f"the activation {activation!r}")
     given: dict[str, Any] = parameters
     return graph.node(activation, x, **given)[0] if activation else x
 

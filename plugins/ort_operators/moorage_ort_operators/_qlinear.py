@@ -22,7 +22,9 @@ def quantize(
     return graph.QuantizeLinear(x, scale, zero, axis=axis)
 
 
-def _like(graph: Expansion, y: Tensor, scale: Tensor, zero: Tensor | None, model: Tensor) -> Tensor:
+def _quantised_like(
+    graph: Expansion, y: Tensor, scale: Tensor, zero: Tensor | None, model: Tensor
+) -> Tensor:
     """`y`, quantised. Without a zero point, it takes the type of `model`."""
     return quantize(graph, y, scale, zero or graph.constant(0, model.dtype))
 
@@ -41,7 +43,9 @@ def add(
     """It adds in steps of the result, so that scales in a simple ratio give exact ties."""
     a_steps = dequantize(graph, a, graph.Div(a_scale, scale), a_zero)
     b_steps = dequantize(graph, b, graph.Div(b_scale, scale), b_zero)
-    return _like(graph, graph.Add(a_steps, b_steps), graph.constant(1, scale.dtype), zero, a)
+    return _quantised_like(
+        graph, graph.Add(a_steps, b_steps), graph.constant(1, scale.dtype), zero, a
+    )
 
 
 def mul(
@@ -56,7 +60,7 @@ def mul(
     zero: Tensor | None = None,
 ) -> Tensor:
     y = graph.Mul(dequantize(graph, a, a_scale, a_zero), dequantize(graph, b, b_scale, b_zero))
-    return _like(graph, y, scale, zero, a)
+    return _quantised_like(graph, y, scale, zero, a)
 
 
 def _unary(
@@ -73,7 +77,7 @@ def _unary(
 ) -> Tensor:
     source = _channels_first(graph, x) if channels_last else x
     (y,) = graph.node(op, dequantize(graph, source, x_scale, x_zero), **attributes)
-    y = _like(graph, y, scale, zero, x)
+    y = _quantised_like(graph, y, scale, zero, x)
     return _channels_last(graph, y) if channels_last else y
 
 
@@ -94,7 +98,7 @@ def reduce_mean(
     keepdims: int,
 ) -> Tensor:
     y = graph.ReduceMean(dequantize(graph, x, x_scale, x_zero), axes or None, keepdims=keepdims)
-    return _like(graph, y, scale, zero, x)
+    return _quantised_like(graph, y, scale, zero, x)
 
 
 def softmax(
@@ -114,7 +118,7 @@ def softmax(
         y = graph.Softmax(real, axis=axis)
     else:
         y = graph.Reshape(graph.Softmax(graph.Flatten(real, axis=axis)), graph.Shape(x))
-    return _like(graph, y, scale, zero, x)
+    return _quantised_like(graph, y, scale, zero, x)
 
 
 def concat(graph: Expansion, scale: Tensor, zero: Tensor, *inputs: Tensor, axis: int) -> Tensor:

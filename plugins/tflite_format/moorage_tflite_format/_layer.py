@@ -126,7 +126,7 @@ class Layer:
             return value
         return self.graph("Reshape", self.graph.cast(self.stored(position), np.int64), [-1])
 
-    def give(self, real: str, axes: Axes, position: int = 0, *, exact: bool = False) -> None:
+    def set_output(self, real: str, axes: Axes, position: int = 0, *, exact: bool = False) -> None:
         """Define an output by its real value. If that is `exact`, readers may skip its rounding."""
         self._define(position, Held(self.finished(real, position), axes, real if exact else None))
 
@@ -135,7 +135,7 @@ class Layer:
         real = self.activated(real, self.options["fused_activation_function"])
         return self.tensors.rounded(self.output(position), real)
 
-    def give_stored(self, stored: str, axes: Axes, position: int = 0) -> None:
+    def set_stored_output(self, stored: str, axes: Axes, position: int = 0) -> None:
         self._define(position, Held(stored, axes))
 
     def activated(self, value: str, function: int) -> str:

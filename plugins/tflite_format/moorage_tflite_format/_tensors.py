@@ -1,8 +1,8 @@
 """What stands for each of the file's tensors in the ONNX graph, and in which form.
 
 *Layout.* TensorFlow Lite keeps channels last, and ONNX's convolutions want them first. So each
-tensor is *held* with its axes in the order that its maker found best, and most operators follow the
-order of their input. A Transpose is written only where a reader needs another.
+tensor is *held* with its axes in the order that its producer found best, and most operators follow
+the order of their input. A Transpose is written only where a reader needs another.
 
 *Quantisation.* A tensor is *stored* in the file's type. Its *real* value is that, dequantised.
 """

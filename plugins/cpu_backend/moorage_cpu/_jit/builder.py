@@ -81,7 +81,7 @@ class Builder:
         return "\n".join((head, *self._slots, *self._lines, "ret void", "}"))
 
     @contextmanager
-    def apart(self) -> Iterator[None]:
+    def outlined(self) -> Iterator[None]:
         """Write the block as a function of its own, so that its loops have all the registers.
 
         It may use earlier values, but what it defines is gone after it.
@@ -133,7 +133,7 @@ class Builder:
         self._globals[function] = f"declare {result} @{function}({types})"
         return f"call {result} @{function}({', '.join(map(str, arguments))})"
 
-    def settle(self, vectors: Sequence[Value]) -> None:
+    def force_ready(self, vectors: Sequence[Value]) -> None:
         """Have these ready before the next load. LLVM would else load early, and then spill."""
         register = "w" if self.target.machine == "aarch64" else "v"
         terms = ",".join([register] * len(vectors))
@@ -258,7 +258,7 @@ class Builder:
         self.do(f"br label %{top}\n{after}:")
 
     @contextmanager
-    def busy_loop(self, start: Operand, stop: Operand, step: Operand = 1) -> Iterator[Value]:
+    def nonempty_loop(self, start: Operand, stop: Operand, step: Operand = 1) -> Iterator[Value]:
         """A loop that is known to run at least once."""
         counter = Variable(self.number(start))
         with self.repeat() as leave_if:
@@ -269,7 +269,7 @@ class Builder:
 
     @contextmanager
     def loop(self, start: Operand, stop: Operand, step: Operand = 1) -> Iterator[Value]:
-        with self.when(self.number(start) < stop), self.busy_loop(start, stop, step) as index:
+        with self.when(self.number(start) < stop), self.nonempty_loop(start, stop, step) as index:
             yield index
 
     def strips(self, start: Operand, stop: Value) -> Iterator[tuple[Value, Value | None]]:

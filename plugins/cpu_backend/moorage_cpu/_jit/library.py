@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from moorage.plugins.compiler import CodeCache
     from moorage_cpu._jit.builder import Builder
 
-_KEPT = 1024
+_CACHED_KERNELS = 1024
 """How many kernels stay loaded though no bound program uses them. Most take one or two pages."""
 
 
@@ -42,7 +42,7 @@ class Kernel(Protocol):
     def emit(self, k: Builder) -> None: ...
 
 
-class Library:
+class KernelLibrary:
     """The code of one target. A stored program has each kernel's object file in its place."""
 
     def __init__(self, target: Target, folder: str | None) -> None:
@@ -60,7 +60,7 @@ class Library:
             for kernel in missing:
                 codes[kernel] = Code(kernel if isinstance(kernel, bytes) else images[kernel])
             self._loaded.update(codes)
-            while len(self._loaded) > _KEPT:
+            while len(self._loaded) > _CACHED_KERNELS:
                 self._loaded.popitem(last=False)
             return [codes[kernel] for kernel in kernels]
 

@@ -43,9 +43,9 @@ def exp(x: Value) -> Value:
     return k.select(vanishes, 0.0, _scale(fraction, rounded))
 
 
-def decay(x: Value) -> Value:
+def exp_of_nonpositive(x: Value) -> Value:
     """`exp` for what is not positive, and quicker. It gives 0 in place of a result below 1e-30."""
-    return x.k.select(x < -69.0, 0.0, _tame_exp(x.k.max(x, -69.0)))
+    return x.k.select(x < -69.0, 0.0, _exp_in_range(x.k.max(x, -69.0)))
 
 
 def log(x: Value) -> Value:
@@ -66,7 +66,7 @@ def log(x: Value) -> Value:
 def tanh(x: Value) -> Value:
     k, size = x.k, x.k.intrinsic("fabs", x)
     near = k.fma(size * (x * x), _polynomial(x * x, _TANH), size)
-    far = 1.0 - 2.0 / (_tame_exp(k.min(size, 10.0) * 2.0) + 1.0)
+    far = 1.0 - 2.0 / (_exp_in_range(k.min(size, 10.0) * 2.0) + 1.0)
     return k.intrinsic("copysign", k.select(size < 0.625, near, far), x)
 
 
@@ -125,7 +125,7 @@ def _split_exp(x: Value) -> tuple[Value, Value]:
     return _polynomial(rest, _EXP), rounded
 
 
-def _tame_exp(x: Value) -> Value:
+def _exp_in_range(x: Value) -> Value:
     """For arguments whose result is a normal float."""
     fraction, rounded = _split_exp(x)
     return fraction * _two_to(rounded)

@@ -68,7 +68,7 @@ class Leader:
             shared = width > 1
             # While another run has the helpers, this one works alone and asks again at each step.
             with k.when(shared & ~leading.value):
-                leading.value = _swap_if(board + LED, k.number(0), k.number(1))
+                leading.value = _compare_exchange(board + LED, k.number(0), k.number(1))
             for case in k.cases([shared & leading.value, step[WIDTH] < 0]):
                 if case == 0:
                     _share(k, board, step, width)
@@ -79,7 +79,7 @@ class Leader:
                         _call(step, item, k.number(0))
             _add_time(k, times + index, 1)
         with k.when(leading.value):
-            _publish(board + LED, k.number(0))
+            _atomic_store(board + LED, k.number(0))
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,13 +90,13 @@ class Helper:
         board, thread = k.buffer(0, INT64), k.buffers[1]
         checked = Variable(k.number(0))
         with k.repeat() as leave_if:
-            seen = _peek(board + EPOCH)
-            leave_if(_peek(board + STOP) > 0)
+            seen = _atomic_load(board + EPOCH)
+            leave_if(_atomic_load(board + STOP) > 0)
             with k.when((now := _now(k)) > checked.value + _CROWDING_NS):
                 checked.value = now
-                _step_aside(k, board, thread)
+                _leave_shared_core(k, board, thread)
             _work(k, board, thread)
-            _wait_for_news(k, board, seen)
+            _wait_for_work(k, board, seen)
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,7 +104,7 @@ class Shutdown:
     """The kernel that tells the helpers to end. It is called with the board."""
 
     def emit(self, k: Builder) -> None:
-        _publish(k.buffers + STOP, k.number(1))
+        _atomic_store(k.buffers + STOP, k.number(1))
         _announce(k, k.buffers)
 
 
@@ -114,16 +114,16 @@ KERNELS = (Leader(), Helper(), Shutdown())
 def _share(k: Builder, board: Pointer, step: Pointer, width: Value) -> None:
     items = step[ITEMS]
     k.do(f"store {step}, {board + STEP}")
-    _publish(board + DONE, k.number(0))
+    _atomic_store(board + DONE, k.number(0))
     _note_core(k, board, k.number(0))
     with k.loop(0, width) as lane:
         front, back = items * lane // width, items * (lane + 1) // width
-        _publish(_lane(board, lane), front | back << _ITEM_BITS | width << 2 * _ITEM_BITS)
+        _atomic_store(_lane(board, lane), front | back << _ITEM_BITS | width << 2 * _ITEM_BITS)
     _announce(k, board)
     _work(k, board, k.number(0))
     looks = Variable(k.number(0))
     with k.repeat() as leave_if:
-        leave_if(_peek(board + DONE).equals(items))
+        leave_if(_atomic_load(board + DONE).equals(items))
         _relax(k, looks)
 
 
@@ -132,10 +132,10 @@ def _work(k: Builder, board: Pointer, thread: Value) -> None:
     with k.loop(0, size) as distance:
         lane, own = _lane(board, (thread + distance) % size), distance.equals(0)
         with k.repeat() as leave_if:
-            word = _peek(lane)
+            word = _atomic_load(lane)
             front, back = word & MAX_ITEMS, word >> _ITEM_BITS & MAX_ITEMS
             leave_if((front >= back) | (thread >= word >> 2 * _ITEM_BITS))
-            with k.when(_swap_if(lane, word, word + k.select(own, 1, -1 << _ITEM_BITS))):
+            with k.when(_compare_exchange(lane, word, word + k.select(own, 1, -1 << _ITEM_BITS))):
                 _call(k.pointer(board[STEP], INT64), k.select(own, front, back - 1), thread)
                 done.value += 1
     with k.when(done.value > 0):
@@ -144,12 +144,12 @@ def _work(k: Builder, board: Pointer, thread: Value) -> None:
 
 def _announce(k: Builder, board: Pointer) -> None:
     _add(board + EPOCH, k.number(1))
-    with k.when(_peek(board + SLEEPERS) > 0):
+    with k.when(_atomic_load(board + SLEEPERS) > 0):
         _futex(k, board + EPOCH, _FUTEX_WAKE_PRIVATE, k.number(2**31 - 1))
         _yield(k)  # A helper that was woken on this core gets its chance to step aside.
 
 
-def _step_aside(k: Builder, board: Pointer, thread: Value) -> None:
+def _leave_shared_core(k: Builder, board: Pointer, thread: Value) -> None:
     """Leave a core on which an earlier thread of the pool works, if another one is allowed.
 
     Linux often wakes a thread on its waker's core, above all in a virtual machine, and may leave
@@ -159,7 +159,7 @@ def _step_aside(k: Builder, board: Pointer, thread: Value) -> None:
     allowed, free = k.stack(words, INT64), k.stack(words, INT64)
     crowded, ok = Variable(k.number(False, BOOL)), k.number(0, INT32)
     with k.loop(0, thread) as other:
-        crowded.value |= _peek(_lane(board, other) + _CORE).equals(own)
+        crowded.value |= _atomic_load(_lane(board, other) + _CORE).equals(own)
 
     def affinity(verb: str, cores: Pointer) -> Value:
         return k.call(f"sched_{verb}affinity", ok, ok, k.number(8 * words), cores).equals(ok)
@@ -167,7 +167,7 @@ def _step_aside(k: Builder, board: Pointer, thread: Value) -> None:
     with k.when(crowded.value), k.when(affinity("get", allowed)):
         free.store(allowed.load(words))
         with k.loop(0, thread) as other:
-            core = _peek(_lane(board, other) + _CORE)
+            core = _atomic_load(_lane(board, other) + _CORE)
             free[core >> 6] &= ~(k.number(1) << (core & 63))
         with k.when(affinity("set", free)):
             affinity("set", allowed)
@@ -176,14 +176,14 @@ def _step_aside(k: Builder, board: Pointer, thread: Value) -> None:
 
 def _note_core(k: Builder, board: Pointer, thread: Value) -> Value:
     core = k.call("sched_getcpu", k.number(0, INT32)).convert("zext", INT64) % _MAX_CORES
-    _publish(_lane(board, thread) + _CORE, core)
+    _atomic_store(_lane(board, thread) + _CORE, core)
     return core
 
 
-def _wait_for_news(k: Builder, board: Pointer, seen: Value) -> None:
+def _wait_for_work(k: Builder, board: Pointer, seen: Value) -> None:
     looks, deadline = Variable(k.number(0)), _now(k) + _PATIENCE_NS
     with k.repeat() as leave_if:
-        leave_if(~_peek(board + EPOCH).equals(seen))
+        leave_if(~_atomic_load(board + EPOCH).equals(seen))
         _relax(k, looks)
         with k.when(looks.value > _SPINS), k.when(_now(k) > deadline):
             _add(board + SLEEPERS, k.number(1))
@@ -232,11 +232,11 @@ def _futex(k: Builder, word: Pointer, operation: int, value: Value) -> None:
     k.call("syscall", number, number, word, k.number(operation), value, k.number(0))
 
 
-def _peek(word: Pointer) -> Value:
+def _atomic_load(word: Pointer) -> Value:
     return word.k.emit(f"load atomic i64, {word} seq_cst, align 8", INT64)
 
 
-def _publish(word: Pointer, value: Value) -> None:
+def _atomic_store(word: Pointer, value: Value) -> None:
     word.k.do(f"store atomic {value}, {word} release, align 8")
 
 
@@ -244,6 +244,6 @@ def _add(word: Pointer, value: Value) -> None:
     word.k.emit(f"atomicrmw add {word}, {value} seq_cst", INT64)
 
 
-def _swap_if(word: Pointer, old: Value, new: Value) -> Value:
+def _compare_exchange(word: Pointer, old: Value, new: Value) -> Value:
     pair = word.k.define(f"cmpxchg {word}, {old}, {new} seq_cst seq_cst", "{i64, i1}")
     return word.k.emit(f"extractvalue {{i64, i1}} {pair}, 1", BOOL)

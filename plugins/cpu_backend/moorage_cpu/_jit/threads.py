@@ -28,7 +28,7 @@ class ThreadPool:
         self._closed = False
         self._renew()
 
-    def equip(self, codes: Sequence[Code]) -> None:
+    def set_scheduler(self, codes: Sequence[Code]) -> None:
         """Each program offers the scheduler's three kernels, and the first offer holds."""
         if not self._codes:
             self._codes.append(codes)  # two threads may get here, and must agree

@@ -120,7 +120,7 @@ class Attend:
         for column, first in self._vectors(k, bundle):
             total = (totals + column).load(k.lanes)
             scale = 1.0 / total
-            with k.when(first < a.queries), k.busy_loop(0, a.value_depth, k.lanes) as step:
+            with k.when(first < a.queries), k.nonempty_loop(0, a.value_depth, k.lanes) as step:
                 places = (panel + ((step + at) * width + column) for at in range(k.lanes))
                 results = [place.load(k.lanes) * scale for place in places]
                 if self.zero_for_nan:
@@ -136,7 +136,7 @@ class Attend:
             with k.repeat() as leave_if:
                 leave_if(seen.value <= k.lanes)
                 shown = Variable(k.filled(0))
-                with k.busy_loop(first, k.min(first + self.tile.columns, a.queries)) as query:
+                with k.nonempty_loop(first, k.min(first + self.tile.columns, a.queries)) as query:
                     terms = (mask.row(query) + (seen.value - k.lanes)).load(k.lanes)
                     shown.value = k.select(terms <= _HIDDEN, shown.value, 1)
                 leave_if(maths.across(shown.value, k.max) > 0)
@@ -144,7 +144,7 @@ class Attend:
         return seen.value
 
     def _load_queries(self, k: Builder, a: Any, query: _Head, first: Value, panel: Pointer) -> None:
-        with k.busy_loop(0, a.depth, k.lanes) as step:
+        with k.nonempty_loop(0, a.depth, k.lanes) as step:
             extent = a.queries - first, a.depth - step
             for at, vector in enumerate(
                 load_columns(query.row(first) + step, query.pitch, *extent)
@@ -153,7 +153,7 @@ class Attend:
 
     def _vectors(self, k: Builder, bundle: Value) -> Iterator[tuple[Value, Value]]:
         """Loop over the tile's vectors: the column of each, and its first query."""
-        with k.busy_loop(0, self.tile.columns, k.lanes) as column:
+        with k.nonempty_loop(0, self.tile.columns, k.lanes) as column:
             yield column, bundle * self.tile.columns + column
 
     def _multiply(
@@ -170,7 +170,7 @@ class Attend:
         highs = k.stack(self.tile.rows * width)
         for some in block.tiles():
             place = out + some.first * width
-            with k.busy_loop(0, depth, MAX_DEPTH) as done:
+            with k.nonempty_loop(0, depth, MAX_DEPTH) as done:
                 steps = k.min(depth - done, MAX_DEPTH)
                 panel = Panel(right + done * width, steps, fetch_stride=None)
                 block.multiply(left(done, steps), panel, some, place, resume=done > 0)
@@ -183,14 +183,14 @@ class Attend:
         """Returns the highest score of each query."""
         width, peak = self.tile.columns, Variable(k.filled(-math.inf))
         if mask and self.mask == "full":
-            with k.busy_loop(0, keys, k.lanes) as key:
+            with k.nonempty_loop(0, keys, k.lanes) as key:
                 square = load_columns(
                     mask.row(first) + key, mask.pitch, a.queries - first, keys - key
                 )
                 for at, vector in enumerate(square):
                     place = scores + (key + at) * width
                     place.store(place.load(k.lanes) + vector)
-        with k.busy_loop(0, keys) as key:
+        with k.nonempty_loop(0, keys) as key:
             score = (scores + key * width).load(k.lanes)
             if mask and self.mask == "by_key":
                 score = scores[key * width] = score + mask.start[key]
@@ -199,9 +199,9 @@ class Attend:
 
     def _exponentiate(self, k: Builder, keys: Value, scores: Pointer, peak: Value) -> Value:
         total = Totals(k.filled(0), sums=True)
-        with k.busy_loop(0, keys) as key:
+        with k.nonempty_loop(0, keys) as key:
             place = scores + key * self.tile.columns
-            weight = maths.decay(place.load(k.lanes) - peak)
+            weight = maths.exp_of_nonpositive(place.load(k.lanes) - peak)
             place.store(weight)
             total.take(weight, operator.add)
         return total.result()

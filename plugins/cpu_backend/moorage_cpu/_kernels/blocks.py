@@ -22,7 +22,7 @@ from moorage_cpu._jit.targets import Target
 from moorage_cpu._jit.values import BYTE, FLOAT, INT32, Pointer, Value
 from moorage_cpu._kernels.narrow import AHEAD_BYTES, LINE_BYTES, Form, Records, reading_cycles
 from moorage_cpu._kernels.output import Output, output_buffers
-from moorage_cpu._kernels.product import Ending
+from moorage_cpu._kernels.product import TileStore
 from moorage_cpu._kernels.tiles import Tile
 from moorage_cpu._kernels.work import Processor, Spread, arguments, ceil_div, launch, share
 
@@ -86,7 +86,7 @@ class Round:
             height = k.min(a.rows - top, _strip_rows(k.target))
             source = k.buffer(0) + row * a.row_stride
             target = k.buffer(1, BYTE) + (top * a.blocks + row - top) * size
-            with k.busy_loop(0, a.blocks) as block:
+            with k.nonempty_loop(0, a.blocks) as block:
                 firsts = (block * self.block + at for at in range(0, self.block, _CHUNK))
                 chunks = [self._chunk(source + first, a.depth - first) for first in firsts]
                 self._round(chunks, target + block * height * size)
@@ -143,14 +143,14 @@ class BlockProduct:
         with share(k, a, a.panels) as (band, panel):
             weights, column = k.buffer(1, BYTE) + panel * a.panel_bytes, panel * tile.columns
             first = band * a.band_rows
-            with k.busy_loop(first, k.min(first + a.band_rows, a.rows), tile.rows) as top:
+            with k.nonempty_loop(first, k.min(first + a.band_rows, a.rows), tile.rows) as top:
                 height = k.min(a.rows - top, tile.rows)
                 strip = k.buffer(0, BYTE) + top * a.blocks * size
                 for row, count in _tiles(height, tile.rows):
                     left = _Strip(strip + row * size, height * size, count)
-                    with k.apart():
+                    with k.outlined():
                         self._multiply(a, left, weights, totals + row * tile.columns)
-                ending = Ending(
+                ending = TileStore(
                     k, tile, output, totals, top * a.columns + column, a.columns, height
                 )
                 ending.store(column, a.columns - column)
@@ -162,7 +162,7 @@ class BlockProduct:
         record_bytes = form.words_offset + self.block // form.steps * line
         for at in range(left.height * VECTORS):
             totals[at * k.lanes] = k.filled(0)
-        with k.busy_loop(0, a.blocks) as block:
+        with k.nonempty_loop(0, a.blocks) as block:
             record = weights + block * record_bytes
             start = k.opaque(left.start + block * left.block_stride)
             rows = [start + row * size for row in range(left.height)]
@@ -185,7 +185,7 @@ class BlockProduct:
         sums = [[Variable(each * z if form.zeros else each) for z in zeros] for each in starts]
         words = self.block // form.steps
         run = _RUN_WORDS if words % _RUN_WORDS == 0 else 2
-        with k.busy_loop(0, words, run) as first:
+        with k.nonempty_loop(0, words, run) as first:
             quads = self._quads((record + form.words_offset).view(INT32), first, run)
             lefts = [(row + first * form.steps).view(INT32) for row in rows]
             (_add_in_halves if dots.saturates(k.target) else _add)(sums, lefts, quads)
@@ -229,7 +229,7 @@ def _add(sums: _Sums, rows: Sequence[Pointer], quads: Iterator[list[Value]]) -> 
             left = row[quad].splat(row.k.lanes)
             for total, levels in zip(totals, vectors, strict=True):
                 total.value = dots.add_quads(total.value, levels, left)
-            row.k.settle([total.value for total in totals])
+            row.k.force_ready([total.value for total in totals])
 
 
 def _add_in_halves(sums: _Sums, rows: Sequence[Pointer], quads: Iterator[list[Value]]) -> None:
@@ -241,7 +241,7 @@ def _add_in_halves(sums: _Sums, rows: Sequence[Pointer], quads: Iterator[list[Va
             for total, levels in zip(totals, vectors, strict=True):
                 pairs = dots.byte_pairs(levels, left)
                 halves[total] = halves[total] + pairs if quad else pairs
-            row.k.settle([halves[total] for total in totals])
+            row.k.force_ready([halves[total] for total in totals])
     for total, half in halves.items():
         total.value = dots.add_halves(total.value, half)
 

@@ -157,7 +157,7 @@ class Depthwise:
         k.lanes //= 1 + self.halved
         a = arguments(k, Spread, Geometry, _Channels)
         output, zeros = Output(k, self.epilogue, 2), k.table(0, k.lanes)
-        with share(k, a, a.out_height) as (image, y), k.busy_loop(0, a.out_width, _RUN) as step:
+        with share(k, a, a.out_height) as (image, y), k.nonempty_loop(0, a.out_width, _RUN) as step:
             x = k.min(step, a.out_width - _RUN)  # The last run may do some pixels again.
             top, left = y * a.stride_y - a.top, x * self.stride - a.left
             rows = _taps_inside(top, a.height, a.taps_y, a.dilation_y)

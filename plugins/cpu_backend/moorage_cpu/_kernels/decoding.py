@@ -1,9 +1,9 @@
 """Attention for a few queries, as of a decoder's token over its cache.
 
 Reading the cache is then all the work. So the keys are cut into *chunks*, which threads share, and
-each chunk is read once for all the heads that share it. `Weigh` leaves a *partial* result for each
-chunk and query: its weighted values, the sum of its weights, and the score that they are relative
-to. `Merge` brings those to one scale and adds them up.
+each chunk is read once for all the heads that share it. `PartialAttention` leaves a *partial*
+result for each chunk and query: its weighted values, the sum of its weights, and the score that
+they are relative to. `Merge` brings those to one scale and adds them up.
 """
 
 from __future__ import annotations
@@ -41,7 +41,7 @@ _PARTIALS = "partials"
 
 
 class _Sizes(NamedTuple):
-    """The arguments that `Weigh` and `Merge` share."""
+    """The arguments that `PartialAttention` and `Merge` share."""
 
     heads: int
     queries: int
@@ -49,7 +49,7 @@ class _Sizes(NamedTuple):
 
 
 class _Weighing(NamedTuple):
-    """The further arguments of `Weigh`."""
+    """The further arguments of `PartialAttention`."""
 
     groups: int
     members: int
@@ -108,7 +108,7 @@ def _gathered(sums: Callable[[int], list[Value]], first: int, count: int) -> lis
 
 
 @dataclass(frozen=True, slots=True)
-class Weigh:
+class PartialAttention:
     """The kernel that attends to one chunk of the cache.
 
     Its buffers are the partials, the query, the key, the value and perhaps a mask.
@@ -140,8 +140,8 @@ class Weigh:
             ahead = key.of(batch, k.select(wraps, 0, group + 1), start + k.select(wraps, _CHUNK, 0))
             next_keys = _Rows(k.buffer(2, self.dtypes[0]) + ahead, key.row)
             with (
-                k.busy_loop(0, a.queries) as row,
-                k.busy_loop(0, a.members, self.together) as member,
+                k.nonempty_loop(0, a.queries) as row,
+                k.nonempty_loop(0, a.members, self.together) as member,
             ):
                 heads = [group * a.members + member + at for at in range(self.together)]
                 queries = [k.buffer(1) + query.of(batch, head, row) for head in heads]
@@ -172,7 +172,7 @@ class Weigh:
         """Returns the highest of each query's. Lanes past the last key get minus infinity."""
         scaled = [[vector * scale for vector in _load(query, self.depth)] for query in queries]
         peaks = [Variable(k.filled(-math.inf)) for _ in queries]
-        with k.busy_loop(0, count, k.lanes) as first:
+        with k.nonempty_loop(0, count, k.lanes) as first:
             present, last = k.first(count - first), count - 1
 
             def sums(lane: int) -> list[Value]:
@@ -191,8 +191,10 @@ class Weigh:
         self, k: Builder, scores: Pointer, count: Value, peak: Value, partial: Pointer
     ) -> None:
         centre, total = k.select(peak > -math.inf, peak, 0), Variable(k.filled(0))
-        with k.busy_loop(0, count, k.lanes) as first:
-            weight = scores[first] = maths.decay((scores + first).load(k.lanes) - centre)
+        with k.nonempty_loop(0, count, k.lanes) as first:
+            weight = scores[first] = maths.exp_of_nonpositive(
+                (scores + first).load(k.lanes) - centre
+            )
             total.value += weight
         end = partial + round_up(self.value_depth, LINE)
         end[0], end[1] = maths.across(total.value, operator.add), peak
@@ -208,7 +210,7 @@ class Weigh:
     ) -> None:
         columns = range(0, self.value_depth, k.lanes)
         totals = [[Variable(k.filled(0)) for _ in columns] for _ in weights]
-        with k.busy_loop(0, count) as key:
+        with k.nonempty_loop(0, count) as key:
             ahead.prefetch(key, self.depth)
             vectors = _load(values.row(key), self.value_depth)
             for own, sums in zip(weights, totals, strict=True):
@@ -257,12 +259,12 @@ class Merge:
         with share(k, a, a.heads, a.queries) as (batch, head, row):
             partials = k.buffer(0) + ((batch * a.heads + head) * a.queries + row) * a.chunks * pitch
             peak = Variable(partials[end + 1])
-            with k.busy_loop(0, a.chunks) as chunk:
+            with k.nonempty_loop(0, a.chunks) as chunk:
                 peak.value = k.max(peak.value, partials[chunk * pitch + (end + 1)])
             totals = Totals(k.filled(0), len(columns) + 1, sums=True)
-            with k.busy_loop(0, a.chunks) as chunk:
+            with k.nonempty_loop(0, a.chunks) as chunk:
                 partial = partials + chunk * pitch
-                weight = maths.decay((partial[end + 1] - peak.value).splat(k.lanes))
+                weight = maths.exp_of_nonpositive((partial[end + 1] - peak.value).splat(k.lanes))
                 terms = [*((partial + at).load(k.lanes) for at in columns), partial[end]]
                 totals.update(lambda at, total: k.fma(weight, terms[at], total))
             place, total = k.buffer(1) + output.of(batch, head, row), totals.result(len(columns))
@@ -290,7 +292,7 @@ def few_queries(task: Attention, processor: Processor) -> list[Launch]:
     cycles = keys * (depth + value_depth) * (4 * batch * groups + rows) // processor.target.lanes
     work, spread = processor.spread(batch * chunks * groups, cycles)
     weigh = launch(
-        Weigh(
+        PartialAttention(
             depth,
             value_depth,
             _together(members, max(depth, value_depth), processor),

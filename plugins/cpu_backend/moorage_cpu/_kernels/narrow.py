@@ -100,13 +100,13 @@ class Reader:
         """Loop over the words that hold these steps. Yields each one's first step and vectors."""
         k, form, a, vectors = self._k, self._form, self._a, range(self._vectors)
         if form.bits > 8:
-            with k.busy_loop(first, stop) as step:
+            with k.nonempty_loop(first, stop) as step:
                 line = self._fetching(self._start + step * self._line)
                 yield step, (Word([_floats(line, form.dtype, at)], None) for at in vectors)
             return
         record = Variable(self._start + first // a.block * a.record_bytes)
         offset = Variable(first % a.block // form.steps * self._line + form.words_offset)
-        with k.busy_loop(first, stop, form.steps) as step:
+        with k.nonempty_loop(first, stop, form.steps) as step:
             line = self._fetching(record.value + offset.value)
             yield step, (self._word(record.value, line, at) for at in vectors)
             following = offset.value + self._line
@@ -191,7 +191,7 @@ class NarrowRow:
             with k.when(remaining < steps, rare=True):
                 place.value = padded = k.stack(steps)
                 padded.store(k.number(0, FLOAT).splat(steps))
-                with k.busy_loop(0, remaining) as at:
+                with k.nonempty_loop(0, remaining) as at:
                     padded[at] = start[at]
         return [place.value[at].splat(k.lanes) for at in range(steps)]
 

@@ -30,8 +30,8 @@ from moorage_cpu._kernels.work import Processor, ceil_div, part, points, round_u
 
 _ADJACENT = 4
 """The cycles of a read whose lanes are side by side."""
-_DEAR = frozenset({"exp", "log", "tanh", "erf", "div", "sqrt"})
-_BY_LANE = frozenset({"pow", "rem", "sin", "cos", "tan", "asin", "acos", "atan"})
+_EXPENSIVE = frozenset({"exp", "log", "tanh", "erf", "div", "sqrt"})
+_SCALARISED = frozenset({"pow", "rem", "sin", "cos", "tan", "asin", "acos", "atan"})
 
 
 @dataclass(frozen=True)
@@ -165,7 +165,7 @@ def _cycles(line: Instruction, vector: int | None) -> int:
     if isinstance(line, Read):
         return _ADJACENT if (vector, None) in line.address.strides else 16
     if isinstance(line, Apply):
-        return 200 if line.function in _BY_LANE else 12 if line.function in _DEAR else 1
+        return 200 if line.function in _SCALARISED else 12 if line.function in _EXPENSIVE else 1
     return 1
 
 

@@ -28,7 +28,7 @@ class Output:
             (kind, k.buffer(position + 1 + at, given.get(at, FLOAT)))
             for at, kind in enumerate(epilogue.extras)
         ]
-        self._smoothed = _smoothed_quotients(epilogue)
+        self._by_reciprocal = _reciprocal_quotients(epilogue)
         self._fused = _multiply_adds(epilogue) if epilogue.dtype.kind != "f" else {}
         self._lines: dict[Extra, list[Instruction]] = _by_variation(epilogue)
         self._values = self._apply("scalar", {}, lambda extra: extra.load())
@@ -75,7 +75,7 @@ class Output:
 
     def _call(self, line: Apply, operands: Sequence[Value]) -> Value:
         k = self._k
-        if line.id in self._smoothed:
+        if line.id in self._by_reciprocal:
             return operands[0] * (1.0 / operands[1])
         # An integer cannot hold NaN, so x86 is spared the instructions that would keep it.
         saturates = self._epilogue.dtype.kind != "f" and k.target.machine == "x86_64"
@@ -106,7 +106,7 @@ def _multiply_adds(epilogue: Epilogue) -> dict[int, tuple[int, ...]]:
     return {line.id: (*products[line.args[0]], line.args[1]) for line in sums}
 
 
-def _smoothed_quotients(epilogue: Epilogue) -> set[int]:
+def _reciprocal_quotients(epilogue: Epilogue) -> set[int]:
     """Divisions by a plain number that only `erf` reads, as in GELU. A reciprocal does for them."""
     calls = [line for line in epilogue.body if isinstance(line, Apply)]
     numbers = (line for line in epilogue.body if isinstance(line, Number))

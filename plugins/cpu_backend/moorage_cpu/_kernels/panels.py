@@ -103,8 +103,8 @@ class PackRows:
         apart = k.vector(range(k.lanes), INT64) * a.column_stride
         with (
             share(k, a, a.channels, a.taps_y, a.taps_x) as (group, channel, y, x),
-            k.busy_loop(0, a.panels) as panel,
-            k.busy_loop(0, a.width, k.lanes) as lane,
+            k.nonempty_loop(0, a.panels) as panel,
+            k.nonempty_loop(0, a.width, k.lanes) as lane,
         ):
             source, target, columns = _places(k, a, group, panel, lane, (y, x, channel))
             target.store(
@@ -121,7 +121,7 @@ class PackColumns:
         squares = (a.channels + (k.lanes - 1)) // k.lanes
         with (
             share(k, a, a.panels, a.taps_y, a.taps_x, squares) as (group, panel, y, x, square),
-            k.busy_loop(0, a.width, k.lanes) as lane,
+            k.nonempty_loop(0, a.width, k.lanes) as lane,
         ):
             source, target, columns = _places(k, a, group, panel, lane, (y, x, square * k.lanes))
             channels = a.channels - square * k.lanes

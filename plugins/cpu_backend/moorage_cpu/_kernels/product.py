@@ -81,7 +81,7 @@ class Product:
         sums, highs = (k.stack(MAX_BLOCK_ROWS * self.tile.columns) for _ in range(2))
         # Sums wait between passes. After a single pass, each tile can use the same few lines.
         sums_pitch = k.select(a.depth > a.pass_depth, self.tile.columns, 0)
-        with k.busy_loop(*panels) as number, k.busy_loop(0, a.depth, a.pass_depth) as done:
+        with k.nonempty_loop(*panels) as number, k.nonempty_loop(0, a.depth, a.pass_depth) as done:
             column, steps = number * self.tile.columns, k.min(a.depth - done, a.pass_depth)
             if self.form:
                 start = k.buffer(1, BYTE) + (group * a.panels + number) * a.panel_bytes
@@ -98,12 +98,14 @@ class Product:
                 carry_pass(k, place, highs + rows.first * sums_pitch, count, passes, last)
                 with k.when(last):
                     corner = group * a.out_group + (top + rows.first) * a.out_pitch + column
-                    ending = Ending(k, self.tile, output, place, corner, a.out_pitch, rows.count)
-                    ending.store(group * a.channel_group + column, a.columns - column)
+                    tile_store = TileStore(
+                        k, self.tile, output, place, corner, a.out_pitch, rows.count
+                    )
+                    tile_store.store(group * a.channel_group + column, a.columns - column)
 
 
 @dataclass(frozen=True, slots=True)
-class Ending:
+class TileStore:
     """Takes one tile's sums to the output, and fetches the lines that the next tile will need."""
 
     k: Builder
@@ -120,7 +122,7 @@ class Ending:
             if case == 0:
                 self._store(channel, [k.number(at) for at in range(0, width, k.lanes)], None)
             else:
-                with k.busy_loop(0, columns, k.lanes) as column:
+                with k.nonempty_loop(0, columns, k.lanes) as column:
                     self._store_one(channel, column, columns - column)
 
     def _store_one(self, channel: Value, column: Value, left: Value) -> None:
@@ -137,7 +139,7 @@ class Ending:
         k, below = self.k, self.rows * self.pitch
         stores = [self.output.channels(channel + column, mask) for column in columns]
         offset = Variable(self.corner)
-        with k.busy_loop(0, self.rows * self.tile.columns, self.tile.columns) as row:
+        with k.nonempty_loop(0, self.rows * self.tile.columns, self.tile.columns) as row:
             for column, store in zip(columns, stores, strict=True):
                 store((self.sums + row + column).load(k.lanes), offset.value + column)
             for column in columns[:: LINE // k.lanes]:

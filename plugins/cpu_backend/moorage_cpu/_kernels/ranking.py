@@ -14,7 +14,7 @@ from moorage_cpu._jit.values import FLOAT, INT32, INT64, Pointer, Value
 from moorage_cpu._kernels.heaps import Heap, key, position_of, rank, true_lanes
 from moorage_cpu._kernels.work import Processor, Spread, arguments, ceil_div, launch, only_if, share
 
-_FEW = 32
+_MAX_INSERTED = 32
 """The most that `Insertion` keeps of a line."""
 _SHORT = 128
 """Lines up to this long are quicker gathered side by side than scanned one at a time."""
@@ -63,9 +63,9 @@ class Selection:
                 ranks = _ranks(a, gathers.strided(line + start * stride, stride, mask))
                 better = ranks > (heap[0] >> 32).convert("trunc", INT32)
                 with true_lanes(better if mask is None else better & mask) as lane:
-                    rival = key(_ranks(a, line[(start + lane) * stride]), start + lane)
-                    with k.when(rival > heap[0]):
-                        heap.sink(rival, a.wanted)
+                    candidate = key(_ranks(a, line[(start + lane) * stride]), start + lane)
+                    with k.when(candidate > heap[0]):
+                        heap.sink(candidate, a.wanted)
             with k.loop(0, a.wanted) as done:
                 last = a.wanted - 1 - done
                 heap[last] = position = position_of(heap.pop(last + 1))
@@ -85,7 +85,7 @@ class Insertion:
     def emit(self, k: Builder) -> None:
         a = arguments(k, Spread, _Lines)
         lines, stride = (a.inner if self.adjacent else a.outer), a.inner
-        ranks, positions = (k.stack(_FEW * k.lanes, INT32) for _ in range(2))
+        ranks, positions = (k.stack(_MAX_INSERTED * k.lanes, INT32) for _ in range(2))
         with share(k, a, (lines + (k.lanes - 1)) // k.lanes) as (outer, strip):
             first = strip * k.lanes
             mask = k.first(lines - first)
@@ -98,8 +98,8 @@ class Insertion:
 
             source = starts(k.buffer(0), a.length)
             with k.loop(0, a.length) as at:
-                rival = _ranks(a, (source + at * stride).load(k.lanes, mask))
-                self._insert(rival, at, a.wanted, ranks, positions)
+                candidate = _ranks(a, (source + at * stride).load(k.lanes, mask))
+                self._insert(candidate, at, a.wanted, ranks, positions)
             if self.adjacent:
                 source += k.vector(range(k.lanes), INT64)
             values, indices = starts(k.buffer(1), a.wanted), starts(k.buffer(2, INT64), a.wanted)
@@ -109,13 +109,15 @@ class Insertion:
                 (values + at * stride).store((source + position * stride).load(mask=mask), mask)
 
     @staticmethod
-    def _insert(rival: Value, at: Value, wanted: Value, ranks: Pointer, positions: Pointer) -> None:
+    def _insert(
+        candidate: Value, at: Value, wanted: Value, ranks: Pointer, positions: Pointer
+    ) -> None:
         """Each that it beats moves down one place, and the last of them drops out."""
-        k = rival.k
+        k = candidate.k
         held = k.min(at, wanted)
-        moving, place = Variable(rival), Variable(at.convert("trunc", INT32).splat(k.lanes))
+        moving, place = Variable(candidate), Variable(at.convert("trunc", INT32).splat(k.lanes))
         with k.loop(0, held * k.lanes, k.lanes) as slot:
-            beaten = rival > (ranks + slot).load(k.lanes)
+            beaten = candidate > (ranks + slot).load(k.lanes)
             for kept, carried in ((ranks + slot, moving), (positions + slot, place)):
                 old = kept.load(k.lanes)
                 kept.store(k.select(beaten, carried.value, old))
@@ -141,10 +143,15 @@ def top_k(task: NodeTask, processor: Processor) -> list[Launch] | None:
         return launch(kernel, work, buffers, spread, lines)
 
     strips = ceil_div(outer, lanes) if flat else outer * ceil_div(inner, lanes)
-    abreast = (wanted <= _FEW) & ((outer >= 4) & (length <= _SHORT) if flat else inner >= 4)
+    side_by_side = (wanted <= _MAX_INSERTED) & (
+        (outer >= 4) & (length <= _SHORT) if flat else inner >= 4
+    )
     return [
         *only_if(
-            abreast, launched(Insertion(not flat), strips, length * (3 * wanted + 8 + 24 * flat))
+            side_by_side,
+            launched(Insertion(not flat), strips, length * (3 * wanted + 8 + 24 * flat)),
         ),
-        *only_if(abreast == 0, launched(Selection(flat), outer * inner, length + 600 * wanted)),
+        *only_if(
+            side_by_side == 0, launched(Selection(flat), outer * inner, length + 600 * wanted)
+        ),
     ]

@@ -21,7 +21,7 @@ from moorage_cpu._kernels.work import (
     unravel,
 )
 
-_TRUTHS = 64
+_MASK_LANES = 64
 """How many `Indices` looks at together."""
 
 
@@ -32,7 +32,7 @@ class Indices:
     rank: int
 
     def emit(self, k: Builder) -> None:
-        k.lanes = _TRUTHS
+        k.lanes = _MASK_LANES
         room, *shape = (k.arguments[at] for at in range(1 + self.rank))
         found, row_end = Variable(k.number(0)), Variable(k.number(0))
         row = [Variable(k.number(0)) for _ in shape[:-1]]
@@ -58,7 +58,7 @@ def non_zero(task: NodeTask, processor: Processor) -> list[Launch]:
     return [launch(Indices(len(mask.shape)), Work(1, 1, 0), buffers, sizes)]
 
 
-class _Contest(NamedTuple):
+class _SuppressionSizes(NamedTuple):
     """The arguments of `Suppression`."""
 
     classes: int
@@ -103,7 +103,7 @@ class Suppression:
     thresholded: bool
 
     def emit(self, k: Builder) -> None:
-        a = arguments(k, Spread, _Contest)
+        a = arguments(k, Spread, _SuppressionSizes)
         scratch = k.buffer(0, BYTE) + k.thread * a.scratch
         kept, heap = scratch.view(FLOAT), Heap((scratch + 20 * a.pitch).view(INT64))
         most, limit = k.min(k.buffer(5, INT64).load(), a.room), k.buffer(6).load()
@@ -152,10 +152,10 @@ def _is_covered(box: _Box, kept: Pointer, pitch: Value, count: Value, limit: Val
     with k.repeat() as leave_if:
         leave_if(covered.value | (start.value >= count))
         mask = k.first(count - start.value)
-        rivals = _Box(
+        others = _Box(
             *((kept + (pitch * row + start.value)).load(k.lanes, mask) for row in range(5))
         )
-        covered.value = ~bits_of((rivals.overlap(box) > limit) & mask).equals(0)
+        covered.value = ~bits_of((others.overlap(box) > limit) & mask).equals(0)
         start.value += k.lanes
     return covered.value
 
@@ -165,8 +165,8 @@ def suppression(task: NodeTask, processor: Processor) -> list[Launch]:
     (images, classes, room), boxes = picks.shape, inputs[1].shape[2]
     work, spread = processor.spread(images * classes, images * classes * (2 * boxes + 40 * room))
     pitch = round_up(room, 16)
-    contest = _Contest(classes, boxes, room, pitch, 20 * pitch + 8 * round_up(boxes, 8))
+    sizes = _SuppressionSizes(classes, boxes, room, pitch, 20 * pitch + 8 * round_up(boxes, 8))
     kernel = Suppression(bool(task.attributes["center_point_box"]), len(inputs) == 5)
     buffers = ("heaps", picks.buffer, counts.buffer, *(view.buffer for view in inputs))
-    scratch = {"heaps": work.width * contest.scratch}
-    return [launch(kernel, work, buffers, spread, contest, temporaries=scratch)]
+    scratch = {"heaps": work.width * sizes.scratch}
+    return [launch(kernel, work, buffers, spread, sizes, temporaries=scratch)]

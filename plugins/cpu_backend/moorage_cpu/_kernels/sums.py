@@ -64,7 +64,7 @@ def carry_pass(
     `sums` are whole.
     """
     due = (number >= _PASSES - 1) & (last | ((number + 1) % _PASSES).equals(0))
-    with k.when(due, rare=True), k.busy_loop(0, count, k.lanes) as at:
+    with k.when(due, rare=True), k.nonempty_loop(0, count, k.lanes) as at:
         earlier = k.select(number < _PASSES, 0, (highs + at).load(k.lanes))
         high, low = _carried(earlier, (sums + at).load(k.lanes))
         highs[at], sums[at] = high, k.select(last, high, low)

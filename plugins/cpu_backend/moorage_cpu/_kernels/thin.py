@@ -52,7 +52,7 @@ def _units(k: Builder, a: Any, width: int) -> Iterator[tuple[Pointer, Pointer, V
 
 
 @dataclass(frozen=True, slots=True)
-class Combination:
+class WeightedRows:
     """For a factor whose columns are adjacent: its rows, weighted and added up."""
 
     epilogue: Epilogue
@@ -63,7 +63,7 @@ class Combination:
             columns = [first + at * k.lanes for at in range(_VECTORS)]
             masks = [k.first(a.columns - column) for column in columns]
             totals = Totals(k.filled(0), _VECTORS, sums=True)
-            with k.busy_loop(0, a.depth) as step:
+            with k.nonempty_loop(0, a.depth) as step:
                 weight, row = left[step * a.left_step].splat(k.lanes), right + step * a.right_step
                 terms = [(row + at).load(k.lanes, m) for at, m in zip(columns, masks, strict=True)]
                 for column in columns[:: LINE // k.lanes]:
@@ -87,7 +87,7 @@ class Dots:
                 right + k.min(first + at, a.columns - 1) * a.right_column for at in range(k.lanes)
             ]
             totals = Totals(k.filled(0), k.lanes, sums=True)
-            with k.busy_loop(0, a.depth, k.lanes) as step:
+            with k.nonempty_loop(0, a.depth, k.lanes) as step:
                 mask = k.first(a.depth - step)
                 row = (left + step).load(k.lanes, mask)
                 terms = [(each + step).load(k.lanes, mask) for each in starts]
@@ -103,9 +103,9 @@ class Dots:
 def thin_product(task: MatMul, processor: Processor) -> Launch | None:
     """None if the factors lie in no way that these kernels read."""
     (batch, rows, depth), columns = task.input.shape, task.output.shape[2]
-    kernel: Combination | Dots
+    kernel: WeightedRows | Dots
     if known(task.weights.strides[2] == 1):
-        kernel, width = Combination(task.epilogue), _VECTORS * processor.target.lanes
+        kernel, width = WeightedRows(task.epilogue), _VECTORS * processor.target.lanes
     elif known(task.weights.strides[1] == 1) and known(task.input.strides[2] == 1):
         kernel, width = Dots(task.epilogue), processor.target.lanes
     else:

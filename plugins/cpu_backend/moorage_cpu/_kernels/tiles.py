@@ -175,7 +175,7 @@ class Sums:
             left = row[offset].splat(k.lanes)
             for vector, total in zip(vectors, sums, strict=True):
                 total.value = k.fma(left, vector, total.value)
-            k.settle([total.value for total in sums])
+            k.force_ready([total.value for total in sums])
         self._right.value = right + self._tile.columns
 
     def _places(self, rows: Sequence[Pointer]) -> Iterator[tuple[Pointer, Variable[Value]]]:
@@ -208,7 +208,7 @@ class Block:
 
     def tiles(self) -> Iterator[Rows]:
         k = self._k
-        with k.busy_loop(0, self._tiles) as number:
+        with k.nonempty_loop(0, self._tiles) as number:
             first = number * self._height + k.min(number, self._taller)
             yield Rows(number, first, self._height + k.select(number < self._taller, 1, 0))
 
@@ -221,7 +221,7 @@ class Block:
         k, heights = self._k, self._tile.heights
         for case in k.cases([rows.count > lower for lower in heights[1:]]):
             height, sure = heights[case], [*heights, 0][case + 1] + 1
-            with k.apart():
+            with k.outlined():
                 offsets = [k.number(at) for at in range(sure)]
                 offsets += [k.min(rows.count - 1, at) for at in range(sure, height)]
                 places = [place + offset * self._tile.columns for offset in offsets]

@@ -145,8 +145,11 @@ class Winograd:
             _transform_input(k, a, self.size, (first, end), inputs)
         sums, width = k.buffer(3) + k.thread * positions * a.position_pitch, self.tile.columns
         block = Block(k, self.tile, end - first)
-        with k.busy_loop(*part(a.panels, a.bundles, bundle)) as number:
-            with k.busy_loop(0, positions) as at, k.busy_loop(0, a.channels, a.pass_depth) as done:
+        with k.nonempty_loop(*part(a.panels, a.bundles, bundle)) as number:
+            with (
+                k.nonempty_loop(0, positions) as at,
+                k.nonempty_loop(0, a.channels, a.pass_depth) as done,
+            ):
                 steps = k.min(a.channels - done, a.pass_depth)
                 left = Strided(inputs + (at * a.channels + done), a.patch_pitch, steps)
                 right = k.buffer(2) + ((number * positions + at) * a.channels + done) * width
@@ -164,15 +167,15 @@ class Winograd:
         with points(k, *patches, a.patches_y, a.patches_x) as (patch, (image, y, x)):
             start, top, left = sums + patch * width, y * size, x * size
             corner = ((image * a.out_height + top) * a.out_width + left) * a.out_pitch + first
-            _Square(k, _combine, size + 2, width).transform(
+            _Square(k, _output_transform, size + 2, width).transform(
                 columns,
                 lambda i, j: start + (i * (size + 2) + j) * a.position_pitch,
                 lambda i, j: results + (i * size + j) * width,
             )
             with (
-                k.busy_loop(0, k.min(a.out_height - top, size)) as i,
-                k.busy_loop(0, k.min(a.out_width - left, size)) as j,
-                k.busy_loop(0, columns, k.lanes) as column,
+                k.nonempty_loop(0, k.min(a.out_height - top, size)) as i,
+                k.nonempty_loop(0, k.min(a.out_width - left, size)) as j,
+                k.nonempty_loop(0, columns, k.lanes) as column,
             ):
                 offset = corner + (i * a.out_width + j) * a.out_pitch + column
                 output.prefetch(offset + size * a.out_pitch)
@@ -187,7 +190,7 @@ def _transform_input(
     side, zeros = size + 2, k.table(0, _CHUNK)
     with (
         points(k, *patches, a.patches_y, a.patches_x) as (patch, (image, y, x)),
-        k.busy_loop(0, a.channels, _CHUNK) as channel,
+        k.nonempty_loop(0, a.channels, _CHUNK) as channel,
     ):
         top, left = y * size - a.top, x * size - a.left
         corner = k.buffer(0) + (((image * a.height + top) * a.width + left) * a.channels + channel)
@@ -197,7 +200,7 @@ def _transform_input(
             inside = (top + i).within(a.height) & (left + j).within(a.width)
             return k.either(inside, corner + (a.width * i + j) * a.channels, zeros)
 
-        _Square(k, _spread, side, _CHUNK, ahead=size * a.channels).transform(
+        _Square(k, _input_transform, side, _CHUNK, ahead=size * a.channels).transform(
             k.min(a.channels - channel, _CHUNK),
             source,
             lambda i, j: start + a.channels * (i * side + j),
@@ -211,7 +214,7 @@ class _Square:
     k: Builder
     one_way: Callable[[Sequence[Value]], list[Value]]
     side: int
-    most_channels: int
+    max_channels: int
     ahead: Value | None = None
     """How far away the next square's pixels are, if they must come from memory."""
 
@@ -221,28 +224,28 @@ class _Square:
         source: Callable[[Value, int], Pointer],
         target: Callable[[int, Value], Pointer],
     ) -> None:
-        k, side, pitch = self.k, self.side, self.most_channels
+        k, side, pitch = self.k, self.side, self.max_channels
         halfway = k.stack(side * side * pitch)
-        with k.apart():
-            with k.busy_loop(0, side) as i:
+        with k.outlined():
+            with k.nonempty_loop(0, side) as i:
                 row = [source(i, j) for j in range(side)]
-                with k.busy_loop(0, channels, k.lanes) as channel:
+                with k.nonempty_loop(0, channels, k.lanes) as channel:
                     values = self.one_way([(place + channel).load(k.lanes) for place in row])
                     for j, value in enumerate(values):
                         halfway[(i + j * side) * pitch + channel] = value
                     if self.ahead is not None:
                         for place in row[2:]:
                             (place + self.ahead + channel).prefetch(level=2)
-            with k.busy_loop(0, len(values)) as number:
+            with k.nonempty_loop(0, len(values)) as number:
                 column = [k.opaque(target(at, number)) for at in range(len(values))]
-                with k.busy_loop(0, channels, k.lanes) as channel:
+                with k.nonempty_loop(0, channels, k.lanes) as channel:
                     start = halfway + (number * side * pitch + channel)
                     values = [(start + at * pitch).load(k.lanes) for at in range(side)]
                     for place, value in zip(column, self.one_way(values), strict=True):
                         place[channel] = value
 
 
-def _spread(d: Sequence[Value]) -> list[Value]:
+def _input_transform(d: Sequence[Value]) -> list[Value]:
     if len(d) == 4:
         return [d[2] - d[0], d[2] + d[1], d[2] - d[1], d[3] - d[1]]
     fma = d[0].k.fma
@@ -254,7 +257,7 @@ def _spread(d: Sequence[Value]) -> list[Value]:
     return [ends[0], *middle, ends[1]]
 
 
-def _combine(m: Sequence[Value]) -> list[Value]:
+def _output_transform(m: Sequence[Value]) -> list[Value]:
     if len(m) == 4:
         return [m[0] + m[1] + m[2], m[1] - m[2] + m[3]]
     fma = m[0].k.fma

@@ -129,7 +129,7 @@ def points(
     `extents` leaves out that of the outermost axis. Yields a count from 0, and the point.
     """
     if not extents:
-        with k.busy_loop(start, stop) as index:
+        with k.nonempty_loop(start, stop) as index:
             yield index - start, [index]
         return
     *outer, first = (Variable(index) for index in unravel(start, *extents))
@@ -138,7 +138,7 @@ def points(
     with k.repeat() as leave_if:
         row, before = [counter.value for counter in outer], done.value - first.value
         end = k.min(extents[-1], count - before)
-        with k.busy_loop(first.value, end) as index:
+        with k.nonempty_loop(first.value, end) as index:
             yield before + index, [*row, index]
         done.value, first.value = before + end, k.number(0)
         leave_if(done.value >= count)

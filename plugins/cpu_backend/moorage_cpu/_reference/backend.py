@@ -33,7 +33,7 @@ _DTYPES = frozenset(
 )
 
 
-class _Share(NamedTuple):
+class _RunData(NamedTuple):
     """What a run needs to know besides its steps."""
 
     nodes: tuple[Node, ...]
@@ -81,28 +81,28 @@ class ReferenceBackend(Backend):
             if t.dtype is not None
         )
         strings = {t.name: t.value() for t in subgraph.constants if t.dtype is None}
-        share = _Share(subgraph.nodes, subgraph.outputs, strings, options["max_turns"])
-        return Prepared(constants=constants, data=share)
+        data = _RunData(subgraph.nodes, subgraph.outputs, strings, options["max_turns"])
+        return Prepared(constants=constants, data=data)
 
     def specialise(self, prepared: Prepared, tensors: Mapping[str, Tensor]) -> Program:
-        share: _Share = prepared.data
-        nodes = [node.with_tensors(tensors) for node in share.nodes]
+        data: _RunData = prepared.data
+        nodes = [node.with_tensors(tensors) for node in data.nodes]
         stored = {constant.name for constant in prepared.constants}
         touched = (tensor for node in nodes for tensor in (*node.reads, *node.writes))
         return Program(
             steps=tuple(map(_step, nodes)),
             buffers={t.name: t.nbytes for t in touched if t.sized and t.name not in stored},
             reads_back=True,
-            data=share._replace(outputs=tuple(tensors[t.name] for t in share.outputs)),
+            data=data._replace(outputs=tuple(tensors[t.name] for t in data.outputs)),
         )
 
     def bind(self, program: Program, memory: Mapping[str, Span]) -> Run:
-        share: _Share = program.data
-        steps = [_BoundStep(step.data, memory, share.max_turns) for step in program.steps]
-        unsized = [tensor.name for tensor in share.outputs if not tensor.sized]
+        data: _RunData = program.data
+        steps = [_BoundStep(step.data, memory, data.max_turns) for step in program.steps]
+        unsized = [tensor.name for tensor in data.outputs if not tensor.sized]
 
         def run() -> Mapping[str, Any] | None:
-            values = dict(share.strings)
+            values = dict(data.strings)
             with np.errstate(all="ignore"):
                 for step in steps:
                     step.run(values)

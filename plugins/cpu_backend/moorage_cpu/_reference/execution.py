@@ -141,14 +141,16 @@ class _ControlFlow:
         carried, turns = inputs[:split], []
         scanned = [
             np.moveaxis(array, axis, 0)[::step]
-            for array, axis, step in _ways(inputs[split:], attributes, "scan_input")
+            for array, axis, step in _with_axes_and_steps(inputs[split:], attributes, "scan_input")
         ]
         for slices in zip(*scanned, strict=True):
             results = body([*carried, *map(np.asarray, slices)], values)
             carried = results[:split]
             turns.append(results[split:])
         first = [*carried, *(_blank(array.shape[1:], array.dtype) for array in scanned)]
-        stacks = _ways(body.stacked(turns, split, first, values), attributes, "scan_output")
+        stacks = _with_axes_and_steps(
+            body.stacked(turns, split, first, values), attributes, "scan_output"
+        )
         return [*carried, *(np.moveaxis(array[::step], 0, axis) for array, axis, step in stacks)]
 
     def _batched_scan(self, inputs: list[Any], values: Values) -> Sequence[Any]:
@@ -173,7 +175,7 @@ class _ControlFlow:
         return [[row[position] for row in rows] for position in range(len(body.graph.outputs))]
 
 
-def _ways(
+def _with_axes_and_steps(
     arrays: Sequence[Any], attributes: Mapping[str, Any], side: str
 ) -> list[tuple[Any, int, int]]:
     """Each array of a Scan, with its axis and its step along that."""

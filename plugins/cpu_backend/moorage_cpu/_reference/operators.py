@@ -16,8 +16,8 @@ from moorage import plugins
 from moorage.plugins import Node, Subgraph, Tensor
 from moorage_cpu._reference import (
     features,
-    noise,
     predictors,
+    random_numbers,
     ranking,
     sequences,
     stand_ins,
@@ -34,7 +34,7 @@ _ML = "ai.onnx.ml"
 
 # By domain and name. Each takes the node, then its inputs, and gives a list of its outputs.
 _OWN: Mapping[str, Mapping[str, Callable[..., Sequence[Any]]]] = {
-    "": {**noise.OPERATORS, **sequences.OPERATORS, **text.OPERATORS, **ranking.OPERATORS},
+    "": {**random_numbers.OPERATORS, **sequences.OPERATORS, **text.OPERATORS, **ranking.OPERATORS},
     _ML: {**features.OPERATORS, **predictors.OPERATORS},
 }
 

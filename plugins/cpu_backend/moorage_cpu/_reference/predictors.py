@@ -113,9 +113,9 @@ def _svm_classifier(node: Node, x: Any) -> list[Any]:
     labels = classes[(winners[..., None] == np.arange(len(classes))).sum(1).argmax(1)]
     if given.get("prob_a"):
         wins = (1 / (1 + np.exp(margins * given["prob_a"] + given["prob_b"]))).clip(1e-7, 1 - 1e-7)
-        duels = np.zeros((len(margins), len(classes), len(classes)))
-        duels[:, first, second], duels[:, second, first] = wins, 1 - wins
-        return [labels, transformed(_coupled(duels), name)]
+        pairwise = np.zeros((len(margins), len(classes), len(classes)))
+        pairwise[:, first, second], pairwise[:, second, first] = wins, 1 - wins
+        return [labels, transformed(_pairwise_coupling(pairwise), name)]
     if len(classes) == 2:
         return [labels, for_both_classes(node, margins, is_share=False)]
     return [labels, transformed(margins, name)]
@@ -133,14 +133,14 @@ def _margins(node: Node, x: Any) -> Any:
     return np.stack(columns, axis=1) + node.attributes["rho"]
 
 
-def _coupled(duels: Any) -> Any:
+def _pairwise_coupling(pairwise: Any) -> Any:
     """Each class's probability, from that of its beating each other (Wu, Lin and Weng, 2004).
 
     This minimises p·Qp among probabilities, a class at a time, and stops where libsvm does.
     """
-    count = duels.shape[1]
-    q = -duels * duels.transpose(0, 2, 1) + np.eye(count) * (duels**2).sum(1)[:, None]
-    p = np.full(duels.shape[:2], 1 / count)
+    count = pairwise.shape[1]
+    q = -pairwise * pairwise.transpose(0, 2, 1) + np.eye(count) * (pairwise**2).sum(1)[:, None]
+    p = np.full(pairwise.shape[:2], 1 / count)
 
     def excess() -> Any:
         slopes = np.einsum("nij,nj->ni", q, p)

@@ -21,9 +21,9 @@ def _called(layer: Layer, role: str, arguments: Sequence[Held], count: int) -> l
     return results
 
 
-def _give_all(layer: Layer, names: Sequence[str], like: Sequence[Held]) -> None:
+def _set_outputs(layer: Layer, names: Sequence[str], like: Sequence[Held]) -> None:
     for position, (name, held) in enumerate(zip(names, like, strict=True)):
-        layer.give_stored(name, held.axes, position)
+        layer.set_stored_output(name, held.axes, position)
 
 
 def finish_body(layer: Layer, body: onnx.GraphProto, results: Sequence[str]) -> None:
@@ -34,7 +34,7 @@ def finish_body(layer: Layer, body: onnx.GraphProto, results: Sequence[str]) -> 
 def _composite(layer: Layer) -> None:
     """An operator such as a norm, with a subgraph that spells it in plain ones."""
     results = _called(layer, "decomposition", _arguments(layer), len(layer.operator.outputs))
-    _give_all(layer, [each.name for each in results], results)
+    _set_outputs(layer, [each.name for each in results], results)
 
 
 def _if(layer: Layer) -> None:
@@ -44,7 +44,7 @@ def _if(layer: Layer) -> None:
         with graph.nested() as branches[f"{role}_branch"]:
             results = _called(layer, role, arguments, count)
             finish_body(layer, branches[f"{role}_branch"], [each.name for each in results])
-    _give_all(layer, graph.several(count, "If", layer.stored(0), **branches), results)
+    _set_outputs(layer, graph.several(count, "If", layer.stored(0), **branches), results)
 
 
 def _while(layer: Layer) -> None:
@@ -67,7 +67,7 @@ def _while(layer: Layer) -> None:
         finish_body(layer, body, [condition(results), *(each.name for each in results)])
     names = (each.name for each in initial)
     final = graph.several(len(initial), "Loop", None, condition(initial), *names, body=body)
-    _give_all(layer, final, initial)
+    _set_outputs(layer, final, initial)
 
 
 TABLE: dict[str, Translator] = {"IF": _if, "STABLEHLO_COMPOSITE": _composite, "WHILE": _while}

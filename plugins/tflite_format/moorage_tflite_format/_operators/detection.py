@@ -72,7 +72,7 @@ class _Detector:
         self._scores = self._graph("Slice", scores, [first], [2**62], [1])
         """[anchors, classes]"""
 
-    def give(self) -> None:
+    def set_output(self) -> None:
         graph, options = self._graph, self._options
         choose = self._by_class if options.use_regular_nms else self._by_best_class
         anchors, classes, scores, found = choose()
@@ -80,11 +80,11 @@ class _Detector:
         count = graph("ReduceSum", graph.cast(found, np.float32))
         boxes = graph("Gather", self._boxes, anchors)
         boxes = graph("Where", graph("Unsqueeze", found, [2]), boxes, 0.0)
-        self._layer.give(self._filled(boxes, rows * each, 4), plain(3))
+        self._layer.set_output(self._filled(boxes, rows * each, 4), plain(3))
         for position, value in enumerate((graph.cast(classes, np.float32), scores), 1):
             kept = graph("Where", found, value, 0.0)
-            self._layer.give(self._filled(kept, rows * each), plain(2), position)
-        self._layer.give(graph("Reshape", count, [1]), plain(1), 3)
+            self._layer.set_output(self._filled(kept, rows * each), plain(2), position)
+        self._layer.set_output(graph("Reshape", count, [1]), plain(1), 3)
 
     def _decoded(self) -> str:
         graph, options = self._graph, self._options
@@ -165,15 +165,15 @@ def _non_max_suppression(layer: Layer) -> None:
     kept = graph("Gather", graph("NonMaxSuppression", *inputs, [most], *limits), 2, axis=1)
     indices = _padded(graph, kept, most)
     found = graph("GreaterOrEqual", indices, 0)
-    layer.give_stored(graph.cast(graph("Max", indices, 0), np.int32), plain(1))
+    layer.set_stored_output(graph.cast(graph("Max", indices, 0), np.int32), plain(1))
     if layer.has(5):
-        layer.give(graph("Where", found, graph("Gather", scores, indices), 0.0), plain(1), 1)
+        layer.set_output(graph("Where", found, graph("Gather", scores, indices), 0.0), plain(1), 1)
     count = graph("ReduceSum", graph.cast(found, np.int32), keepdims=0)
-    layer.give_stored(count, (), 1 + layer.has(5))
+    layer.set_stored_output(count, (), 1 + layer.has(5))
 
 
 TABLE: dict[str, Translator] = {
     "NON_MAX_SUPPRESSION_V4": _non_max_suppression,
     "NON_MAX_SUPPRESSION_V5": _non_max_suppression,
-    "TFLite_Detection_PostProcess": lambda layer: _Detector(layer).give(),
+    "TFLite_Detection_PostProcess": lambda layer: _Detector(layer).set_output(),
 }

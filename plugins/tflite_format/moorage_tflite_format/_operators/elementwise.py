@@ -55,7 +55,7 @@ def _formula(arity: int | None, result: Callable[..., str]) -> Translator:
     def translate(layer: Layer) -> None:
         positions = layer.positions if arity is None else range(arity)
         axes = layer.common_axes(positions)
-        layer.give(result(layer, *(_operand(layer, at, axes) for at in positions)), axes)
+        layer.set_output(result(layer, *(_operand(layer, at, axes) for at in positions)), axes)
 
     return translate
 
@@ -127,7 +127,7 @@ def _select(layer: Layer) -> None:
         _same(3, "Where")(layer)
         return
     condition = layer.graph("Unsqueeze", layer.stored(0), layer.plain(1)[1:])
-    layer.give(layer.graph("Where", condition, layer.real(1), layer.real(2)), layer.plain(1))
+    layer.set_output(layer.graph("Where", condition, layer.real(1), layer.real(2)), layer.plain(1))
 
 
 def _cast(layer: Layer) -> None:
@@ -135,7 +135,7 @@ def _cast(layer: Layer) -> None:
         layer.refuse("it makes complex numbers")
     axes = layer.axes()
     x = complex_part(layer, 0) if layer.input(0).dtype.kind == "c" else layer.stored(0, axes)
-    layer.give_stored(layer.graph.cast(x, layer.output().dtype), axes)
+    layer.set_stored_output(layer.graph.cast(x, layer.output().dtype), axes)
 
 
 def _convert(layer: Layer) -> None:
@@ -143,7 +143,7 @@ def _convert(layer: Layer) -> None:
     if layer.tensors.source(layer.input(0)).constant and layer.output().dtype == np.float32:
         layer.tensors.alias(layer.output(), layer.input(0))
     else:
-        layer.give(layer.real(0, layer.axes()), layer.axes())
+        layer.set_output(layer.real(0, layer.axes()), layer.axes())
 
 
 def _densify(layer: Layer) -> None:

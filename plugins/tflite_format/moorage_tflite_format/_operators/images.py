@@ -35,19 +35,21 @@ def _pooled(layer: Layer, op: str, source: str) -> str:
 
 
 def _pool(op: str) -> Translator:
-    return lambda layer: layer.give(_pooled(layer, op, image(layer)), CHANNELS_FIRST)
+    return lambda layer: layer.set_output(_pooled(layer, op, image(layer)), CHANNELS_FIRST)
 
 
 def _l2_pool(layer: Layer) -> None:
     graph, x = layer.graph, image(layer)
-    layer.give(graph("Sqrt", _pooled(layer, "AveragePool", graph("Mul", x, x))), CHANNELS_FIRST)
+    layer.set_output(
+        graph("Sqrt", _pooled(layer, "AveragePool", graph("Mul", x, x))), CHANNELS_FIRST
+    )
 
 
 def _local_response_normalization(layer: Layer) -> None:
     options, size = layer.options, 2 * layer.options["radius"] + 1
     alpha, beta, bias = (float(options[name]) for name in ("alpha", "beta", "bias"))
     result = layer.graph("LRN", image(layer), size=size, alpha=alpha * size, beta=beta, bias=bias)
-    layer.give(result, CHANNELS_FIRST)
+    layer.set_output(result, CHANNELS_FIRST)
 
 
 def _resized(layer: Layer, source: str, **attributes: Any) -> str:
@@ -62,21 +64,21 @@ def _resized(layer: Layer, source: str, **attributes: Any) -> str:
 
 
 def _resize_bilinear(layer: Layer) -> None:
-    layer.give(_resized(layer, image(layer), mode="linear"), CHANNELS_FIRST)
+    layer.set_output(_resized(layer, image(layer), mode="linear"), CHANNELS_FIRST)
 
 
 def _resize_nearest_neighbor(layer: Layer) -> None:
     centred = layer.options["align_corners"] or layer.options["half_pixel_centers"]
     rounding = "round_prefer_ceil" if centred else "floor"
     result = _resized(layer, image(layer, stored=True), mode="nearest", nearest_mode=rounding)
-    layer.give_stored(result, CHANNELS_FIRST)
+    layer.set_stored_output(result, CHANNELS_FIRST)
 
 
 def _blocks(op: str) -> Translator:
     def translate(layer: Layer) -> None:
         [size] = steps(layer, "block_size")
         result = layer.graph(op, image(layer, stored=True), blocksize=size)
-        layer.give_stored(result, CHANNELS_FIRST)
+        layer.set_stored_output(result, CHANNELS_FIRST)
 
     return translate
 
@@ -103,7 +105,9 @@ def _space_to_batch(layer: Layer) -> None:
     split = graph("Reshape", x, graph.vector(0, 0, *halves))
     inner = range(3, 2 + 2 * len(blocks), 2)
     moved = graph("Transpose", split, perm=[*inner, 0, 1, *(axis - 1 for axis in inner)])
-    layer.give_stored(graph("Reshape", moved, graph.vector(-1, graph.size(x, 1), *counts)), axes)
+    layer.set_stored_output(
+        graph("Reshape", moved, graph.vector(-1, graph.size(x, 1), *counts)), axes
+    )
 
 
 def _batch_to_space(layer: Layer) -> None:
@@ -115,7 +119,7 @@ def _batch_to_space(layer: Layer) -> None:
     sizes = graph("Mul", graph("Shape", x, start=2), blocks)
     whole = graph("Reshape", moved, graph.vector(0, 0, sizes))
     ends = graph("Sub", sizes, edges[1])
-    layer.give_stored(graph("Slice", whole, edges[0], ends, range(2, len(axes))), axes)
+    layer.set_stored_output(graph("Slice", whole, edges[0], ends, range(2, len(axes))), axes)
 
 
 TABLE: dict[str, Translator] = {

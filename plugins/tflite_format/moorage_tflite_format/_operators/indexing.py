@@ -20,7 +20,7 @@ def _slice(layer: Layer) -> None:
     begin, size = layer.vector(1), layer.vector(2)
     end = graph("Where", graph("Less", size, 0), _END, graph("Add", begin, size))
     places = [axes.index(axis) for axis in layer.plain()]
-    layer.give_stored(graph("Slice", layer.stored(0, axes), begin, end, places), axes)
+    layer.set_stored_output(graph("Slice", layer.stored(0, axes), begin, end, places), axes)
 
 
 def _strided_slice(layer: Layer) -> None:
@@ -52,7 +52,7 @@ def _strided_slice(layer: Layer) -> None:
         x = graph("Slice", x, *bounds, places, strides[used])
     dropped = [targets[entry] for entry in np.flatnonzero(single)]
     x = graph("Squeeze", x, sorted(map(axes.index, dropped))) if dropped else x
-    layer.give_stored(x, without(axes, dropped))
+    layer.set_stored_output(x, without(axes, dropped))
 
 
 def _indexed_axes(layer: Layer, ellipsis: list[bool], rank: int) -> Iterator[int]:
@@ -67,10 +67,12 @@ def _reverse(layer: Layer) -> None:
     axes = layer.axes()
     places = [axes.index(layer.axis(each)) for each in layer.integers(1)]
     start, end = [-1] * len(places), [-_END] * len(places)
-    layer.give_stored(layer.graph("Slice", layer.stored(0, axes), start, end, places, start), axes)
+    layer.set_stored_output(
+        layer.graph("Slice", layer.stored(0, axes), start, end, places, start), axes
+    )
 
 
-def _give_parts(layer: Layer, source: int, axis: int, sizes: Operand = None) -> None:
+def _set_parts(layer: Layer, source: int, axis: int, sizes: Operand = None) -> None:
     axes, count = layer.axes(source), len(layer.operator.outputs)
     parts = layer.graph.several(
         count,
@@ -81,11 +83,11 @@ def _give_parts(layer: Layer, source: int, axis: int, sizes: Operand = None) -> 
         num_outputs=count if sizes is None else None,
     )
     for position, part in enumerate(parts):
-        layer.give_stored(part, axes, position)
+        layer.set_stored_output(part, axes, position)
 
 
 def _split(layer: Layer) -> None:
-    _give_parts(layer, 1, *layer.integers(0, 1))
+    _set_parts(layer, 1, *layer.integers(0, 1))
 
 
 def _split_v(layer: Layer) -> None:
@@ -96,7 +98,7 @@ def _split_v(layer: Layer) -> None:
     if known is None or (known < 0).any():
         rest = graph("Sub", total, graph("ReduceSum", graph("Max", sizes, 0)))
         sizes = graph("Where", graph("Less", sizes, 0), rest, sizes)
-    _give_parts(layer, 0, axis, sizes)
+    _set_parts(layer, 0, axis, sizes)
 
 
 def _unpack(layer: Layer) -> None:
@@ -104,7 +106,7 @@ def _unpack(layer: Layer) -> None:
     x = layer.stored(0, axes)
     for position in range(len(layer.operator.outputs)):
         part = layer.graph("Gather", x, position, axis=axes.index(axis))
-        layer.give_stored(part, without(axes, [axis]), position)
+        layer.set_stored_output(part, without(axes, [axis]), position)
 
 
 def _gather(layer: Layer) -> None:
@@ -119,7 +121,7 @@ def _gather(layer: Layer) -> None:
         result = graph("GatherND", x, rows, batch_dims=batch)
     else:
         layer.refuse("it has axes between its batch and the one that it gathers along")
-    layer.give_stored(result, plain(layer.rank() + layer.rank(1) - 1 - batch))
+    layer.set_stored_output(result, plain(layer.rank() + layer.rank(1) - 1 - batch))
 
 
 def _gather_nd(layer: Layer) -> None:
@@ -128,7 +130,7 @@ def _gather_nd(layer: Layer) -> None:
         layer.refuse("the length of its indices is open")
     layer.require(depth <= layer.rank(), "its indices are too long")
     result = layer.graph("GatherND", layer.stored(), layer.graph.cast(layer.stored(1), np.int64))
-    layer.give_stored(result, plain(layer.rank(1) - 1 + layer.rank() - depth))
+    layer.set_stored_output(result, plain(layer.rank(1) - 1 + layer.rank() - depth))
 
 
 def _scatter_nd(layer: Layer) -> None:
@@ -137,7 +139,7 @@ def _scatter_nd(layer: Layer) -> None:
     zeros = graph("Expand", np.zeros((), layer.input(1).dtype), layer.vector(2))
     indices = graph.cast(layer.stored(0), np.int64)
     result = graph("ScatterND", zeros, indices, layer.stored(1), reduction="add")
-    layer.give_stored(result, plain(layer.length(2)))
+    layer.set_stored_output(result, plain(layer.length(2)))
 
 
 def _dynamic_update_slice(layer: Layer) -> None:
@@ -153,7 +155,7 @@ def _dynamic_update_slice(layer: Layer) -> None:
         spread = graph("Gather", spread, nearest, axis=axis)
         inside = graph("Reshape", graph("Equal", wanted, nearest), [-1] + [1] * (rank - 1 - axis))
         covered = graph("And", covered, inside)
-    layer.give_stored(graph("Where", covered, spread, x), plain(rank))
+    layer.set_stored_output(graph("Where", covered, spread, x), plain(rank))
 
 
 def _reverse_sequence(layer: Layer) -> None:
@@ -162,12 +164,12 @@ def _reverse_sequence(layer: Layer) -> None:
     axes = (*first, *(axis for axis in layer.plain() if axis not in first))
     x = layer.stored(0, axes)
     result = layer.graph("ReverseSequence", x, layer.vector(1), batch_axis=0, time_axis=1)
-    layer.give_stored(result, axes)
+    layer.set_stored_output(result, axes)
 
 
 def _embedding_lookup(layer: Layer) -> None:
     result = layer.graph("Gather", layer.real(1), layer.stored(0))
-    layer.give(result, plain(layer.rank(0) + layer.rank(1) - 1))
+    layer.set_output(result, plain(layer.rank(0) + layer.rank(1) - 1))
 
 
 def _one_hot(layer: Layer) -> None:
@@ -177,11 +179,11 @@ def _one_hot(layer: Layer) -> None:
     classes = graph("Range", 0, graph("Reshape", layer.vector(1), []), 1)
     spread = graph("Reshape", classes, [-1] + [1] * (rank - 1 - axis))
     hot = graph("Equal", graph("Unsqueeze", graph.cast(layer.stored(), np.int64), [axis]), spread)
-    layer.give_stored(graph("Where", hot, layer.stored(2), layer.stored(3)), plain(rank))
+    layer.set_stored_output(graph("Where", hot, layer.stored(2), layer.stored(3)), plain(rank))
 
 
 def _where(layer: Layer) -> None:
-    layer.give_stored(layer.graph("NonZero", layer.stored()), (1, 0))
+    layer.set_stored_output(layer.graph("NonZero", layer.stored()), (1, 0))
 
 
 TABLE: dict[str, Translator] = {

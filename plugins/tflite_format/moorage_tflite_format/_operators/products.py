@@ -52,7 +52,7 @@ def _convolve(layer: Layer, filter_axes: Axes, groups: int) -> None:
         strides=steps(layer, "stride_h", "stride_w"),
         dilations=steps(layer, "dilation_h_factor", "dilation_w_factor"),
     )
-    layer.give(result, CHANNELS_FIRST)
+    layer.set_output(result, CHANNELS_FIRST)
 
 
 def _conv_2d(layer: Layer) -> None:
@@ -77,7 +77,7 @@ def _scale_channels(layer: Layer) -> None:
     result = layer.graph("Mul", image(layer), _weights(layer, CHANNELS_FIRST))
     if layer.has(2):
         result = layer.graph("Add", result, layer.real(2, CHANNELS_FIRST))
-    layer.give(result, CHANNELS_FIRST)
+    layer.set_output(result, CHANNELS_FIRST)
 
 
 def _conv_3d(layer: Layer) -> None:
@@ -91,7 +91,7 @@ def _conv_3d(layer: Layer) -> None:
         strides=steps(layer, *(f"stride_{axis}" for axis in "dhw")),
         dilations=steps(layer, *(f"dilation_{axis}_factor" for axis in "dhw")),
     )
-    layer.give(result, _VOLUME)
+    layer.set_output(result, _VOLUME)
 
 
 def _transpose_conv(layer: Layer) -> None:
@@ -111,7 +111,9 @@ def _transpose_conv(layer: Layer) -> None:
     wanted = graph("Slice", layer.vector(0), [1], [3])
     excess = graph("Sub", graph("Sub", graph("Shape", whole, start=2), strides - 1), wanted)
     start = graph("Div", graph("Max", excess, [0]), [2])
-    layer.give(graph("Slice", whole, start, graph("Add", start, wanted), [2, 3]), CHANNELS_FIRST)
+    layer.set_output(
+        graph("Slice", whole, start, graph("Add", start, wanted), [2, 3]), CHANNELS_FIRST
+    )
 
 
 def _mediapipe_transpose_conv(layer: Layer) -> None:
@@ -135,7 +137,7 @@ def _spread(layer: Layer, inputs: Sequence[str | None], strides: Array, excess: 
         pads=[*(cut // 2).tolist(), *(cut - cut // 2).tolist()],
         output_padding=(cut - excess).tolist(),
     )
-    layer.give(result, CHANNELS_FIRST)
+    layer.set_output(result, CHANNELS_FIRST)
 
 
 def _fully_connected(layer: Layer) -> None:
@@ -149,10 +151,10 @@ def _fully_connected(layer: Layer) -> None:
     real = layer.tensors.dequantised(layer.input(0), rows)
     result = graph("Gemm", real, _weights(layer, plain(2)), _bias(layer, 2), transB=1)
     if not layer.options["keep_num_dims"] or rank == 2:
-        layer.give(result, plain(2))
+        layer.set_output(result, plain(2))
         return
     shape = graph.vector(graph("Shape", source, end=-1), units)
-    layer.give_stored(graph("Reshape", layer.finished(result), shape), plain(rank))
+    layer.set_stored_output(graph("Reshape", layer.finished(result), shape), plain(rank))
 
 
 def _batch_matmul(layer: Layer) -> None:
@@ -162,7 +164,7 @@ def _batch_matmul(layer: Layer) -> None:
         return layer.real(position, (*batch, columns, rows) if turned else None)
 
     factors = factor(0, layer.options["adj_x"]), factor(1, layer.options["adj_y"])
-    layer.give(layer.graph("MatMul", *factors), plain(max(layer.rank(0), layer.rank(1))))
+    layer.set_output(layer.graph("MatMul", *factors), plain(max(layer.rank(0), layer.rank(1))))
 
 
 TABLE: dict[str, Translator] = {

@@ -39,7 +39,7 @@ def _lstm(layer: Layer) -> None:
         hidden, cell = _turn(layer, dict(zip(gates, parts, strict=True)), cell)
         finish_body(layer, body, [hidden, cell, hidden])
     outputs = graph.several(3, "Scan", *zeros, driven, body=body, num_scan_inputs=1)
-    layer.give_stored(outputs[2], axes)
+    layer.set_stored_output(outputs[2], axes)
 
 
 def _check(layer: Layer) -> None:

@@ -19,9 +19,9 @@ def _reduce(op: str) -> Translator:
         is_real = layer.output().quantisation or layer.output().dtype.kind == "f"
         if (op, axes, reduced) == ("ReduceMean", CHANNELS_FIRST, [1, 2]) and is_real:
             pooled = layer.finished(graph("GlobalAveragePool", x))
-            layer.give_stored(pooled if keep else graph("Flatten", pooled), left)
+            layer.set_stored_output(pooled if keep else graph("Flatten", pooled), left)
         else:
-            layer.give(graph(op, x, places, keepdims=keep) if reduced else x, left)
+            layer.set_output(graph(op, x, places, keepdims=keep) if reduced else x, left)
 
     return translate
 
@@ -30,21 +30,23 @@ def _extreme(op: str) -> Translator:
     def translate(layer: Layer) -> None:
         axes, axis = layer.axes(), layer.axis(*layer.integers(1, 1))
         found = layer.graph(op, layer.stored(0, axes), axis=axes.index(axis), keepdims=0)
-        layer.give_stored(layer.graph.cast(found, layer.output().dtype), without(axes, [axis]))
+        layer.set_stored_output(
+            layer.graph.cast(found, layer.output().dtype), without(axes, [axis])
+        )
 
     return translate
 
 
 def _top_k(layer: Layer) -> None:
     values, indices = layer.graph.several(2, "TopK", layer.stored(), layer.vector(1))
-    layer.give_stored(values, layer.plain())
-    layer.give_stored(layer.graph.cast(indices, layer.output(1).dtype), layer.plain(), 1)
+    layer.set_stored_output(values, layer.plain())
+    layer.set_stored_output(layer.graph.cast(indices, layer.output(1).dtype), layer.plain(), 1)
 
 
 def _cumsum(layer: Layer) -> None:
     axes, axis = layer.axes(), layer.axis(*layer.integers(1, 1))
     flags = {name: int(layer.options[name]) for name in ("exclusive", "reverse")}
-    layer.give(layer.graph("CumSum", layer.real(0, axes), axes.index(axis), **flags), axes)
+    layer.set_output(layer.graph("CumSum", layer.real(0, axes), axes.index(axis), **flags), axes)
 
 
 def _along_channels(layer: Layer) -> tuple[str, int]:
@@ -54,18 +56,20 @@ def _along_channels(layer: Layer) -> tuple[str, int]:
 
 def _softmax(layer: Layer) -> None:
     graph, (x, axis), beta = layer.graph, _along_channels(layer), float(layer.options["beta"])
-    layer.give(graph("Softmax", x if beta == 1 else graph("Mul", x, beta), axis=axis), layer.axes())
+    layer.set_output(
+        graph("Softmax", x if beta == 1 else graph("Mul", x, beta), axis=axis), layer.axes()
+    )
 
 
 def _log_softmax(layer: Layer) -> None:
     x, axis = _along_channels(layer)
-    layer.give(layer.graph("LogSoftmax", x, axis=axis), layer.axes())
+    layer.set_output(layer.graph("LogSoftmax", x, axis=axis), layer.axes())
 
 
 def _l2_normalization(layer: Layer) -> None:
     graph, (x, axis) = layer.graph, _along_channels(layer)
     norm = graph("Max", graph("ReduceL2", x, [axis]), np.float32(_SMALLEST_NORM))
-    layer.give(graph("Div", x, norm), layer.axes())
+    layer.set_output(graph("Div", x, norm), layer.axes())
 
 
 TABLE: dict[str, Translator] = {

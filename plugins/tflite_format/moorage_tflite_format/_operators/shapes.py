@@ -18,15 +18,15 @@ def _reshape(layer: Layer) -> None:
     rank = layer.length(1) if isinstance(target, str) else len(target)
     if layer.input(0).dtype.kind == "c":
         pairs = layer.tensors.stored(layer.input(0), layer.plain())
-        layer.give_stored(graph("Reshape", pairs, graph.vector(target, 2)), plain(rank))
+        layer.set_stored_output(graph("Reshape", pairs, graph.vector(target, 2)), plain(rank))
     elif isinstance(target, str):
-        layer.give_stored(graph("Reshape", layer.stored(), target), plain(rank))
+        layer.set_stored_output(graph("Reshape", layer.stored(), target), plain(rank))
     elif axes := _kept_order(layer, target):
         result = graph("Reshape", layer.stored(0, layer.axes()), [target[axis] for axis in axes])
-        layer.give_stored(result, axes)
+        layer.set_stored_output(result, axes)
     else:
         result = graph("Reshape", layer.stored(), target, allowzero=int(0 in target))
-        layer.give_stored(result, plain(rank))
+        layer.set_stored_output(result, plain(rank))
 
 
 def _target(layer: Layer) -> str | list[int]:
@@ -66,7 +66,7 @@ def _squeeze(layer: Layer) -> None:
     axes, dropped = layer.axes(), sorted(named) or ones
     x = layer.tensors.stored(layer.input(0), axes)
     result = layer.graph("Squeeze", x, sorted(map(axes.index, dropped))) if dropped else x
-    layer.give_stored(result, without(axes, dropped))
+    layer.set_stored_output(result, without(axes, dropped))
 
 
 def _with_new_axis(axes: Axes, new: int) -> Axes:
@@ -80,14 +80,14 @@ def _expand_dims(layer: Layer) -> None:
     new = layer.axis(layer.integers(1, 1)[0], layer.rank() + 1)
     axes = _with_new_axis(layer.axes(), new)
     result = layer.graph("Unsqueeze", layer.stored(0, layer.axes()), [axes.index(new)])
-    layer.give_stored(result, axes)
+    layer.set_stored_output(result, axes)
 
 
 def _transpose(layer: Layer) -> None:
     """The elements stay where they are, and only the names of the axes change."""
     order = [layer.axis(each) for each in layer.integers(1, layer.rank())]
     layer.require(len(set(order)) == len(order), "its order repeats an axis")
-    layer.give_stored(layer.stored(0, layer.axes()), tuple(map(order.index, layer.axes())))
+    layer.set_stored_output(layer.stored(0, layer.axes()), tuple(map(order.index, layer.axes())))
 
 
 def _concatenation(layer: Layer) -> None:
@@ -98,15 +98,17 @@ def _concatenation(layer: Layer) -> None:
     as_stored = by and all(by.equals(layer.input(each).quantisation) for each in parts)
     if as_stored and not layer.options["fused_activation_function"]:
         joined = layer.graph("Concat", *(layer.stored(each, axes) for each in parts), axis=axis)
-        layer.give_stored(joined, axes)
+        layer.set_stored_output(joined, axes)
     else:
-        layer.give(layer.graph("Concat", *(layer.real(i, axes) for i in parts), axis=axis), axes)
+        layer.set_output(
+            layer.graph("Concat", *(layer.real(i, axes) for i in parts), axis=axis), axes
+        )
 
 
 def _pack(layer: Layer) -> None:
     graph, new = layer.graph, layer.axis(layer.options["axis"], layer.rank() + 1)
     parts = [graph("Unsqueeze", layer.stored(each), [new]) for each in layer.positions]
-    layer.give_stored(graph("Concat", *parts, axis=new), plain(layer.rank() + 1))
+    layer.set_stored_output(graph("Concat", *parts, axis=new), plain(layer.rank() + 1))
 
 
 def _edges(layer: Layer, axes: Axes) -> Operand:
@@ -127,14 +129,14 @@ def _pad(layer: Layer) -> None:
         axes = CHANNELS_FIRST  # It is the border of an image.
     filler = graph("Reshape", layer.real(2), []) if layer.has(2) else None
     result = graph("Pad", layer.real(0, axes), _edges(layer, axes), filler)
-    layer.give(result, axes, exact=bool(by and by.equals(layer.input(0).quantisation)))
+    layer.set_output(result, axes, exact=bool(by and by.equals(layer.input(0).quantisation)))
 
 
 def _mirror_pad(layer: Layer) -> None:
     graph, axes = layer.graph, layer.axes()
     x = layer.stored(0, axes)
     if layer.options["mode"] == _REFLECT:
-        layer.give_stored(graph("Pad", x, _edges(layer, axes), mode="reflect"), axes)
+        layer.set_stored_output(graph("Pad", x, _edges(layer, axes), mode="reflect"), axes)
         return
     pairs = layer.integers(1, 2 * len(axes))
     for place, axis in enumerate(axes):  # The edge itself is mirrored too.
@@ -143,18 +145,18 @@ def _mirror_pad(layer: Layer) -> None:
         head = [graph("Slice", x, [before - 1], [-(2**62)], [place], [-1])] if before else []
         tail = [graph("Slice", x, [-1], [-after - 1], [place], [-1])] if after else []
         x = graph("Concat", *head, x, *tail, axis=place)
-    layer.give_stored(x, axes)
+    layer.set_stored_output(x, axes)
 
 
 def _tile(layer: Layer) -> None:
     graph, axes = layer.graph, layer.axes()
     repeats = graph("Gather", layer.vector(1), axes)
-    layer.give_stored(graph("Tile", layer.stored(0, axes), repeats), axes)
+    layer.set_stored_output(graph("Tile", layer.stored(0, axes), repeats), axes)
 
 
 def _broadcast_to(layer: Layer) -> None:
     result = layer.graph("Expand", layer.stored(), layer.vector(1))
-    layer.give_stored(result, plain(max(layer.length(1), layer.rank())))
+    layer.set_stored_output(result, plain(max(layer.length(1), layer.rank())))
 
 
 def _broadcast_args(layer: Layer) -> None:
@@ -162,11 +164,11 @@ def _broadcast_args(layer: Layer) -> None:
     graph, rank = layer.graph, max(layer.length(0), layer.length(1))
     a, b = (graph("Pad", layer.vector(i), [rank - layer.length(i), 0], 1) for i in (0, 1))
     sizes = graph("Where", graph("Equal", a, 1), b, a)
-    layer.give_stored(graph.cast(sizes, layer.output().dtype), plain(1))
+    layer.set_stored_output(graph.cast(sizes, layer.output().dtype), plain(1))
 
 
 def _fill(layer: Layer) -> None:
-    layer.give_stored(
+    layer.set_stored_output(
         layer.graph("Expand", layer.stored(1), layer.vector(0)), plain(layer.length(0))
     )
 
@@ -174,22 +176,22 @@ def _fill(layer: Layer) -> None:
 def _zeros_like(layer: Layer) -> None:
     graph, axes = layer.graph, layer.axes()
     shape = graph("Shape", layer.stored(0, axes))
-    layer.give_stored(graph("Expand", np.zeros((), layer.output().dtype), shape), axes)
+    layer.set_stored_output(graph("Expand", np.zeros((), layer.output().dtype), shape), axes)
 
 
 def _shape(layer: Layer) -> None:
     graph, axes = layer.graph, layer.axes()
     held = graph("Shape", layer.tensors.stored(layer.input(0), axes))
     sizes = graph("Gather", held, [axes.index(axis) for axis in layer.plain()])
-    layer.give_stored(graph.cast(sizes, layer.output().dtype), plain(1))
+    layer.set_stored_output(graph.cast(sizes, layer.output().dtype), plain(1))
 
 
 def _rank(layer: Layer) -> None:
-    layer.give_stored(layer.graph.name_of(np.int32(layer.rank())), ())
+    layer.set_stored_output(layer.graph.name_of(np.int32(layer.rank())), ())
 
 
 def _range(layer: Layer) -> None:
-    layer.give_stored(layer.graph("Range", *map(layer.stored, range(3))), plain(1))
+    layer.set_stored_output(layer.graph("Range", *map(layer.stored, range(3))), plain(1))
 
 
 TABLE: dict[str, Translator] = {

@@ -23,7 +23,7 @@ def _rfft2d(layer: Layer) -> None:
     x = graph("Slice", layer.real(), [0], [samples], [-1])
     rows = graph("MatMul", graph("Reshape", x, [-1, samples]), table.reshape(samples, -1))
     result = graph("Reshape", rows, graph.vector(graph("Shape", x, end=-1), bins, 2))
-    layer.give_stored(result, layer.plain())
+    layer.set_stored_output(result, layer.plain())
 
 
 def complex_part(layer: Layer, index: int) -> str:
@@ -37,12 +37,12 @@ def _complex_abs(layer: Layer) -> None:
     squares = (
         graph("Mul", part, part) for part in (complex_part(layer, 0), complex_part(layer, 1))
     )
-    layer.give(graph("Sqrt", graph("Add", *squares)), layer.plain())
+    layer.set_output(graph("Sqrt", graph("Add", *squares)), layer.plain())
 
 
 TABLE: dict[str, Translator] = {
     "COMPLEX_ABS": _complex_abs,
-    "IMAG": lambda layer: layer.give(complex_part(layer, 1), layer.plain()),
-    "REAL": lambda layer: layer.give(complex_part(layer, 0), layer.plain()),
+    "IMAG": lambda layer: layer.set_output(complex_part(layer, 1), layer.plain()),
+    "REAL": lambda layer: layer.set_output(complex_part(layer, 0), layer.plain()),
     "RFFT2D": _rfft2d,
 }

@@ -62,7 +62,7 @@ class IntegerDepthwise:
         words = 1 + ceil_div(self.taps_y, self.dot.terms) * self.taps_x
         with (
             share(k, a, a.down, a.across) as (image, band, strip),
-            k.busy_loop(0, a.channels, k.lanes) as step,
+            k.nonempty_loop(0, a.channels, k.lanes) as step,
         ):
             channel = k.max(k.min(step, a.channels - k.lanes), 0)
             packed = k.buffer(2, INT32) + step * words
@@ -70,7 +70,7 @@ class IntegerDepthwise:
             store, first = output.channels(channel, mask), total * -zero
             start = k.buffer(0, BYTE) + (image * a.image_pitch + channel)
             columns = part(a.out_width, a.across, strip)
-            with k.busy_loop(*part(a.out_height, a.down, band)) as y:
+            with k.nonempty_loop(*part(a.out_height, a.down, band)) as y:
                 lines = _Lines(k, a, self, start, padding, y, mask)
                 corner = (image * a.out_height + y) * a.out_width * a.out_pitch + channel
                 self._row(k, a, lines, (first, weights), columns, store, corner)
@@ -88,7 +88,7 @@ class IntegerDepthwise:
         (first, weights), kept = factors, self.taps_x - self.fresh
         left = columns[0] * a.stride_x - a.left
         held = [[*map(Variable, lines.column(left + tap))] for tap in range(kept)]
-        with k.busy_loop(*columns) as x:
+        with k.nonempty_loop(*columns) as x:
             left = x * a.stride_x - a.left
             window = [[each.value for each in column] for column in held]
             for tap in range(kept, self.taps_x):

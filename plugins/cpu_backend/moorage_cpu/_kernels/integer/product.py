@@ -86,11 +86,11 @@ class IntegerProduct:
         rows.fetch(self.source, group, top, bottom)
         totals = k.stack(_MAX_ROWS, INT32)
         if self.offsets:
-            with k.busy_loop(0, bottom - top) as row:
+            with k.nonempty_loop(0, bottom - top) as row:
                 totals[row] = rows.total(row)
         output, tiled = Output(k, self.epilogue, 4), Block(k, self.tile, bottom - top)
         first, sums = k.stack(width, INT32), k.stack(self.tile.rows * width, INT32)
-        with k.busy_loop(*part(a.panels, a.bundles, bundle)) as number:
+        with k.nonempty_loop(*part(a.panels, a.bundles, bundle)) as number:
             panel = (k.buffer(2, BYTE) + (group * a.panels + number) * a.panel_bytes).view(INT32)
             first.store(panel.load(width) * -zero)
             column = number * width
@@ -123,7 +123,7 @@ class IntegerProduct:
         stride = k.min(k.number(width * self.dot.terms * self.tile.rows) // block_rows + 1, _LINE)
         ahead = weights + (a.panel_bytes + tile.number * a.steps * stride)
         for case in k.cases([tile.count > lower for lower in heights[1:]]):
-            with k.apart():
+            with k.outlined():
                 # A tile without code for its height repeats its last row.
                 numbers = [tile.first + k.min(tile.count - 1, at) for at in range(heights[case])]
                 starts = [k.opaque(rows.start + row * rows.pitch).view(INT32) for row in numbers]
@@ -144,7 +144,7 @@ class IntegerProduct:
             [Variable((first + at * k.lanes).load(k.lanes)) for at in vectors] for _ in starts
         ]
         right, ahead = Variable(weights), Variable(fetch[0])
-        with k.busy_loop(0, steps) as step:
+        with k.nonempty_loop(0, steps) as step:
             ahead.value.prefetch(level=2)
             ahead.value += fetch[1]
             factors = [(right.value + at * count).load(count) for at in vectors]
@@ -155,7 +155,7 @@ class IntegerProduct:
                 levels = dots.as_type((start + step).view(BYTE).load(4), INT32).splat(k.lanes)
                 for factor, total in zip(factors, row, strict=True):
                     total.value = self.dot.add(total.value, levels, factor)
-                k.settle([total.value for total in row])
+                k.force_ready([total.value for total in row])
         for at, total in enumerate(total for row in totals for total in row):
             sums[at * k.lanes] = total.value
 
@@ -169,7 +169,7 @@ class IntegerProduct:
         corner: Value,
     ) -> None:
         sums, totals, offsets = given
-        with k.busy_loop(0, tile.count) as row:
+        with k.nonempty_loop(0, tile.count) as row:
             for at, store in zip(range(0, self.tile.columns, k.lanes), stores, strict=True):
                 result = (sums + (row * self.tile.columns + at)).load(k.lanes)
                 if self.offsets:

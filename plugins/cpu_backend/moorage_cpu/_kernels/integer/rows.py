@@ -40,14 +40,14 @@ class Rows:
             self._copy(top * a.depth, self.start, (bottom - top) * a.depth)
         else:
             self.pitch = a.row_levels
-            with self._k.apart():
+            with self._k.outlined():
                 self._windows(group, top, bottom)
 
     def total(self, row: Value) -> Value:
         """The sum of a row's levels."""
         k, dot, depth = self._k, self._dot, self._a.depth
         total = Variable(k.number(0, INT32).splat(k.lanes))
-        with k.busy_loop(0, depth, self._count) as at:
+        with k.nonempty_loop(0, depth, self._count) as at:
             left = k.min(depth - at, self._count).convert("trunc", dot.dtype)
             ones = (k.vector(range(self._count), dot.dtype) < left).convert("zext", dot.dtype)
             levels = (self.start + (row * self.pitch + at)).load(self._count)
@@ -76,22 +76,22 @@ class Rows:
         """Away from the edges, each row of a window is one run of bytes."""
         k, a = self._k, self._a
         source, place = Variable(self._input + corner), Variable(target)
-        with k.busy_loop(0, a.taps_y):
-            with k.busy_loop(0, length, self._count) as at:
+        with k.nonempty_loop(0, a.taps_y):
+            with k.nonempty_loop(0, length, self._count) as at:
                 place.value[at] = self._dot.operands((source.value + at).load(self._count))
             source.value += a.dilation_y * a.row_pitch
             place.value += length
 
     def _any_window(self, corner: Value, target: Pointer, top: Value, left: Value) -> None:
         k, a, place = self._k, self._a, Variable(target)
-        with k.busy_loop(0, a.taps_y) as tap_y, k.busy_loop(0, a.taps_x) as tap_x:
+        with k.nonempty_loop(0, a.taps_y) as tap_y, k.nonempty_loop(0, a.taps_x) as tap_x:
             down, right = tap_y * a.dilation_y, tap_x * a.dilation_x
             for case in k.cases([(top + down).within(a.height) & (left + right).within(a.width)]):
                 if case == 0:
                     offset = corner + down * a.row_pitch + right * a.pixel_pitch
                     self._copy(offset, place.value, a.channels)
                 else:
-                    with k.busy_loop(0, a.channels, self._count) as at:
+                    with k.nonempty_loop(0, a.channels, self._count) as at:
                         place.value[at] = self._padding
             place.value += a.channels
 
@@ -99,7 +99,7 @@ class Rows:
         k, source = self._k, self._input + offset
         for case in k.cases([offset + length + self._count <= self._a.input_size]):
             lanes = self._count if case == 0 else 1  # The input may end at a page's end.
-            with k.busy_loop(0, length, lanes) as at:
+            with k.nonempty_loop(0, length, lanes) as at:
                 target[at] = self._dot.operands((source + at).load(lanes))
 
 

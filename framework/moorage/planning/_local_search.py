@@ -5,25 +5,25 @@ import random
 from collections.abc import Sequence
 
 from moorage.planning._buffers import Buffer
-from moorage.planning._gaps import ListPacker, Span
+from moorage.planning._gaps import Interval, ListPacker
 
 CIRCLES = 3
 TRIES = 24
 
 
-def mend(
+def lower_peak(
     buffers: Sequence[Buffer], packer: ListPacker, offsets: list[int], bound: int, budget: int
 ) -> list[int]:
     """Better offsets, for at most `budget` in the units of `Packer.cost`."""
     spans = [(offset, offset + b.size) for b, offset in zip(buffers, offsets, strict=True)]
     highest = [(-end, index) for index, (_, end) in enumerate(spans) if end > bound]
     heapq.heapify(highest)
-    mender = _Mender(buffers, packer, spans, budget)
+    search = _LocalSearch(buffers, packer, spans, budget)
     while highest:
         depth, index = heapq.heappop(highest)
         if spans[index][1] != -depth:  # it has moved since
             continue
-        moved = mender.lower(index)
+        moved = search.lower(index)
         if not moved:
             break
         for other in moved:
@@ -32,11 +32,11 @@ def mend(
     return [start for start, _ in spans]
 
 
-class _Mender:
+class _LocalSearch:
     """A plan that is being lowered, within a budget of work."""
 
     def __init__(
-        self, buffers: Sequence[Buffer], packer: ListPacker, spans: list[Span], budget: int
+        self, buffers: Sequence[Buffer], packer: ListPacker, spans: list[Interval], budget: int
     ) -> None:
         self._buffers, self._packer, self._spans, self._budget = buffers, packer, spans, budget
         self._random = random.Random(0)

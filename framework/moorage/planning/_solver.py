@@ -12,9 +12,9 @@ from moorage._progress import progress
 from moorage.errors import PlanError
 from moorage.planning import _kernel
 from moorage.planning._kernel import UNDECIDED
-from moorage.planning._state import State, blank
+from moorage.planning._state import SearchState, blank
 
-Advance: TypeAlias = Callable[[State, int], int]
+Advance: TypeAlias = Callable[[SearchState, int], int]
 
 # Work is counted in visits to one section of one buffer, so budgets never depend on the clock.
 INTERPRETED_WORK = 100_000
@@ -46,7 +46,7 @@ class Solver:
     def affords(self, work: int) -> bool:
         return self._done + work <= self._work
 
-    def run(self, state: State, steps: int, step_work: int) -> int:
+    def run(self, state: SearchState, steps: int, step_work: int) -> int:
         while steps > 0:
             if self._advance is _kernel.advance and self._done + step_work <= INTERPRETED_WORK:
                 batch = 1
