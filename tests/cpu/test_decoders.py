@@ -87,7 +87,9 @@ def test_heads_that_are_repeated_twice_and_turned_between_reshapes(agrees, merge
     key, value = (repeated(repeated(g.input(name, (2, 2, 5, 8)), 4), 8) for name in "kv")
     key = g.Reshape(g.Transpose(g.Reshape(key, merged), perm=[0, 2, 1]), [2, 8, 8, 5])
     y = g.MatMul(g.Softmax(g.MatMul(g.input("q", (2, 8, 1, 8)), key)), value)
-    agrees(g.model(y=y), "Expand+Reshape+Transpose+MatMul+Softmax Weigh" * (merged[1] == 5))
+    agrees(
+        g.model(y=y), "Expand+Reshape+Transpose+MatMul+Softmax PartialAttention" * (merged[1] == 5)
+    )
 
 
 @pytest.mark.parametrize("groups", [2, 4])
@@ -134,4 +136,4 @@ def test_a_softmax_that_is_widened_stays_in_its_attention(agrees):
     scores = g.MatMul(query, g.Transpose(key, perm=[0, 1, 3, 2]))
     scores = g.Add(scores, g.input("mask", (3, 3), np.float16))
     y = g.MatMul(g.Cast(g.Softmax(g.Cast(scores, to=1)), to=10), value)
-    agrees(g.model(y=y), "Cast+Softmax Weigh", tolerance=5e-3)
+    agrees(g.model(y=y), "Cast+Softmax PartialAttention", tolerance=5e-3)
