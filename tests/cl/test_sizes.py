@@ -59,6 +59,7 @@ def test_a_product_changes_its_tile_with_no_compiler_and_whatever_ran_before(pic
     assert picks[0] != picks[2] == picks[3]
 
 
+@pytest.mark.full
 def test_folds_and_rows_change_their_groups_within_one_program(picks):
     model = folds()
     with cl_runtime("gpu") as runtime:
@@ -69,6 +70,7 @@ def test_folds_and_rows_change_their_groups_within_one_program(picks):
     assert len({tuple(launches) for launches in picks}) == 4
 
 
+@pytest.mark.full
 def test_winograd_is_picked_by_the_shape(picks, monkeypatch):
     monkeypatch.setitem(POSES, "tiny gpu", POSES["small gpu"] | {"compute_units": 1})
     model = convolution(("n", 64, 8, 8), (64, 64, 3, 3), residual=True, pads=PADS)

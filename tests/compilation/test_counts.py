@@ -50,6 +50,7 @@ def test_suppression_agrees_with_onnxruntime(runtime, backend, centred):
 
 
 @pytest.mark.parametrize("backend", ["cpu", "cl"])
+@pytest.mark.full_on_cl
 def test_non_zero_and_compress_agree_with_numpy(runtime, backend):
     graph, random = Builder(), np.random.default_rng(0)
     x, keep = graph.input("x", ("a", "b", "c")), graph.input("keep", ("k",), bool)

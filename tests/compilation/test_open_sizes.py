@@ -155,6 +155,7 @@ def test_values_that_decide_shapes_need_no_new_variant(runtime, backend):
 
 
 @pytest.mark.filterwarnings("ignore::moorage.errors.FallbackWarning")
+@pytest.mark.full_on_cl
 def test_a_size_from_the_data_is_one_more_symbol(runtime, backend):
     graph = Builder()
     found = graph.Cast(graph.NonZero(graph.Relu(graph.input("x", (8,)))), to=1)

@@ -117,6 +117,7 @@ def test_a_model_whose_side_file_was_taken_back_in(runtime, backend, tmp_path):
     agree(runtime, tmp_path / "whole.onnx", [backend])
 
 
+@pytest.mark.full_on_cl
 def test_the_output_of_quantize_dynamic(runtime, backend, tmp_path):
     from onnxruntime.quantization import QuantType, quantize_dynamic
 

@@ -47,6 +47,7 @@ def test_the_manual_admits_to_each_exception():
     assert admitted == {listed: len(names) for listed, names in MAY_BE_WRONG.items()}
 
 
+@pytest.mark.full_on_cl
 def test_a_sample_is_right_or_refused(runtime, backend):
     """The same few on every run, spread over the alphabet of operators."""
     chosen = cases()[:: len(cases()) // (120 if backend == "cpu" else 15)]

@@ -42,6 +42,7 @@ def check(network, path, *shapes):
 
 
 @pytest.mark.parametrize("name", ["cpu", "cl", "generator"])
+@pytest.mark.full_on_cl
 def test_every_generator_runs_it_right(small, name):
     with moorage.Runtime(plugins=["cpu", "cl", "ort_operators"]) as runtime:
         runtime.register(generator.Plugin(), "generator")

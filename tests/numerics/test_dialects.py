@@ -35,6 +35,7 @@ def experiments(shape):
 @pytest.mark.parametrize(
     "shape", [pytest.param(IMAGE.shape, marks=pytest.mark.full), ("n", 3, "h", "w")]
 )
+@pytest.mark.full_on_cl
 def test_experimental_operators(run, shape):
     model, feeds = experiments(shape), {"x": IMAGE}
     expected = oracle(model, feeds)

@@ -61,6 +61,7 @@ def test_a_frame_is_pooled(run, op, attributes, expected):
     close(run(*single(op, level(1, 3, 1080, 1920), **attributes)), expected)
 
 
+@pytest.mark.full_on_cl
 def test_instance_normalisation_of_a_frame_after_a_convolution(run):
     x = level(1, 4, 1080, 1920)
     x[..., :100, :100] += np.random.default_rng(0).standard_normal((4, 100, 100), np.float32)

@@ -134,6 +134,7 @@ CALLS = [
 @pytest.mark.parametrize("every", [False, pytest.param(True, marks=pytest.mark.full)])
 @pytest.mark.parametrize("call", CALLS)
 @pytest.mark.full_on_cl
+@pytest.mark.sample(10)
 def test_a_signal_at_any_line_leaves_the_runtime_working_and_no_block_lost(
     runtime, backend, call, every
 ):

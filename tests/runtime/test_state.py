@@ -58,6 +58,7 @@ def pick(*rows):
 @pytest.mark.parametrize(
     "form", ["concat", "grouped", pytest.param("attention", marks=pytest.mark.full)]
 )
+@pytest.mark.full_on_cl
 def test_a_cache_is_extended_where_it_lies(runtime, backend, form):
     model = decoder(form, 1)
     network = runtime.load(model, backends=[backend], dims=ONE, state=STATE, strict=True)

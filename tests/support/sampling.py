@@ -27,9 +27,10 @@ def mark_unsampled(items):
 def _sample_size(item):
     if item.path.is_relative_to(ROOT / "tests" / "release"):
         return None
+    values = item.callspec.params.values() if hasattr(item, "callspec") else ()
+    on_cl = any(isinstance(value, str) and value == "cl" for value in values)
+    if on_cl and item.get_closest_marker("full_on_cl"):
+        return 0
     if marker := item.get_closest_marker("sample"):
         return marker.args[0]
-    values = item.callspec.params.values() if hasattr(item, "callspec") else ()
-    if any(isinstance(value, str) and value == "cl" for value in values):
-        return 0 if item.get_closest_marker("full_on_cl") else CL_CASES
-    return None
+    return CL_CASES if on_cl else None

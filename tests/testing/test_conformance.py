@@ -33,6 +33,7 @@ def test_a_device_that_the_host_cannot_address_passes():
     assert_passes(check_backend("vault", plugin=plugin), skipping=PLAIN)
 
 
+@pytest.mark.full
 def test_the_memory_example_passes_under_a_backend():
     slab, dinghy = example_plugin("plugin-memory/moorage_slab.py"), TestTheFirstExample.plugin
     both = SimpleNamespace(**vars(slab) | vars(dinghy))
@@ -42,6 +43,7 @@ def test_the_memory_example_passes_under_a_backend():
     )
 
 
+@pytest.mark.full
 def test_an_engine_that_is_not_ours_passes():
     plugin = example_plugin("plugin-onnxruntime/moorage_onnxruntime.py")
     assert_passes(check_backend("onnxruntime", plugin=plugin), skipping=PLAIN)

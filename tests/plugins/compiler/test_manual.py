@@ -94,6 +94,7 @@ def dtypes_in(body):
         yield from dtypes_in(getattr(each, "body", ()))
 
 
+@pytest.mark.full
 def test_no_nest_of_an_operator_has_a_type_that_its_node_did_not_tell():
     with moorage.Runtime(plugins=[]) as runtime:
         runtime.register(plugin := generator_plugin(kinds=()))

@@ -55,6 +55,7 @@ def test_bound_memory_is_live_and_each_copy_is_reported(runtime_like, dma_bufs, 
 
 
 @pytest.mark.parametrize("traits", DEVICES)
+@pytest.mark.sample(1)
 def test_a_network_moves_through_every_kind_of_memory(runtime_like, dma_bufs, traits):
     runtime = runtime_like(traits)
     network = runtime.load(model(), backends=["cl"])
@@ -65,6 +66,7 @@ def test_a_network_moves_through_every_kind_of_memory(runtime_like, dma_bufs, tr
 
 
 @pytest.mark.parametrize("traits", DEVICES)
+@pytest.mark.sample(1)
 def test_a_bad_index_is_reported_from_any_memory(runtime_like, traits):
     table, index = np.zeros((2000, 4), np.float32), np.array([2000] * 100)
     gather, feeds = single("Gather", table, index)
@@ -127,6 +129,7 @@ def mixed():
 
 @pytest.mark.filterwarnings("ignore::moorage.errors.FallbackWarning")
 @pytest.mark.parametrize("traits", DEVICES)
+@pytest.mark.sample(1)
 def test_a_crossing_is_a_copy_only_where_memory_is_not_shared(runtime_like, traits):
     runtime, (graph, feeds) = runtime_like(traits), mixed()
     runtime.set_allocator("cl", MemfdAllocator())
@@ -137,6 +140,7 @@ def test_a_crossing_is_a_copy_only_where_memory_is_not_shared(runtime_like, trai
     assert routes == ["import" if shared else "copy"] * 2
 
 
+@pytest.mark.sample(1)
 class TestProtectedNetworks:
     @pytest.fixture(params=["mali-g610", "arm old protected shadow"])
     def runtime(self, request, runtime_like, dma_bufs):

@@ -150,7 +150,7 @@ def test_a_load_passes_over_a_device_that_cannot_run_kernels(runtime_like, devic
 
 
 @pytest.mark.parametrize("name", PROFILES)
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 def test_a_trained_model_runs_in_each_kind_of_memory(runtime_like, dma_bufs, name):
     runtime, shape = runtime_like(name), (3, 1, 8, 8)
     network = runtime.load(DIGITS, shapes={"input": shape})

@@ -84,6 +84,7 @@ def test_a_write_waits_for_a_run_on_another_part(ring_on, layer, device):
 
 
 @pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.sample(2)
 def test_runs_that_write_one_dma_buf_take_turns(ring_on, layer, device):
     first, second, _ = ring_on(device, outputs=True).bindings
     fill(first, 1), fill(second, 2)

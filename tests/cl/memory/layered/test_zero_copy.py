@@ -7,7 +7,7 @@ from tests.memory.test_zero_copy import *  # noqa: F403
 from tests.support.fds import REAL
 from tests.support.zero_copy import model
 
-pytestmark = pytest.mark.sample(3)
+pytestmark = pytest.mark.sample(1)
 
 
 @pytest.fixture
