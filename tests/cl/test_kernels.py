@@ -34,6 +34,7 @@ def runtime():
 
 
 @pytest.mark.parametrize(("pose", "name"), list(poses_and_cases()))
+@pytest.mark.sample(6)
 def test_kernel_agrees_with_onnxruntime(pose, name):
     with cl_runtime(pose) as runtime:
         agree(runtime, *case(name))
@@ -83,6 +84,7 @@ def test_a_kernel_that_the_driver_holds_to_small_groups_is_built_again(monkeypat
     [{"pads": PADS, "residual": True}, {"pads": [0, 2, 1, 0], "inner": True}],
     ids=["same", "uneven"],
 )
+@pytest.mark.sample(1)
 def test_winograd_agrees_and_can_be_turned_off(attributes, monkeypatch):
     used, launches = [], _winograd.launches
     monkeypatch.setattr(_winograd, "pays", lambda task, limits: True)

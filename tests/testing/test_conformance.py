@@ -56,13 +56,14 @@ def test_the_example_that_generates_c_passes(tmp_path):
     assert_passes(verdict, skipping={"protected_content", "narrow_types"})
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("backend", "full"),
     [
         ("reference", False),
-        pytest.param("cpu", False, marks=pytest.mark.full),
-        pytest.param("cpu", True, marks=pytest.mark.full),
-        pytest.param("cl", False, marks=[pytest.mark.full, pytest.mark.timeout(3600)]),
+        ("cpu", False),
+        ("cpu", True),
+        pytest.param("cl", False, marks=pytest.mark.timeout(3600)),
     ],
 )
 def test_a_built_in_backend_passes(backend, full):
