@@ -151,6 +151,8 @@ CASES = {
     "odd layer norm": lambda: rows("LayerNormalization", 19),
     "attention": lambda: attention(19, 21, 8, masked=False),
     "masked attention": lambda: attention(5, 70, 36, masked=True),
+    "one query": lambda: attention(1, 300, 8, masked=False),
+    "one masked query": lambda: attention(1, 270, 72, masked=True),
     "long sum": lambda: reduction("ReduceSum", (3, 40, 2, 31), [1, 3]),
     "long integer max": lambda: reduction("ReduceMax", (2, 300), [1], np.int32),
     "lookup": lookup,

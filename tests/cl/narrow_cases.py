@@ -74,7 +74,7 @@ def integer_product():
     weights, x = (graph.random.integers(0, 256, shape, np.uint8) for shape in ((52, 9), (5, 52)))
     sums = graph.MatMulInteger(graph.input("x", x.shape, x.dtype), weights, None, np.uint8(128))
     model = graph.model(y=graph.Max(graph.Div(sums, np.int32(7)), np.arange(9, dtype=np.int32)))
-    exact = np.fix(x.astype(int) @ (weights.astype(int) - 128) / 7)
+    exact = np.trunc(x.astype(int) @ (weights.astype(int) - 128) / 7)
     return Case(model, {"x": x}, {"y": np.maximum(exact, range(9)).astype(np.int32)}, "int8")
 
 

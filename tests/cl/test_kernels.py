@@ -197,7 +197,13 @@ def test_attention_over_shared_heads(pose):
     model = shared_attention(6, 2, 20, 12, guarded=True)
     with cl_runtime(pose) as runtime:
         network = runtime.load(model, backends=["cl"])
-        for queries, keys, hidden in ((1, 150, -np.inf), (70, 70, -np.inf), (20, 90, -1e30)):
-            feeds = causal_feeds(model, 2, queries, keys, hidden, blind=queries > 1)
+        for queries, keys, hidden, blind in (
+            (1, 150, -np.inf, False),
+            (1, 3000, -np.inf, False),
+            (1, 300, -np.inf, True),
+            (70, 70, -np.inf, True),
+            (20, 90, -1e30, True),
+        ):
+            feeds = causal_feeds(model, 2, queries, keys, hidden, blind)
             assert_close(network.run(feeds)["y"], np.nan_to_num(attended(feeds)), 1e-5)
         assert "Expand+" in network.profile(feeds).steps[0].label

@@ -74,6 +74,8 @@ def test_every_tile_shares_its_fetches_evenly_and_fits_an_nvidia_gpu(cores):
     for tile in tiles:
         chunk = 16 // tile.term_bytes
         assert tile.depth % (2 * chunk * tile.slices) == 0
+        band, step = tile.rows // tile.warp_rows * 16, tile.group_size // (tile.columns // 4)
+        assert band < step or band % step == 0
         for side in tile.rows, tile.columns:
             assert side * tile.depth // chunk % tile.group_size == 0
 

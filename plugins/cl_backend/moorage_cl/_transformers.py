@@ -13,6 +13,7 @@ from moorage.plugins.sizes import known
 from moorage_cl._dispatch import (
     Dispatch,
     ceil_div,
+    floor_power_of_2,
     group_size,
     is_open,
     multiples_of_4,
@@ -30,6 +31,8 @@ _FEW_KEYS = 256
 _LARGEST_HEAD = 256
 _LARGEST_HEAD_ON_CORES = 128
 _GROUP_ON_CORES = 128
+_SINGLE_ITEM_BYTES = 32
+"""More than the local memory that `attention_single.cl` takes for each work-item."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,35 +84,55 @@ class AttentionJob:
     def _widths(self) -> dict[str, int]:
         return {"KEY_WIDTH": self.task.key.shape[3], "VALUE_WIDTH": self.task.value.shape[3]}
 
+    @property
+    def _is_decoding(self) -> int:
+        """The truth that a head has one query. An encoder is spared that kernel's compilation."""
+        queries, keys = self.task.query.shape[2], self.task.key.shape[2]
+        return 0 if known(queries == keys) else queries == 1
+
     def uses_cores(self, limits: Limits) -> bool:
         task, widths = self.task, self._widths.values()
         halves = all(view.dtype == np.float16 for view in (task.query, task.key, task.value))
         fits = all(width % 16 == 0 and width <= _LARGEST_HEAD_ON_CORES for width in widths)
-        return limits.tensor_cores and halves and fits
+        return limits.tensor_cores and halves and fits and not known(self._is_decoding)
 
     def menu(self, limits: Limits) -> Menu:
         if limits.kind == "cpu":
             macros = {"WIDTH": vector_width(limits), **self._widths}
             return Menu.of(self._dispatch(limits, macros, "attention_direct"))
-        if self.uses_cores(limits):
-            size, macros = _GROUP_ON_CORES, {"WIDTH": 4, **self._widths}
-            dispatch = self._dispatch(limits, macros, "warps", "attention_cores")
-            queries, run = size // 2, 8
-        else:
-            size, (key_width, value_width) = group_size(limits, 128), self._widths.values()
-            macros = {
-                "WIDTH": 4,
-                "MAX_LANES": _LANES,
-                "CARRY_EVERY": 0 if known(self.task.key.shape[2] <= _FEW_KEYS) else _FEW_KEYS,
-                "KEYS": keys_at_once(key_width, value_width, limits),
-                "KEY_QUADS": key_width // 4,
-                "VALUE_QUADS": value_width // 4,
-            }
-            dispatch = self._dispatch(limits, macros, "attention")
-            queries, run = ceil_div(size, _LANES), 4
+        lone = self._is_decoding
+        many = self._on_cores(limits) if self.uses_cores(limits) else self._tiled(limits)
+        return Menu.of(replace(many, when=lone == 0), replace(self._single(limits), when=lone))
+
+    def _on_cores(self, limits: Limits) -> Dispatch:
+        dispatch = self._dispatch(limits, {"WIDTH": 4, **self._widths}, "warps", "attention_cores")
+        return self._grouped(dispatch, _GROUP_ON_CORES, queries=_GROUP_ON_CORES // 2, run=8)
+
+    def _tiled(self, limits: Limits) -> Dispatch:
+        macros = {
+            **self._quads,
+            "MAX_LANES": _LANES,
+            "CARRY_EVERY": 0 if known(self.task.key.shape[2] <= _FEW_KEYS) else _FEW_KEYS,
+            "KEYS": keys_at_once(self._widths["KEY_WIDTH"], self._widths["VALUE_WIDTH"], limits),
+        }
+        size, dispatch = group_size(limits, 128), self._dispatch(limits, macros, "attention")
+        return self._grouped(dispatch, size, queries=ceil_div(size, _LANES), run=4)
+
+    def _single(self, limits: Limits) -> Dispatch:
+        dispatch = self._dispatch(limits, self._quads, "attention_single")
+        size = group_size(limits, floor_power_of_2(limits.local_bytes // _SINGLE_ITEM_BYTES))
+        return self._grouped(dispatch, size, queries=1, run=4)
+
+    @property
+    def _quads(self) -> dict[str, int]:
+        key_width, value_width = self._widths.values()
+        return {"WIDTH": 4, "KEY_QUADS": key_width // 4, "VALUE_QUADS": value_width // 4}
+
+    def _grouped(self, dispatch: Dispatch, size: int, *, queries: int, run: int) -> Dispatch:
+        """A work-group of `size` takes so many `queries`, and loads `run` elements at once."""
         vectors = (view for name, view in self.views.items() if name != "mask")
         whole = all(known(stride % run == 0) for view in vectors for stride in view.strides[:3])
-        return Menu.of(replace(dispatch, share=(queries, 1), group_size=size, whole_vectors=whole))
+        return replace(dispatch, share=(queries, 1), group_size=size, whole_vectors=whole)
 
     def _dispatch(self, limits: Limits, macros: Mapping[str, int], *files: str) -> Dispatch:
         task = self.task

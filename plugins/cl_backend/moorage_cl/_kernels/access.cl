@@ -21,8 +21,12 @@ INLINE $vector gather_$element(global const $element *from, index stride, index 
 }
 
 INLINE $vector load_$element(global const $element *from) {
-#if $is_half && !NATIVE_HALVES
-    return ALIGNED ? VECTOR(vloada_half)(0, from) : VECTOR(vload_half)(0, from);
+#if $is_half && !NATIVE_HALVES && ALIGNED
+    // As bits, because NVIDIA's `vloada_half` and `vstorea_half` go to memory a lane at a time.
+    const VECTOR(ushort) bits = *(global const VECTOR(ushort) *)from;
+    return VECTOR(vloada_half)(0, (const half *)&bits);
+#elif $is_half && !NATIVE_HALVES
+    return VECTOR(vload_half)(0, from);
 #elif ALIGNED
     return VECTOR(convert_$scalar)(*(global const VECTOR($element) *)from);
 #else
@@ -36,9 +40,12 @@ INLINE $vector load_some_$element(global const $element *from, index count, $sca
 
 INLINE void store_some_$element(global $element *to, index count, $vector value) {
     if (ALIGNED || count >= WIDTH) {
-#if $is_half && !NATIVE_HALVES
-        if (ALIGNED) VECTOR(vstorea_half)(value, 0, to);
-        else VECTOR(vstore_half)(value, 0, to);
+#if $is_half && !NATIVE_HALVES && ALIGNED
+        VECTOR(ushort) bits;
+        VECTOR(vstorea_half)(value, 0, (half *)&bits);
+        *(global VECTOR(ushort) *)to = bits;
+#elif $is_half && !NATIVE_HALVES
+        VECTOR(vstore_half)(value, 0, to);
 #elif ALIGNED
         *(global VECTOR($element) *)to = VECTOR(convert_$element)(value);
 #else

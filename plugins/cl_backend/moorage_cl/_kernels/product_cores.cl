@@ -99,26 +99,31 @@ INLINE void multiply(local const uint4 *stage, float4 sums[TALL][WIDE], int slic
     }
 }
 
+INLINE real summed(local const float4 *band, int line, int four) {
+    real sum = band[line * SUMS_LINE + four];
+    UNROLL for (int s = 1; s < SLICES; s++) sum += band[(s * BAND + line) * SUMS_LINE + four];
+    return sum;
+}
+
 // Add up the slices of the band whose first row is `top`, and store its results.
 INLINE void finish_band(const Task *t, local const float4 *band, Place place, index top) {
     const int four = get_local_id(0) % (COLUMNS / 4), first = get_local_id(0) / (COLUMNS / 4);
     const index column = place.left + four * 4, end = min(t->rows - top, (index)BAND);
     if (column >= t->columns) return;
-
-    // All loads of the epilogue come before any store, so that they can be in flight together.
-    outcome results[RESULTS];
-    UNROLL for (int i = 0; i < RESULTS; i++) {
-        const int line = first + i * RESULTS_STEP;
-        if (line < end) {
-            real sum = band[line * SUMS_LINE + four];
-            UNROLL for (int s = 1; s < SLICES; s++)
-                sum += band[(s * BAND + line) * SUMS_LINE + four];
-            results[i] = finished(t, sum, place.batch, top + line, column);
+    if (RESULTS > 1 && end == BAND) {
+        // With no branch or store between them, the epilogue's loads are all in flight together.
+        outcome results[RESULTS];
+        UNROLL for (int i = 0; i < RESULTS; i++) {
+            const int line = first + i * RESULTS_STEP;
+            results[i] = finished(t, summed(band, line, four), place.batch, top + line, column);
         }
+        UNROLL for (int i = 0; i < RESULTS; i++)
+            store_result(t, results[i], place.batch, top + first + i * RESULTS_STEP, column);
+        return;
     }
-    UNROLL for (int i = 0; i < RESULTS; i++) {
-        const int line = first + i * RESULTS_STEP;
-        if (line < end) store_result(t, results[i], place.batch, top + line, column);
+    _Pragma("unroll 1") for (int line = first; line < end; line += RESULTS_STEP) {
+        const outcome result = finished(t, summed(band, line, four), place.batch, top + line, column);
+        store_result(t, result, place.batch, top + line, column);
     }
 }
 
@@ -136,7 +141,8 @@ KERNEL {
         corners[i] = corner(t, place.batch, place.top + input_line + i * INPUT_STEP);
 
     float4 sums[TALL][WIDE];
-    UNROLL for (int i = 0; i < TALL * WIDE; i++) sums[i / WIDE][i % WIDE] = 0;
+    UNROLL for (int r = 0; r < TALL; r++)
+        UNROLL for (int c = 0; c < WIDE; c++) sums[r][c] = 0;
 
     // Each round fills the stage that the last one used, and uses the one that was filled longest
     // ago. The first rounds only fill, and the last only use.
@@ -166,10 +172,11 @@ KERNEL {
     local float2 *pairs = (local float2 *)(shared + line * SUMS_LINE) + x * WIDE * 4 + lane % 4;
     _Pragma("unroll 1") for (int band = 0; band < TALL; band++) {
         barrier(CLK_LOCAL_MEM_FENCE);
-        UNROLL for (int r = 0; r < TALL; r++)  // a register's number must be a constant
-            if (r == band)
-                UNROLL for (int c = 0; c < WIDE; c++)
-                    pairs[c * 4] = sums[r][c].lo, pairs[c * 4 + 16 * SUMS_LINE] = sums[r][c].hi;
+        UNROLL for (int c = 0; c < WIDE; c++) {
+            pairs[c * 4] = sums[0][c].lo, pairs[c * 4 + 16 * SUMS_LINE] = sums[0][c].hi;
+            // The other bands move up: to pick one by `band` would take the sums out of registers.
+            UNROLL for (int r = 1; r < TALL; r++) sums[r - 1][c] = sums[r][c];
+        }
         barrier(CLK_LOCAL_MEM_FENCE);
         finish_band(t, (local const float4 *)shared, place, place.top + band * BAND);
     }

@@ -10,7 +10,7 @@
 // Start to copy a chunk, or else to write zeros. Copies are committed, and waited for, in batches.
 INLINE void start_copy(local uint4 *to, global const void *from, bool wanted) {
     __asm__ volatile(
-        "cp.async.cg.shared.global [%0], [%1], 16, %2;"
+        "cp.async.ca.shared.global [%0], [%1], 16, %2;"
         :: "r"(SHARED_ADDRESS(to)), "l"((ulong)from), "r"(wanted ? 16 : 0) : "memory"
     );
 }
