@@ -6,13 +6,16 @@ PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
 # The tests run in shuffled order, and print its seed. `make test SEED=123` repeats that order.
 PYTEST += $(if $(SEED),--randomly-seed=$(SEED))
 
-.PHONY: demo test test-hub test-full lint docs
+.PHONY: demo test test-conformance test-hub test-full lint docs
 
 demo: $(VENV)/has-base
 	$(BIN)/moorage demo
 
 test: $(VENV)/has-test
 	$(PYTEST) -m "not full"
+
+test-conformance: $(VENV)/has-test
+	$(PYTEST) -m conformance
 
 test-hub: $(VENV)/has-test $(VENV)/has-peers
 	$(PYTEST) -m hub

@@ -34,6 +34,7 @@ def test_a_device_that_the_host_cannot_address_passes():
 
 
 @pytest.mark.full
+@pytest.mark.conformance
 def test_the_memory_example_passes_under_a_backend():
     slab, dinghy = example_plugin("plugin-memory/moorage_slab.py"), TestTheFirstExample.plugin
     both = SimpleNamespace(**vars(slab) | vars(dinghy))
@@ -44,12 +45,14 @@ def test_the_memory_example_passes_under_a_backend():
 
 
 @pytest.mark.full
+@pytest.mark.conformance
 def test_an_engine_that_is_not_ours_passes():
     plugin = example_plugin("plugin-onnxruntime/moorage_onnxruntime.py")
     assert_passes(check_backend("onnxruntime", plugin=plugin), skipping=PLAIN)
 
 
 @pytest.mark.full
+@pytest.mark.conformance
 def test_the_example_that_generates_c_passes(tmp_path):
     with c_plugin(tmp_path) as plugin:
         verdict = check_backend("c", plugin=plugin, models=[DIGITS])
@@ -60,9 +63,9 @@ def test_the_example_that_generates_c_passes(tmp_path):
 @pytest.mark.parametrize(
     ("backend", "full"),
     [
-        ("reference", False),
-        ("cpu", False),
-        ("cpu", True),
+        pytest.param("reference", False, marks=pytest.mark.conformance),
+        pytest.param("cpu", False, marks=pytest.mark.conformance),
+        pytest.param("cpu", True, marks=pytest.mark.conformance),
         pytest.param("cl", False, marks=pytest.mark.timeout(3600)),
     ],
 )
