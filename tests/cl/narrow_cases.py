@@ -123,7 +123,10 @@ def encoder():
     return graph.model(y=graph.MatMul(y, graph.weight(16, 6)))
 
 
-HALVED = ("stem", "residual 3x3", "depthwise", "flipped filters", "masked attention", "layer norm")
+HALVED = (
+    *("stem", "residual 3x3", "depthwise", "flipped filters"),
+    *("masked attention", "one masked query", "layer norm"),
+)
 CASES = {
     "4-bit blocks": partial(product, Form("uint4", 24, True, np.float16), 5, 100, 37),
     "8-bit row": partial(product, Form("int8"), 1, 301, 6),

@@ -87,11 +87,13 @@ class CoreTile(NamedTuple):
 
     @property
     def costs(self) -> Costs:
-        """The factors are estimates, from an H200's peak rates."""
+        """The factors are fitted to timings on an H200."""
         results, line = self.rows * self.columns, self.depth * self.term_bytes
-        each_round = line * (results / 2600 + (self.rows + self.columns) / 48)
-        ending, latency = self.slices * results / 12, 600 / (self.stages - 1)
-        return Costs(*self[:3], each_round, ending, 40 / self.group_size, latency)
+        fragments = results / self.warp_rows + results / self.warp_columns
+        each_round = line * (fragments / 480 + (self.rows + self.columns) / 60)
+        each_round += 0.4 * self.group_size
+        ending, latency = (self.slices + 1.4) * results / 8.6, 60 + 270 / (self.stages - 1)
+        return Costs(*self[:3], each_round, ending, 32 / self.group_size, latency)
 
 
 class Strip(NamedTuple):
@@ -130,18 +132,17 @@ TILES = (
 _HALF_TILES = (
     # Large products
     CoreTile(128, 128, 32, 64, 64),
-    CoreTile(128, 128, 32, 64, 32),
+    CoreTile(96, 128, 32, 48, 64),
     CoreTile(128, 64, 32, 64, 32, stages=3),
     CoreTile(64, 128, 32, 32, 64, stages=3),
+    CoreTile(96, 64, 64, 48, 32),
     CoreTile(64, 64, 64, 32, 32),
-    CoreTile(64, 64, 32, 32, 32, stages=4),
     CoreTile(128, 32, 32, 32, 32, stages=3),
     # Few results, and many terms in each
     CoreTile(64, 32, 64, 32, 32, slices=2, stages=3),
     CoreTile(32, 64, 64, 32, 32, slices=2, stages=3),
     CoreTile(32, 32, 64, 16, 32, slices=2, stages=4),
-    CoreTile(32, 32, 128, 32, 32, slices=4),
-    CoreTile(16, 32, 128, 16, 32, slices=4, stages=3),
+    CoreTile(16, 32, 128, 16, 16, slices=4, stages=3),
     CoreTile(16, 16, 128, 16, 16, slices=4, stages=4),
 )
 CORE_TILES = {

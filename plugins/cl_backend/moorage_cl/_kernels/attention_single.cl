@@ -18,7 +18,8 @@ KERNEL {
     local float4 parts[GROUP];
 
     const int item = get_local_id(0), lane = item % LANES, strand = item / LANES;
-    const index head = (uindex)get_group_id(0) % t->heads, batch = (uindex)get_group_id(0) / t->heads;
+    const uindex group = get_group_id(0);
+    const index head = group % t->heads, batch = group / t->heads;
     const index shared = head / t->members;  // the head of the key and of the value
 
     float peak = -INFINITY, total = 0;
@@ -48,12 +49,12 @@ KERNEL {
         float4 round_sums[OWN_QUADS];
         UNROLL for (int q = 0; q < OWN_QUADS; q++) round_sums[q] = 0;
         UNROLL for (int k = 0; k < LANES; k++) {
-            const index line = first + k * STRANDS + strand;
+            const index line = first + k * STRANDS + strand, found = min(line, t->keys - 1);
             const float share = exp(scores[k * STRANDS + strand] - centre);
             round_total += share;
             UNROLL for (int q = 0; q < OWN_QUADS; q++) {
                 const int four = min(q * LANES + lane, VALUE_QUADS - 1);
-                const real value = load_value(LINE(value, shared, min(line, t->keys - 1)) + four * 4);
+                const real value = load_value(LINE(value, shared, found) + four * 4);
                 round_sums[q] += line < t->keys ? share * value : (real)0;
             }
         }

@@ -122,8 +122,9 @@ INLINE void finish_band(const Task *t, local const float4 *band, Place place, in
         return;
     }
     _Pragma("unroll 1") for (int line = first; line < end; line += RESULTS_STEP) {
-        const outcome result = finished(t, summed(band, line, four), place.batch, top + line, column);
-        store_result(t, result, place.batch, top + line, column);
+        const real sum = summed(band, line, four);
+        const index row = top + line;
+        store_result(t, finished(t, sum, place.batch, row, column), place.batch, row, column);
     }
 }
 

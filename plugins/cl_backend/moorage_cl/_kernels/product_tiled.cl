@@ -167,7 +167,9 @@ KERNEL {
     barrier(CLK_LOCAL_MEM_FENCE);
     for (int at = item; at < ROWS * WEIGHTS_LINE; at += GROUP) {
         terms sum = 0;
-        UNROLL for (int s = 0; s < SLICES; s++) sum += shared[s * ROWS * WEIGHTS_LINE + at];
+        // Unrolled further, this takes more registers than there are.
+        _Pragma("unroll 16") for (int s = 0; s < SLICES; s++)
+            sum += shared[s * ROWS * WEIGHTS_LINE + at];
         const index row = top + at / WEIGHTS_LINE, column = left + at % WEIGHTS_LINE * 4;
         if (row < t->rows && column < t->columns)
             store_result(t, finished(t, sum, batch, row, column), batch, row, column);

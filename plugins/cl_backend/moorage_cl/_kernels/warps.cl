@@ -8,6 +8,7 @@
 #define SHARED_ADDRESS(pointer) ((uint)(size_t)(pointer))
 
 // Start to copy a chunk, or else to write zeros. Copies are committed, and waited for, in batches.
+// They pass through the first-level cache, where a window's taps find each other's pixels.
 INLINE void start_copy(local uint4 *to, global const void *from, bool wanted) {
     __asm__ volatile(
         "cp.async.ca.shared.global [%0], [%1], 16, %2;"
