@@ -81,7 +81,7 @@ class CoreTile(NamedTuple):
 
     @property
     def local_bytes(self) -> int:
-        stage = (self.rows + self.columns + 8) * self.depth * self.term_bytes + 16 * self.rows
+        stage = (self.rows + self.columns) * self.depth * self.term_bytes
         band = self.rows // self.warp_rows * 16
         return max(self.stages * stage, 4 * self.slices * band * (self.columns + 8))
 
@@ -131,8 +131,7 @@ TILES = (
 )
 _HALF_TILES = (
     # Large products
-    CoreTile(128, 128, 32, 64, 64),
-    CoreTile(96, 128, 32, 48, 64),
+    CoreTile(96, 128, 32, 48, 64, stages=3),
     CoreTile(128, 64, 32, 64, 32, stages=3),
     CoreTile(64, 128, 32, 32, 64, stages=3),
     CoreTile(96, 64, 64, 48, 32),

@@ -63,7 +63,8 @@ class RowsJob:
             numbers=numbers,
             whole_vectors=limits.kind != "cpu" and known(multiples_of_4(columns)),
         )
-        small, large = group_size(limits, 32), group_size(limits, 128)
+        small = group_size(limits, 32)
+        large = group_size(limits, 64 if known(columns <= 1024) else 128)
         return Menu.of(*by_group_size(dispatch, small, large, columns <= 256))
 
 

@@ -13,24 +13,32 @@
 #define TALL (WARP_ROWS / 16)
 #define WIDE (WARP_COLUMNS / 8)
 
-// Local memory is counted in chunks. Lines are padded, so that a warp reads from every bank.
-#define INPUT_CHUNKS (DEPTH / CHUNK)
-#define INPUT_LINE (INPUT_CHUNKS + 1)
-#define WEIGHTS_CHUNKS (COLUMNS / CHUNK)
-#define WEIGHTS_LINE (WEIGHTS_CHUNKS + TERM_BYTES / 2)
-#define STAGE_SIZE (ROWS * INPUT_LINE + DEPTH * WEIGHTS_LINE)
+// Local memory is counted in chunks. The weights lie there in strips of columns, as they do in
+// their panels, so that a warp fetches them from neighbouring addresses.
+#define STRIP (COLUMNS < 32 ? COLUMNS : 32)
+#define INPUT_LINE (DEPTH / CHUNK)
+#define WEIGHTS_LINE (STRIP / CHUNK)
+#define INPUT_SIZE (ROWS * INPUT_LINE)
+#define STAGE_SIZE (INPUT_SIZE + DEPTH * COLUMNS / CHUNK)
 #define BAND (DOWN * 16)
 #define SUMS_LINE (COLUMNS / 4 + 2)
 #define SUMS_SIZE (SLICES * BAND * SUMS_LINE)
 #define LOCAL_SIZE (STAGES * STAGE_SIZE > SUMS_SIZE ? STAGES * STAGE_SIZE : SUMS_SIZE)
 
-// Each work-item fetches one chunk in every so many lines. It ends with some vectors of each band.
-#define INPUT_STEP (GROUP / INPUT_CHUNKS)
-#define INPUT_FETCHES (ROWS / INPUT_STEP)
-#define WEIGHTS_STEP (GROUP / WEIGHTS_CHUNKS)
-#define WEIGHTS_FETCHES (DEPTH / WEIGHTS_STEP)
+// Each work-item fetches one chunk in every GROUP. It ends with some vectors of each band.
+#define INPUT_FETCHES (INPUT_SIZE / GROUP)
+#define WEIGHTS_FETCHES ((STAGE_SIZE - INPUT_SIZE) / GROUP)
 #define RESULTS_STEP (GROUP / (COLUMNS / 4))
 #define RESULTS ((BAND + RESULTS_STEP - 1) / RESULTS_STEP)
+
+// Where chunk `at` is kept, among lines of `line` chunks. Lines have their chunks in different
+// orders, so that the rows of a matrix lie in different banks. The orders repeat after 8 lines.
+INLINE uint swizzled(uint at, uint line) { return at ^ at / max(line, 8u) % min(line, 8u); }
+
+// Weights in tf32 are read as words, two chunks from each of four lines.
+INLINE uint weights_slot(uint at) {
+    return HALVES ? swizzled(at, WEIGHTS_LINE) : at ^ at / 8 % (WEIGHTS_LINE / 2) * 2;
+}
 
 INLINE uint2 four_halves(real four) { return (uint2)(to_halves(four.lo), to_halves(four.hi)); }
 
@@ -66,37 +74,59 @@ INLINE void stage_weights(const Task *t, local uint4 *to, index batch, index k, 
 #endif
 }
 
-// The warps that lie above each other take turns of 16 rows, so that a band's rows are neighbours.
-INLINE void multiply(local const uint4 *stage, float4 sums[TALL][WIDE], int slice, int y, int x) {
-    const int lane = get_local_id(0) % 32;
-    UNROLL for (int i = 0; i < SHARE; i++) {
-        const int at = slice * SHARE + i;
-        local const uint4 *input = stage + (y * 16 + lane % 16) * INPUT_LINE + at * 2 + lane / 16;
-        local const uint4 *weights =
-            stage + ROWS * INPUT_LINE + at * 2 * CHUNK * WEIGHTS_LINE + x * (WARP_COLUMNS / CHUNK);
-        uint2 factors[WIDE];
-#if HALVES
-        UNROLL for (int c = 0; c < WIDE; c += 2) {
-            const uint4 both = load_transposed(weights + lane % 16 * WEIGHTS_LINE + c + lane / 16);
-            factors[c] = both.lo, factors[c + 1] = both.hi;
-        }
-#else
-        local const uint *words = (local const uint *)(weights + lane % 4 * WEIGHTS_LINE);
-        words += lane / 4;
-        UNROLL for (int c = 0; c < WIDE; c++)
-            factors[c] = (uint2)(to_tf32(words[c * 8]), to_tf32(words[c * 8 + 16 * WEIGHTS_LINE]));
-#endif
-        UNROLL for (int r = 0; r < TALL; r++) {
-            uint4 a = load_matrices(input + r * BAND * INPUT_LINE);
-            if (!HALVES) a = (uint4)(to_tf32(a.x), to_tf32(a.y), to_tf32(a.z), to_tf32(a.w));
-            UNROLL for (int c = 0; c < WIDE; c++)
-#if HALVES
-                sums[r][c] = multiply_halves(sums[r][c], a, factors[c]);
-#else
-                sums[r][c] = multiply_tf32(sums[r][c], a, factors[c]);
-#endif
-        }
+// Start to bring the round whose first term is `k` into a stage, if there is such a round.
+INLINE void fill(const Task *t, local uint4 *stage, Place place, const Corner *corners, index k) {
+    if (k >= t->depth) return;
+    const uint item = get_local_id(0) % GROUP;  // the compiler does not know its range
+    UNROLL for (int i = 0; i < INPUT_FETCHES; i++) {
+        local uint4 *to = stage + swizzled(item + i * GROUP, INPUT_LINE);
+        stage_input(t, to, corners[i], k + item % INPUT_LINE * CHUNK);
     }
+    UNROLL for (int i = 0; i < WEIGHTS_FETCHES; i++) {
+        const uint at = item + i * GROUP, line = at / WEIGHTS_LINE;
+        const index column = place.left + line / DEPTH * STRIP + at % WEIGHTS_LINE * CHUNK;
+        local uint4 *to = stage + INPUT_SIZE + weights_slot(at);
+        stage_weights(t, to, place.batch, k + line % DEPTH, column);
+    }
+}
+
+typedef struct { uint4 input[TALL]; uint2 weights[WIDE]; } Fragments;
+
+// A warp's factors for one step of a stage. The warps that lie above each other take turns of 16
+// rows, so that a band's rows are neighbours.
+INLINE Fragments load_fragments(local const uint4 *stage, uint step, uint y, uint x) {
+    const uint lane = get_local_id(0) % 32;
+    Fragments own;
+    UNROLL for (int c = 0; c < WIDE; c += HALVES ? 2 : 1) {
+        const uint column = x * WARP_COLUMNS + c * 8, chunk = column % STRIP / CHUNK;
+        local const uint4 *lines =
+            stage + INPUT_SIZE + (column / STRIP * DEPTH + step * 2 * CHUNK) * WEIGHTS_LINE;
+#if HALVES
+        const uint4 both =
+            load_transposed(lines + weights_slot(lane % 16 * WEIGHTS_LINE + chunk + lane / 16));
+        own.weights[c] = both.lo, own.weights[c + 1] = both.hi;
+#else
+        lines += weights_slot(lane % 4 * WEIGHTS_LINE + chunk + lane / 16);
+        local const uint *word = (local const uint *)lines + lane / 4 % 4;
+        own.weights[c] = (uint2)(to_tf32(word[0]), to_tf32(word[16 * WEIGHTS_LINE]));
+#endif
+    }
+    const uint at = swizzled((y * 16 + lane % 16) * INPUT_LINE + step * 2 + lane / 16, INPUT_LINE);
+    UNROLL for (int r = 0; r < TALL; r++) {
+        const uint4 a = load_matrices(stage + at + r * BAND * INPUT_LINE);
+        own.input[r] = HALVES ? a : (uint4)(to_tf32(a.x), to_tf32(a.y), to_tf32(a.z), to_tf32(a.w));
+    }
+    return own;
+}
+
+INLINE void multiply(float4 sums[TALL][WIDE], const Fragments *own) {
+    UNROLL for (int r = 0; r < TALL; r++)
+        UNROLL for (int c = 0; c < WIDE; c++)
+#if HALVES
+            sums[r][c] = multiply_halves(sums[r][c], own->input[r], own->weights[c]);
+#else
+            sums[r][c] = multiply_tf32(sums[r][c], own->input[r], own->weights[c]);
+#endif
 }
 
 INLINE real summed(local const float4 *band, int line, int four) {
@@ -135,37 +165,40 @@ KERNEL {
     const int x = warp % ACROSS, y = warp / ACROSS % DOWN, slice = warp / (ACROSS * DOWN);
     const Place place = place_of_group(t);
 
-    const int input_chunk = item % INPUT_CHUNKS, input_line = item / INPUT_CHUNKS;
-    const int weights_chunk = item % WEIGHTS_CHUNKS, weights_line = item / WEIGHTS_CHUNKS;
     Corner corners[INPUT_FETCHES];
     UNROLL for (int i = 0; i < INPUT_FETCHES; i++)
-        corners[i] = corner(t, place.batch, place.top + input_line + i * INPUT_STEP);
+        corners[i] = corner(t, place.batch, place.top + (item + i * GROUP) / INPUT_LINE);
 
     float4 sums[TALL][WIDE];
     UNROLL for (int r = 0; r < TALL; r++)
         UNROLL for (int c = 0; c < WIDE; c++) sums[r][c] = 0;
 
-    // Each round fills the stage that the last one used, and uses the one that was filled longest
-    // ago. The first rounds only fill, and the last only use.
-    int turn = 0;
-    _Pragma("unroll 1") for (index k = 0; k < t->depth + (STAGES - 1) * DEPTH; k += DEPTH) {
+    _Pragma("unroll 1") for (int turn = 0; turn < STAGES; turn++) {
+        fill(t, shared + turn * STAGE_SIZE, place, corners, turn * DEPTH);
+        COMMIT_COPIES();
+    }
+    AWAIT_COPIES(STAGES - 1);
+    barrier(CLK_LOCAL_MEM_FENCE);
+
+    // Fragments are loaded a step ahead. So a stage is spent before its last step is multiplied,
+    // and the tensor cores have work while the next stage's first fragments arrive.
+    local uint4 *stage = shared;
+    Fragments next = load_fragments(stage, slice * SHARE, y, x);
+    _Pragma("unroll 1") for (index k = 0; k < t->depth; k += DEPTH) {
+        UNROLL for (int step = 1; step < SHARE; step++) {
+            const Fragments now = next;
+            next = load_fragments(stage, slice * SHARE + step, y, x);
+            multiply(sums, &now);
+        }
         AWAIT_COPIES(STAGES - 2);
         barrier(CLK_LOCAL_MEM_FENCE);
-        if (k < t->depth) {
-            local uint4 *input = shared + turn * STAGE_SIZE, *weights = input + ROWS * INPUT_LINE;
-            UNROLL for (int i = 0; i < INPUT_FETCHES; i++) {
-                local uint4 *to = input + (input_line + i * INPUT_STEP) * INPUT_LINE + input_chunk;
-                stage_input(t, to, corners[i], k + input_chunk * CHUNK);
-            }
-            UNROLL for (int i = 0; i < WEIGHTS_FETCHES; i++) {
-                const int line = weights_line + i * WEIGHTS_STEP;
-                local uint4 *to = weights + line * WEIGHTS_LINE + weights_chunk;
-                stage_weights(t, to, place.batch, k + line, place.left + weights_chunk * CHUNK);
-            }
-        }
+        const Fragments now = next;
+        local uint4 *const spent = stage;
+        stage = stage == shared + (STAGES - 1) * STAGE_SIZE ? shared : stage + STAGE_SIZE;
+        next = load_fragments(stage, slice * SHARE, y, x);
+        multiply(sums, &now);
+        fill(t, spent, place, corners, k + STAGES * DEPTH);
         COMMIT_COPIES();
-        turn = turn + 1 == STAGES ? 0 : turn + 1;
-        if (k >= (STAGES - 1) * DEPTH) multiply(shared + turn * STAGE_SIZE, sums, slice, y, x);
     }
 
     // A lane's sums are scattered, so they go through local memory, a band of rows at a time.
