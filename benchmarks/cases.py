@@ -45,5 +45,5 @@ def text(name, result):
         )
 
     lines = [f"{name}: {listed(result)}" + "  MISSED" * result["missed"]]
-    lines += (f"  {key:<12}{listed(part)}" for key, part in result.items() if type(part) is dict)
+    lines += (f"  {key:<13}{listed(part)}" for key, part in result.items() if type(part) is dict)
     return "\n".join(lines)

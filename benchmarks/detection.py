@@ -7,19 +7,15 @@ result's size changes from run to run. The first run, which compiles, is shown a
 The exit status is 1 if a figure is over its limit.
 """
 
-import functools
 import sys
 
 import numpy as np
-from onnx import helper, numpy_helper
 
-from benchmarks import cases, streams
-from benchmarks.cpu import difference
+from benchmarks import cases, nodes
+from benchmarks.nodes import normal
 
 LIMIT = 1.2
 COUNT = 200
-SAMPLES = 4
-"""How many different inputs the runs take turns with."""
 
 
 def boxes(random, count, side, largest):
@@ -70,10 +66,6 @@ def einsum(equation, *shapes):
     )
 
 
-def normal(random, shape):
-    return random.standard_normal(shape, np.float32)
-
-
 NODES = {
     "suppression/yolo": suppression(8400, 80, 100, 0.25, 400),
     "suppression/crowded": suppression(8400, 80, 100, 0.25, 8),
@@ -93,41 +85,7 @@ NODES = {
     "einsum/classes": einsum("bchw,bkc->bkhw", (1, 512, 40, 40), (1, 80, 512)),
     "einsum/heads": einsum("bhqd,bhkd->bhqk", (1, 8, 300, 32), (1, 8, 300, 32)),
 }
-
-
-def model_of(op, fed, constants, attributes):
-    def described(name, array):
-        kind = helper.np_dtype_to_tensor_dtype(array.dtype)
-        return helper.make_tensor_value_info(name, kind, array.shape)
-
-    stored = [numpy_helper.from_array(array, f"c{at}") for at, array in enumerate(constants)]
-    inputs = [described(f"x{at}", array) for at, array in enumerate(fed)]
-    results = ["y", "indices"] if op == "TopK" else ["y"]
-    node = helper.make_node(op, [each.name for each in inputs + stored], results, **attributes)
-    outputs = [helper.make_empty_tensor_value_info(name) for name in results]
-    graph = helper.make_graph([node], op, inputs, outputs, stored)
-    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
-
-
-def timed(name, runtime, given):
-    (op, inputs, attributes), random = NODES[name], np.random.default_rng(0)
-    samples = [inputs(random) for _ in range(SAMPLES)]
-    model = model_of(op, *samples[0], attributes).SerializeToString()
-    feeds = [{f"x{at}": array for at, array in enumerate(fed)} for fed, _ in samples]
-
-    def work(run):
-        return (run(feeds[turn % SAMPLES]) for turn in range(given.count or COUNT))
-
-    with runtime.load(model, backends=[given.backend]) as network:
-        ours, theirs = streams.Side(network.run), streams.peer(model)
-        pairs = streams.in_turns((ours, theirs), work)
-        error = max(difference(a.values(), b.values()) for a, b in pairs)
-    shapes = " and ".join("×".join(map(str, array.shape)) for array in samples[0][0][:2])
-    title = f"{op} of {shapes} ({name.partition('/')[2]})"
-    return streams.row(title, ours.times, theirs.times, LIMIT, error)
-
-
-CASES = {name: functools.partial(timed, name) for name in NODES}
+CASES = nodes.timed_cases(NODES, LIMIT, COUNT)
 
 if __name__ == "__main__":
     sys.exit(cases.run(cases.parser(__doc__, CASES), CASES))

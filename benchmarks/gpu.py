@@ -40,15 +40,17 @@ class Case:
     batch: int = 1
     target: float | None = None
     """The most that Moorage may take, as a share of PyTorch's eager time."""
+    winograd: bool = True
 
     @property
     def name(self):
-        return f"{self.model}/{self.batch}"
+        return f"{self.model}/{self.batch}" + ("" if self.winograd else ", no Winograd")
 
 
 CASES = (
     Case("resnet50-random", 1, 0.6),
     Case("resnet50-random", 32, 1.5),
+    Case("resnet50-random", 32, winograd=False),
     Case("minilm", 1, 0.6),
     Case("mobilenetv2"),
     Case("vit"),
@@ -163,7 +165,8 @@ def overlapped(network, feeds):
 def measure(runtime, case, path):
     feeds = models.inputs(case.model, case.batch)
     shapes = {name: array.shape for name, array in feeds.items()}
-    network = runtime.load(path, backends=["cl"], shapes=shapes, concurrency=2)
+    options = {"cl": {"winograd": case.winograd}}
+    network = runtime.load(path, backends=["cl"], shapes=shapes, options=options, concurrency=2)
     outputs = network.run(feeds)
     inputs = {name: on_device(runtime, array) for name, array in feeds.items()}
     results = {name: on_device(runtime, array) for name, array in outputs.items()}

@@ -4,8 +4,9 @@
     python -m benchmarks.gpu_float16 --device cpu --only resnet50-random/1
 
 Moorage runs each model twice: as a float16 file, and as a float32 file with `precision="float16"`.
-PyTorch has images channels-last. Times are taken as in `benchmarks.gpu`. An error is the distance
-from PyTorch's strict float32 result, as a share of that result's length.
+PyTorch has images channels-last, and batch norms folded into their convolutions. Times are taken as
+in `benchmarks.gpu`. An error is the distance from PyTorch's strict float32 result, as a share of
+that result's length.
 
 The second form needs no GPU, and measures only the errors. Neither needs a network: the models are
 exported here, with seeded random weights. The exit status is 1 if a figure is over its limit.
@@ -19,6 +20,7 @@ import warnings
 
 import numpy as np
 import torch
+from torch.nn.utils import fuse_conv_bn_eval
 
 import moorage
 from benchmarks import cases, gpu, models
@@ -31,7 +33,8 @@ ERROR_LIMIT = 2.0
 
 
 class Bert(torch.nn.Module):
-    """BERT-base. It takes no mask, as transformers would look at that on the host."""
+    """BERT-base, with no mask. Its parts are called one by one: while a CUDA graph is captured,
+    transformers' whole model makes a mask, and with that PyTorch's attention is far slower."""
 
     def __init__(self):
         from transformers import BertConfig, BertModel
@@ -41,14 +44,22 @@ class Bert(torch.nn.Module):
         self.model = BertModel(BertConfig(), add_pooling_layer=False)
 
     def forward(self, tokens):
-        return self.model(tokens)[0]
+        return self.model.encoder(self.model.embeddings(input_ids=tokens))[0]
 
 
 def module_and_input(case):
     if case.model == "bert":
         return Bert().eval(), torch.from_numpy(models.sentences(case.batch, 128)["input_ids"])
     images = models.inputs(case.model, case.batch)["input"]
-    return models.module(case.model), torch.from_numpy(images)
+    return folded(models.module(case.model)), torch.from_numpy(images)
+
+
+def folded(module):
+    """Each batch norm goes into the convolution before it, as it does for deployment."""
+    for layers in module.modules():
+        if isinstance(layers, torch.nn.Sequential) and isinstance(layers[0], torch.nn.Conv2d):
+            layers[0], layers[1] = fuse_conv_bn_eval(layers[0], layers[1]), torch.nn.Identity()
+    return module
 
 
 def halved(module, given):
@@ -58,6 +69,9 @@ def halved(module, given):
 def exported(name, module, given):
     path = models.CACHE / f"{name}.onnx"
     if not path.exists():
+        if isinstance(module, Bert):  # PyTorch 2.11 writes its fused attention with wrong types
+            module = copy.deepcopy(module)
+            module.model.set_attn_implementation("eager")
         path.parent.mkdir(parents=True, exist_ok=True)
         with atomic_write(path) as file, warnings.catch_warnings(action="ignore"):
             names = {"input_names": ["input"], "output_names": ["output"], "opset_version": 17}
@@ -136,8 +150,9 @@ def main():
         for case in (case for case in CASES if case.name.startswith(tuple(given.only))):
             found.append(measure(runtime, case, "cuda" if given.device == "gpu" else "cpu"))
             print(cases.text(case.name, found[-1]), file=sys.stderr if given.json else None)
+        device = runtime.backends["cl"].capabilities.extras["device"]
     if given.json:
-        print(json.dumps(found, indent=2))
+        print(json.dumps({"device": device, "results": found}, indent=2))
     return int(any(result["missed"] for result in found))
 
 

@@ -91,7 +91,7 @@ def scaling():
 def on_models():
     print("model             buffers  cpu MiB  wic waste  auto waste  auto ms")
     with moorage.Runtime(options={"cpu": {"threads": 2}}) as runtime:
-        for name in models.NAMES:
+        for name in (*models.IMAGE_SIDES, "minilm"):
             shapes = {key: feed.shape for key, feed in models.inputs(name).items()}
             network = runtime.load(models.path(name), backends=["cpu", "reference"], shapes=shapes)
             report = network.report()

@@ -24,12 +24,13 @@ HERE = Path(__file__).resolve().parent
 RESULTS, DOCS = HERE / "results", HERE.parent / "docs"
 BESIDE_A_PEER = (
     *("quantised", "quantised_avx2", "weights", "conversation", "loops", "detection"),
-    *("startup", "tflite", "libraries"),
+    *("untuned", "startup", "tflite", "libraries"),
 )
 """Those whose results are rows of `work`, `unit`, `moorage`, `peer`, `peer_name` and `limit`."""
 ON_THE_CPU = ("cpu", "camera", "training", "memory", "shapes", "decoding", *BESIDE_A_PEER)
-ON_A_GPU = ("gpu", "gpu_shapes")
+ON_A_GPU = ("gpu", "gpu_float16", "gpu_conversation", "gpu_shapes")
 COMMANDS = {
+    "gpu_conversation": ["benchmarks.conversation", "int4", "--backend", "cl"],
     "gpu_shapes": ["benchmarks.gpu", "--shapes"],
     "quantised_avx2": ["benchmarks.quantised", "--avx2"],
 }
@@ -39,6 +40,7 @@ NAMES = {
     "resnet18": "ResNet-18",
     "mobilenetv2": "MobileNetV2",
     "minilm": "MiniLM, 128 tokens",
+    "bert": "BERT-base, 128 tokens",
     "mnist": "MNIST",
     "efficientnet": "EfficientNet-B0",
     "densenet": "DenseNet-121",
@@ -126,6 +128,18 @@ def gpu_table(rows):
         "Goal",
     ]
     return table(headings, map(cells, rows))
+
+
+def float16_table(rows):
+    def cells(row, side, form):
+        times = (number(row["milliseconds"][each]) for each in (side, "torch"))
+        error = f"{row['error'][side] / row['error']['torch']:.2f}×"
+        work = f"{named(row['name'])}, {form}"
+        return [work, *times, *ratio(row["ratio"][side], row["limit"]), error]
+
+    forms = {"float16_file": "a float16 file", "precision": "by `precision`"}
+    headings = ["Work, in ms", "Moorage", "CUDA graph", "Ratio", "Goal", "Error over PyTorch's"]
+    return table(headings, (cells(row, *form) for row in rows for form in forms.items()))
 
 
 def training_table(rows):
@@ -229,6 +243,8 @@ def render():
         gpu_torch=kept["gpu"]["torch"],
         gpu=gpu_table(timed),
         gpu_error=max(row["error"] for row in gpu),
+        float16=float16_table(kept["gpu_float16"]["results"]),
+        gpu_tokens=[number(row["moorage"]) for row in kept["gpu_conversation"]],
         camera=camera,
         training=training_table(kept["training"]["results"]),
         beside={work: peer_table(kept[work]["results"]) for work in BESIDE_A_PEER},

@@ -13,6 +13,9 @@ import numpy as np
 import moorage
 
 SLACK_MIB = 4
+POCL_KIB = 8
+"""PoCL 3.1 keeps nearly this much each time that it builds the model's programs from their
+binaries. It does so under plain pyopencl too."""
 FEEDS = {"input": np.ones((4, 1, 8, 8), np.float32)}
 
 
@@ -37,6 +40,7 @@ def growth(step, count):
 
 
 def soak(backend, runs, cycles):
+    """Each kind of work, what it added, and the MiB of that which the driver may account for."""
     with moorage.Runtime() as runtime:
 
         def load():
@@ -50,8 +54,11 @@ def soak(backend, runs, cycles):
         with load() as network:
             binding = network.bind(FEEDS)
             ways = (lambda: network.run(FEEDS), binding.run, lambda: binding.submit().result())
-            yield f"{runs} runs", growth(lambda turn: ways[turn % 3](), runs)
-        yield f"{cycles} load cycles", growth(cycle, cycles)
+            yield f"{runs} runs", growth(lambda turn: ways[turn % 3](), runs), 0
+            yield f"{cycles} load cycles beside a loaded network", growth(cycle, cycles), 0
+        driver = str(runtime.backends[backend].capabilities.extras.get("driver"))
+        drivers = cycles * POCL_KIB / 1024 if "PoCL" in driver else 0
+        yield f"{cycles} load cycles alone", growth(cycle, cycles), drivers
 
 
 def main():
@@ -61,9 +68,10 @@ def main():
     flags.add_argument("--cycles", type=int, default=1_000)
     given, flat = flags.parse_args(), True
     for backend in given.backend or ["cpu", "cl"]:
-        for work, grown in soak(backend, given.runs, given.cycles):
+        for work, grown, drivers in soak(backend, given.runs, given.cycles):
             print(f"{backend}, {work}:", ", ".join(f"{v:+.3g} {name}" for name, v in grown.items()))
-            flat &= grown["resident MiB"] < SLACK_MIB and max(grown["fds"], grown["threads"]) <= 0
+            flat &= grown["resident MiB"] < SLACK_MIB + drivers
+            flat &= max(grown["fds"], grown["threads"]) <= 0
     sys.exit(0 if flat else 1)
 
 

@@ -102,7 +102,7 @@ def row(work, ours, theirs, limit, error):
         "limit": limit,
         "first_run": ours[0],
         "error": float(error),
-        "missed": bool(mean > limit * peer_mean or not error < TOLERANCE),
+        "missed": bool((limit and mean > limit * peer_mean) or not error < TOLERANCE),
     }
 
 
