@@ -15,7 +15,9 @@ from tests.cl.devices import cl_runtime
 from tests.support import narrow
 from tests.support.models import oracle, random_feeds
 
-_USERS = re.compile(r"\b(stage_input|stage_weights|fill|load_fragments|multiply|stash|from_lanes)\(")
+_USERS = re.compile(
+    r"\b(stage_input|stage_weights|fill|load_fragments|multiply|stash|from_lanes)\("
+)
 _START = "KERNEL {\n"
 _WARP = "local uint posts[GROUP * 6]; Warp state = {posts}, *own_warp = &state;\n"
 

@@ -5,9 +5,10 @@ from types import SimpleNamespace
 
 import onnx
 import pytest
+from onnx import numpy_helper
 
 import moorage
-from moorage.testing import CHECKS, BackendSuite, _onnx_cases, check_backend
+from moorage.testing import CHECKS, BackendSuite, _extensions, _onnx_cases, check_backend
 from tests.support import DIGITS, require
 from tests.support.backends import device_plugin, example_plugin
 from tests.testing.c_example import c_plugin
@@ -97,3 +98,15 @@ def test_cases_that_an_older_onnx_has_wrong_are_left_out(monkeypatch, version, k
     names = {case.name for case in _onnx_cases.by_operator.__wrapped__()["MaxUnpool"]}
     assert "test_maxunpool_export_without_output_shape" in names
     assert ("test_maxunpool_export_with_output_shape" in names) == kept
+
+
+def test_quantised_layers_do_not_depend_on_when_the_oracle_adds_a_zero_point():
+    """onnx 1.23 adds it before it rounds, which moves ties unless it is even."""
+    points = [
+        numpy_helper.to_array(tensor)
+        for case in _extensions._narrow_cases()
+        for node in case.model.graph.node
+        for tensor in case.model.graph.initializer
+        if node.op_type in ("QLinearMatMul", "QLinearConv") and tensor.name == node.input[7]
+    ]
+    assert [point % 2 for point in points] == [0] * 4

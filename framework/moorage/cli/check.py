@@ -28,7 +28,10 @@ def check(
         typer.Option(min=0, help="Seconds for each check. The verdict may then be incomplete."),
     ] = math.inf,
     full: Annotated[
-        bool, typer.Option("--full", help="Run all of ONNX's cases, with no time limit.")
+        bool,
+        typer.Option(
+            "--full", help="Run all of ONNX's cases and every element type, with no time limit."
+        ),
     ] = False,
     model: Annotated[
         list[str] | None,

@@ -40,7 +40,9 @@ def narrow_types(trial: Trial) -> str:
         getattr(backend, "weight_dtypes", ()),
     )
     if set(declared) <= {"float32"}:
-        raise NotChecked("Not claimed.")
+        raise NotChecked(
+            "Not claimed: `native_dtypes`, `task_dtypes` and `weight_dtypes` have only float32."
+        )
 
     def check(case: Case) -> None:
         rig = rig_of(trial, case)
@@ -100,6 +102,8 @@ def _quantised_layers(dtype: str, zero: int) -> Case:
     net = ModelBuilder(opset=21)
     point, none = net.stored(np.array(zero, dtype)), net.stored(np.array(0, np.int8))
     step, wide = net.stored(1 / 32), net.stored(1 / 4)
+    # onnx 1.23 adds a result's zero point before it rounds, and an odd one would move the ties.
+    even = net.stored(np.array(zero // 2 * 2, dtype))
 
     def levels(*shape: int) -> str:
         return net.fed(_levels(dtype, *shape))
@@ -108,14 +112,14 @@ def _quantised_layers(dtype: str, zero: int) -> Case:
         return net.node("DequantizeLinear", x, step, point)
 
     matrix, scale = net.stored(_levels("int8", 19, 21)), net.stored(1 / 128)
-    operands = (levels(3, 5, 19), step, point, matrix, scale, none, wide, point)
+    operands = (levels(3, 5, 19), step, point, matrix, scale, none, wide, even)
     outputs = [net.node("QLinearMatMul", *operands)]
     filters, scales = net.stored(_levels("int8", 6, 2, 3, 2)), net.stored(_powers_of_two(-7, 6))
     zeros, bias = (
         net.stored(np.arange(6, dtype=np.int8)),
         net.stored(np.arange(-3, 3, dtype=np.int32) * 999),
     )
-    operands = (levels(2, 4, 7, 6), step, point, filters, scales, zeros, wide, point)
+    operands = (levels(2, 4, 7, 6), step, point, filters, scales, zeros, wide, even)
     outputs.append(net.node("QLinearConv", *operands, bias, group=2, strides=[2, 1], pads=[1] * 4))
     product = net.node("MatMul", real(levels(5, 19)), net.node("DequantizeLinear", matrix, scale))
     product = real(net.node("QuantizeLinear", net.node("Relu", product), step, point))
