@@ -3,6 +3,7 @@
 import ctypes
 import json
 import os
+import signal
 
 import numpy as np
 import pytest
@@ -31,6 +32,20 @@ def test_a_crash_is_the_failure_of_its_case_and_the_check_goes_on():
     assert "crashed with SIGSEGV" in failure.detail
     assert [result.state for result in verdict.results] == ["failed", "passed"]
     assert verdict.results[0].detail.startswith("1 of 7 cases fail.")
+
+
+def test_a_handler_of_the_callers_hides_no_crash():
+    def traps(*inputs, **attributes):
+        signal.raise_signal(signal.SIGFPE)
+        return np.add(*inputs)
+
+    plugin = Plugin(type("Trapping", (Sound,), {"operators": {"Add": traps}}))
+    before = signal.signal(signal.SIGFPE, signal.SIG_IGN)
+    try:
+        verdict = check_backend("suspect", plugin=plugin, only=["imports"], isolate=True)
+    finally:
+        signal.signal(signal.SIGFPE, before)
+    assert "crashed with SIGFPE" in str(verdict)
 
 
 @pytest.mark.parametrize(

@@ -195,6 +195,10 @@ def _work(
 ) -> NoReturn:
     status = 1
     try:
+        # A handler of the parent's could hide a crash: PoCL's steps over a division by zero.
+        faulthandler.disable()
+        for crash in (signal.SIGFPE, signal.SIGSEGV, signal.SIGBUS, signal.SIGILL):
+            signal.signal(crash, signal.SIG_DFL)
         faulthandler.enable(trace, all_threads=False)
         for result in _here(checks, replace(journal, send=writer.send)):
             writer.send(("result", result))
