@@ -114,6 +114,20 @@ def test_a_strict_detector_runs_bound_and_takes_no_memory(runtime, stored, tmp_p
     assert network.report().delayed_runs == 0
 
 
+def test_a_strict_detector_reads_a_cameras_bytes_in_place(runtime):
+    model, frames = detector(), {"image": moorage.Frame("rgb24", 16, 16)}
+    network = runtime.load(model, backends=["cpu"], frames=frames, strict=True)
+    pixels, counts = np.zeros((16, 16, 3), np.uint8), set()
+    binding = network.bind({"image": pixels.reshape(-1)}, copy=False)
+    for bright in (3, 0, 200):
+        pixels[...] = (120 * picture(bright)[0]).transpose(1, 2, 0)
+        binding.run()
+        image = pixels.transpose(2, 0, 1)[np.newaxis].astype(np.float32)
+        assert_close(results(binding), oracle(model, {"image": image}))
+        counts.add(binding.output_shapes["scores"][0])
+    assert {0, 20} < counts
+
+
 def test_under_strict_a_new_shape_gets_room_for_any_data(runtime):
     graph, tracked = Builder(), Track(HostAllocator())
     model = graph.model(y=graph.NonZero(graph.input("x", ("n",), bool)))
