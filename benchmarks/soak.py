@@ -57,8 +57,8 @@ def soak(backend, runs, cycles):
             yield f"{runs} runs", growth(lambda turn: ways[turn % 3](), runs), 0
             yield f"{cycles} load cycles beside a loaded network", growth(cycle, cycles), 0
         driver = str(runtime.backends[backend].capabilities.extras.get("driver"))
-        drivers = cycles * POCL_KIB / 1024 if "PoCL" in driver else 0
-        yield f"{cycles} load cycles alone", growth(cycle, cycles), drivers
+        allowance = cycles * POCL_KIB / 1024 if "PoCL" in driver else 0
+        yield f"{cycles} load cycles alone", growth(cycle, cycles), allowance
 
 
 def main():
@@ -68,9 +68,9 @@ def main():
     flags.add_argument("--cycles", type=int, default=1_000)
     given, flat = flags.parse_args(), True
     for backend in given.backend or ["cpu", "cl"]:
-        for work, grown, drivers in soak(backend, given.runs, given.cycles):
+        for work, grown, allowance in soak(backend, given.runs, given.cycles):
             print(f"{backend}, {work}:", ", ".join(f"{v:+.3g} {name}" for name, v in grown.items()))
-            flat &= grown["resident MiB"] < SLACK_MIB + drivers
+            flat &= grown["resident MiB"] < SLACK_MIB + allowance
             flat &= max(grown["fds"], grown["threads"]) <= 0
     sys.exit(0 if flat else 1)
 

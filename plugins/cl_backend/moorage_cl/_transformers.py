@@ -86,8 +86,11 @@ class AttentionJob:
         return {"KEY_WIDTH": self.task.key.shape[3], "VALUE_WIDTH": self.task.value.shape[3]}
 
     @property
-    def _is_decoding(self) -> int:
-        """The truth that a head has one query. An encoder is spared that kernel's compilation."""
+    def _has_one_query(self) -> int:
+        """The truth that each head has one query, as in a decoder's step.
+
+        Where queries and keys are always as many, it is false, which saves building that kernel.
+        """
         queries, keys = self.task.query.shape[2], self.task.key.shape[2]
         return 0 if known(queries == keys) else queries == 1
 
@@ -95,15 +98,15 @@ class AttentionJob:
         task, widths = self.task, self._widths.values()
         halves = all(view.dtype == np.float16 for view in (task.query, task.key, task.value))
         fits = all(width % 16 == 0 and width <= _LARGEST_HEAD_ON_CORES for width in widths)
-        return limits.tensor_cores and halves and fits and not known(self._is_decoding)
+        return limits.tensor_cores and halves and fits and not known(self._has_one_query)
 
     def menu(self, limits: Limits) -> Menu:
         if limits.kind == "cpu":
             macros = {"WIDTH": vector_width(limits), **self._widths}
             return Menu.of(self._dispatch(limits, macros, "attention_direct"))
-        lone = self._is_decoding
+        one = self._has_one_query
         many = self._on_cores(limits) if self.uses_cores(limits) else self._tiled(limits)
-        return Menu.of(replace(many, when=lone == 0), replace(self._single(limits), when=lone))
+        return Menu.of(replace(many, when=one == 0), replace(self._single(limits), when=one))
 
     def _on_cores(self, limits: Limits) -> Dispatch:
         dispatch = self._dispatch(limits, {"WIDTH": 4, **self._widths}, "warps", "attention_cores")
@@ -151,7 +154,7 @@ class AttentionJob:
             numbers |= zip(axes, view.strides[:3], strict=True)
         operands = operand_types(self.views, task.epilogue)
         return Dispatch(
-            code=vector_source(limits, operands, task.epilogue, *files),
+            code=vector_source(limits, operands, task.epilogue, "attention_common", *files),
             operands=operands,
             extent=(queries, heads, batch),
             macros={**macros, "MASKED": task.mask is not None, "ZERO_FOR_NAN": task.zero_for_nan},

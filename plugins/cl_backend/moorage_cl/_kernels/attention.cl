@@ -11,9 +11,6 @@
 #define KEY_PITCH (KEY_QUADS + 1)
 #define SHARE_PITCH (KEYS / 4 + 1)
 
-#define LINE(name, head, line) \
-    (t->name + batch * t->name##_batch + (head) * t->name##_head + (line) * t->name##_line)
-
 // Copy `count` lines of a buffer into local memory. Those from `end` on become zero.
 #define STASH(to, pitch, count, quads, name, head, start, end)                              \
     UNROLL for (int done = 0; done < count * quads; done += GROUP) {                        \

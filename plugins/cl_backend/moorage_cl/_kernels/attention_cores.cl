@@ -7,9 +7,6 @@
 #define KEY_LINE (KEY_WIDTH / 8 + 1)  // in chunks, and padded so that a warp reads from every bank
 #define VALUE_LINE (VALUE_WIDTH / 8 + 1)
 
-#define LINE(name, head, line) \
-    (t->name + batch * t->name##_batch + (head) * t->name##_head + (line) * t->name##_line)
-
 // Bring lines of a buffer into local memory. Those from `end` on become zero.
 INLINE void stash(
     local uint4 *to, global const half *from, index pitch, int width, index start, index end

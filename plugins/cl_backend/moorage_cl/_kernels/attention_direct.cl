@@ -17,8 +17,6 @@ KERNEL {
     const uindex item = get_group_id(0);
     const index row = item % t->queries, head = item / t->queries % t->heads;
     const index batch = item / t->queries / t->heads, shared = head / t->members;
-#define LINE(name, head, line) \
-    (t->name + batch * t->name##_batch + (head) * t->name##_head + (line) * t->name##_line)
 
     real query[KEY_VECTORS], sums[VALUE_VECTORS], highs[VALUE_VECTORS], totals = 0, high_totals = 0;
     for (int v = 0; v < KEY_VECTORS; v++)

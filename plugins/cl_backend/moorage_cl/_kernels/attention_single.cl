@@ -6,9 +6,6 @@
 #define STRANDS (GROUP / LANES)
 #define OWN_QUADS ((VALUE_QUADS + LANES - 1) / LANES)
 
-#define LINE(name, head, line) \
-    (t->name + batch * t->name##_batch + (head) * t->name##_head + (line) * t->name##_line)
-
 // What scores are measured from. All keys so far may be masked.
 INLINE float centre_of(float peak) { return peak == -INFINITY ? 0 : peak; }
 

@@ -129,6 +129,7 @@ INLINE void multiply(float4 sums[TALL][WIDE], const Fragments *own) {
 #endif
 }
 
+// Four neighbouring results of one line of a band, added up over the slices.
 INLINE real summed(local const float4 *band, int line, int four) {
     real sum = band[line * SUMS_LINE + four];
     UNROLL for (int s = 1; s < SLICES; s++) sum += band[(s * BAND + line) * SUMS_LINE + four];
