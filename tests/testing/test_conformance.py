@@ -100,13 +100,15 @@ def test_cases_that_an_older_onnx_has_wrong_are_left_out(monkeypatch, version, k
     assert ("test_maxunpool_export_with_output_shape" in names) == kept
 
 
-def test_quantised_layers_do_not_depend_on_when_the_oracle_adds_a_zero_point():
+@pytest.mark.parametrize(("version", "parity"), [("1.23.1", 0), ("1.24.0", 1)])
+def test_a_results_zero_point_is_odd_unless_the_oracle_has_that_wrong(monkeypatch, version, parity):
     """onnx 1.23 adds it before it rounds, which moves ties unless it is even."""
+    monkeypatch.setattr(onnx, "__version__", version)
     points = [
         numpy_helper.to_array(tensor)
-        for case in _extensions._narrow_cases()
+        for case in _extensions._narrow_cases.__wrapped__()
         for node in case.model.graph.node
         for tensor in case.model.graph.initializer
         if node.op_type in ("QLinearMatMul", "QLinearConv") and tensor.name == node.input[7]
     ]
-    assert [point % 2 for point in points] == [0] * 4
+    assert [point % 2 for point in points] == [parity] * 4

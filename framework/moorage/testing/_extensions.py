@@ -26,6 +26,7 @@ from moorage.testing._language import indexing
 from moorage.testing._memory import swapped
 from moorage.testing._model_builder import ModelBuilder
 from moorage.testing._networks import in_float16, networks
+from moorage.testing._onnx_cases import is_onnx_1_23
 from moorage.testing._rig import rig_of
 from moorage.testing._subject import Trial
 from moorage.testing._verdict import ConformanceError, NotChecked, during
@@ -103,7 +104,7 @@ def _quantised_layers(dtype: str, zero: int) -> Case:
     point, none = net.stored(np.array(zero, dtype)), net.stored(np.array(0, np.int8))
     step, wide = net.stored(1 / 32), net.stored(1 / 4)
     # onnx 1.23 adds a result's zero point before it rounds, and an odd one would move the ties.
-    even = net.stored(np.array(zero // 2 * 2, dtype))
+    result_point = net.stored(np.array(zero // 2 * 2 if is_onnx_1_23() else zero, dtype))
 
     def levels(*shape: int) -> str:
         return net.fed(_levels(dtype, *shape))
@@ -112,14 +113,14 @@ def _quantised_layers(dtype: str, zero: int) -> Case:
         return net.node("DequantizeLinear", x, step, point)
 
     matrix, scale = net.stored(_levels("int8", 19, 21)), net.stored(1 / 128)
-    operands = (levels(3, 5, 19), step, point, matrix, scale, none, wide, even)
+    operands = (levels(3, 5, 19), step, point, matrix, scale, none, wide, result_point)
     outputs = [net.node("QLinearMatMul", *operands)]
     filters, scales = net.stored(_levels("int8", 6, 2, 3, 2)), net.stored(_powers_of_two(-7, 6))
     zeros, bias = (
         net.stored(np.arange(6, dtype=np.int8)),
         net.stored(np.arange(-3, 3, dtype=np.int32) * 999),
     )
-    operands = (levels(2, 4, 7, 6), step, point, filters, scales, zeros, wide, even)
+    operands = (levels(2, 4, 7, 6), step, point, filters, scales, zeros, wide, result_point)
     outputs.append(net.node("QLinearConv", *operands, bias, group=2, strides=[2, 1], pads=[1] * 4))
     product = net.node("MatMul", real(levels(5, 19)), net.node("DequantizeLinear", matrix, scale))
     product = real(net.node("QuantizeLinear", net.node("Relu", product), step, point))

@@ -27,6 +27,11 @@ _WRONG_IN_ONNX_1_23 = frozenset(
 """onnx 1.24 corrected what these expect. A backend that is right would fail the old ones."""
 
 
+def is_onnx_1_23() -> bool:
+    """Whether that release is installed. The kit steers clear of its wrong answers."""
+    return onnx.__version__.startswith("1.23.")
+
+
 @cache
 def by_operator() -> Mapping[str, Sequence[Case]]:
     """The cases of one node on plain arrays. For each operator, large float32 ones come first."""
@@ -49,7 +54,7 @@ def _case(test: Any) -> Case | None:
     graph = test.model.graph
     if len(graph.node) != 1 or graph.node[0].op_type.startswith(_RANDOM):
         return None
-    if test.name in _WRONG_IN_ONNX_1_23 and onnx.__version__.startswith("1.23."):
+    if test.name in _WRONG_IN_ONNX_1_23 and is_onnx_1_23():
         return None
     inputs, outputs = (list(map(_array, values)) for values in test.data_sets[0])
     if "training_dropout" in test.name or not inputs or not all(map(_plain, (*inputs, *outputs))):
